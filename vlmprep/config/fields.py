@@ -1,0 +1,55 @@
+"""Building blocks of settings. A setting is declared once; its flag, YAML key and Python keyword follow."""
+
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+class Group(BaseModel):
+    """Settings that belong together."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+def setting(default: Any, help: str, *, metavar: str | None = None, short: str | None = None, **limits: Any) -> Any:
+    """A field with what its flag needs. `limits` are pydantic's, such as `gt=0`."""
+    return Field(default, description=help, json_schema_extra={"metavar": metavar, "short": short}, **limits)
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?", value.strip().lower())
+    if not match:
+        raise ValueError("give a size such as 256MB, 1GiB or 500000")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def listed(value: Any) -> Any:
+    """One value where a list is expected stands for a list of one."""
+    return [value] if isinstance(value, str | os.PathLike | dict) else value
+
+
+def pairs(value: Any) -> Any:
+    """Read repeated `KEY=VALUE` flags as the mapping that YAML and Python give directly."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    mapping = {}
+    for item in listed(value):
+        key, equals, text = str(item).partition("=")
+        if not (key.strip() and equals):
+            raise ValueError(f"{item!r} is not of the form KEY=VALUE")
+        mapping[key.strip()] = text
+    return mapping
+
+
+Size = Annotated[int, BeforeValidator(_size)]
+Location = Annotated[str, BeforeValidator(_path)]

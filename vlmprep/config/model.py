@@ -1,0 +1,39 @@
+"""Settings that decide tokens and labels."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from vlmprep.config.fields import Group, Location, listed, pairs, setting
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def _typed_pairs(value: Any) -> Any:
+    """Flags are text: read each value as JSON where it is JSON."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    typed = {}
+    for key, text in pairs(value).items():
+        try:
+            typed[key] = json.loads(text)
+        except ValueError:
+            typed[key] = _WORDS.get(text.lower(), text)
+    return typed
+
+
+class ModelSettings(Group):
+    model: Location = setting(
+        ..., "The Hub id or folder of the model whose template and processor apply.", metavar="MODEL", short="-m"
+    )
+    train_on: Literal["assistant", "last", "all"] = setting(
+        "assistant", "Supervise every assistant turn, the last one, or all text."
+    )
+    mask_token: Annotated[list[str], BeforeValidator(listed)] = setting(
+        [], "Never supervise this token. Repeatable.", metavar="TOKEN"
+    )
+    chat_template: Location | None = setting(None, "A Jinja template in place of the model's.", metavar="FILE")
+    processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
+        {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"
+    )

@@ -1,0 +1,47 @@
+"""Settings for reading. Each can be given for the whole run, or for one source in the YAML."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from vlmprep.config.fields import Group, Location, Size, pairs, setting
+
+ColumnField = Literal[
+    "id", "prompt", "query", "response", "history", "messages", "system", "tools",
+    "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text",
+]  # fmt: skip
+
+
+class ReadSettings(Group):
+    column: Annotated[dict[ColumnField, str], BeforeValidator(pairs)] = setting(
+        {}, "Which column holds a field, such as prompt=question. Repeatable. Else detected.", metavar="FIELD=NAME"
+    )
+    prompt_template: str | None = setting(
+        None, 'Build the user turn from columns: "{question}\\nOptions: {options}".', metavar="TEXT"
+    )
+    response_template: str | None = setting(None, "Build the assistant turn from columns.", metavar="TEXT")
+    system: str | None = setting(None, "System prompt for chats that have none.", metavar="TEXT")
+    dataset_info: Location | None = setting(
+        None, "LLaMA-Factory's dataset_info.json, whose names then work as sources.", metavar="FILE"
+    )
+    limit: int | None = setting(None, "Read the first N rows of each source and split.", metavar="N", gt=0)
+    subset: str | None = setting(None, "The configuration of a Hub dataset.", metavar="NAME")
+    split: str | None = setting(None, "Read only this split.", metavar="NAME")
+    revision: str | None = setting(None, "The branch, tag or commit of a Hub dataset.", metavar="REF")
+    media_root: Location | None = setting(
+        None, "Where relative media paths start. Else the source file's folder.", metavar="DIR"
+    )
+    fetch_media: bool = setting(False, "Download the media that rows name by http(s) URL.")
+    max_row_size: Size = setting(256 * 10**6, "Refuse a larger row.", metavar="SIZE", gt=0)
+    max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0)
+    max_media_size: Size = setting(10**9, "Refuse a larger media file or download.", metavar="SIZE", gt=0)
+    max_pixels: int = setting(180 * 10**6, "Refuse an image or video frame with more pixels.", metavar="N", gt=0)
+
+
+class SourceSettings(ReadSettings):
+    """One source, with the run's reading settings filled in where it has none of its own."""
+
+    path: Location
+    name: str | None = setting(None, "What the `source` column says. Else the path.")
+    weight: float = setting(1.0, "How often each training row is used: 2 is twice, 0.5 a seeded half.", gt=0, le=1000)
+    tags: dict[str, str] = setting({}, "LLaMA-Factory's `tags`: the keys and role names inside a conversation.")

@@ -1,0 +1,146 @@
+"""What moves through the pipeline: a `Chat` becomes a `Sample`, and either can become a `Rejection`.
+
+The fields of `Chat` and its parts carry the names of the `chat` stage's columns, so `msgspec.convert` and
+`msgspec.to_builtins` translate between a stored row and a record.
+"""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+MASKED = -100
+
+MediaKind = Literal["image", "audio", "video"]
+MEDIA_KINDS: tuple[MediaKind, ...] = ("image", "audio", "video")
+
+# What a row teaches. It decides the columns of a tokenized dataset, and whether the row can be packed.
+Kind = Literal["chat", "text", "preference", "kto"]
+
+# A one-dimensional int32 NumPy array. Not spelled so, as start-up must not import NumPy.
+Tokens = Any
+
+
+class Reason(StrEnum):
+    UNREADABLE = "unreadable"
+    BAD_CONVERSATION = "bad_conversation"
+    MEDIA_MISMATCH = "media_mismatch"
+    MISSING_MEDIA = "missing_media"
+    BAD_MEDIA = "bad_media"
+    UNSUPPORTED_CONTENT = "unsupported_content"
+    TOO_LONG = "too_long"
+    NO_LABELS = "no_labels"
+    DUPLICATE = "duplicate"
+
+
+class Rejection(Struct, gc=False):
+    """A line of `rejected.jsonl`. `row` is the line number where the file has lines, else a position from 0."""
+
+    source: str
+    row: int
+    id: str
+    reason: Reason
+    message: str
+
+
+class Media(Struct, gc=False):
+    """An encoded image, clip or video. Without `data`, `path` is an absolute path or a URL; with it, only a name."""
+
+    data: bytes | None = field(default=None, name="bytes")
+    path: str | None = None
+    size: tuple[int, int] | None = None  # An image's upright width and height, once it is checked. Never stored.
+
+
+class Part(Struct, gc=False):
+    """Text, or the place of the chat's next image, audio or video."""
+
+    type: Literal["text", "image", "audio", "video"]
+    text: str | None = None
+
+
+class ToolCall(Struct, gc=False):
+    name: str
+    arguments: str  # JSON text, so that rows never share or gain keys.
+    id: str | None = None
+
+
+class Message(Struct, gc=False):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: list[Part]
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    weight: int = 1  # 0 switches the turn's labels off.
+
+
+class Chat(Struct, gc=False):
+    """One source row. The media lists hold exactly one item for each media part of `messages`, in order.
+
+    Plain text has `text` and no messages. A preference pair has its prompt in `messages` and the two endings in
+    `chosen` and `rejected`. A KTO row ends with the judged answer and has a `label`.
+    """
+
+    id: str
+    source: str
+    messages: list[Message] = []
+    images: list[Media] = []
+    audios: list[Media] = []
+    videos: list[Media] = []
+    tools: str | None = None  # JSON text: a list of {"type": "function", "function": {...}}.
+    chosen: list[Message] | None = None
+    rejected: list[Message] | None = None
+    label: bool | None = None
+    text: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        if self.text is not None:
+            return "text"
+        if self.chosen is not None:
+            return "preference"
+        return "chat" if self.label is None else "kto"
+
+
+class MediaSpan(Struct, gc=False):
+    """The tokens `[start, end)` that stand for one media item, its opening and closing tokens included."""
+
+    kind: MediaKind
+    start: int
+    end: int
+
+
+class Sample(Struct, gc=False):
+    """A tokenized chat. For a preference pair, `input_ids` and `labels` are the chosen side."""
+
+    id: str
+    source: str
+    input_ids: Tokens
+    labels: Tokens
+    kind: Kind = "chat"
+    images: list[Media] = []
+    audios: list[Media] = []
+    videos: list[Media] = []
+    media_spans: list[MediaSpan] = []  # One for each media item, in token order.
+    rejected_input_ids: Tokens = None
+    rejected_labels: Tokens = None
+    label: bool | None = None
+
+
+class Saver(Struct):
+    """A processor setting that makes images cheaper, and the most tokens that an image then takes."""
+
+    processor_args: list[str]  # Each as KEY=VALUE.
+    image_tokens: int
+
+
+class ModelInfo(Struct, kw_only=True):
+    """The manifest's `model`: what `pack`, `inspect` and the collator know without loading it."""
+
+    name: str
+    fingerprint: str
+    processor: str  # The class's name.
+    pad_token_id: int
+    media_token_ids: list[int] = []
+    savers: list[Saver] = []  # The mildest first.
+    unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.
