@@ -1,0 +1,82 @@
+"""The items that are still to pack, and the patterns made of the others."""
+
+from array import array
+from bisect import bisect_right
+
+import numpy as np
+
+from vlmprep.packing.histogram import Histogram, Plan
+
+_MOST_LEVELS = 64
+
+
+class Stock:
+    """Counts by kind, and one open bin. `take` puts items into it; `close` repeats it as often as the counts allow."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self.capacity, self.max_images = histogram.capacity, histogram.max_images
+        self.lengths: list[int] = histogram.lengths.tolist()
+        self.images: list[int] = histogram.images.tolist()
+        self.counts: list[int] = histogram.counts.tolist()
+        self.items_left = sum(self.counts)
+        self.room, self.image_room = self.capacity, self.max_images
+        self.open: dict[int, int] = {}
+        self._kinds, self._sizes, self._repeats = array("i"), array("q"), array("q")
+
+        # One row of flags for each image count, set for the kinds in stock that have no more images than that:
+        # the longest item that fits both limits is then one binary search and one `rfind` away.
+        levels = np.unique(histogram.images)
+        levels = levels[np.linspace(0, len(levels) - 1, min(len(levels), _MOST_LEVELS)).round().astype(int)]
+        self._levels: list[int] = levels.tolist()
+        self._flags = bytearray(((histogram.images <= levels[:, None]) & (histogram.counts > 0)).tobytes())
+        self._gone = bytes(len(levels))
+
+    def longest(self, room: int, image_room: int) -> int:
+        """The longest kind in stock within both limits, or a negative number."""
+        row = (bisect_right(self._levels, image_room) - 1) * len(self.lengths)
+        if row < 0:
+            return -1
+        return self._flags.rfind(1, row, row + bisect_right(self.lengths, room)) - row
+
+    def fitting(self, kind: int) -> int:
+        """How many items of this kind the open bin can still take."""
+        copies = self.counts[kind]
+        if length := self.lengths[kind]:
+            copies = min(copies, self.room // length)
+        if images := self.images[kind]:
+            copies = min(copies, self.image_room // images)
+        return copies
+
+    def take(self, kind: int, copies: int = 1) -> None:
+        self.open[kind] = self.open.get(kind, 0) + copies
+        self.room -= copies * self.lengths[kind]
+        self.image_room -= copies * self.images[kind]
+        self._remove(kind, copies)
+
+    def top_up(self) -> None:
+        """The greedy step: take the longest item that fits, until none does."""
+        while (kind := self.longest(self.room, self.image_room)) >= 0:
+            self.take(kind, self.fitting(kind))
+
+    def close(self) -> None:
+        more = min([self.counts[kind] // copies for kind, copies in self.open.items()])
+        for kind, copies in self.open.items():
+            self._kinds.extend([kind] * copies)
+            if more:
+                self._remove(kind, more * copies)
+        self._sizes.append(sum(self.open.values()))
+        self._repeats.append(more + 1)
+        self.room, self.image_room, self.open = self.capacity, self.max_images, {}
+
+    def finish(self) -> Plan:
+        """Pack what is left greedily, and give the whole plan."""
+        while self.items_left:
+            self.top_up()
+            self.close()
+        return Plan(np.asarray(self._kinds), np.asarray(self._sizes), np.asarray(self._repeats))
+
+    def _remove(self, kind: int, copies: int) -> None:
+        self.items_left -= copies
+        self.counts[kind] -= copies
+        if not self.counts[kind]:
+            self._flags[kind :: len(self.lengths)] = self._gone
