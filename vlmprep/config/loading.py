@@ -1,0 +1,95 @@
+"""From a config file and flags to checked settings."""
+
+import difflib
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from vlmprep.config.commands import COMMANDS, Settings
+from vlmprep.config.fields import listed
+from vlmprep.config.sources import ReadSettings, SourceSettings
+from vlmprep.errors import UsageError
+from vlmprep.filesystems import redact
+
+S = TypeVar("S", bound=Settings)
+
+_MISSING = {
+    "sources": "name at least one SOURCE: a file, a folder, a Hub dataset, or `demo`",
+    "dataset": "name the DATASET to pack",
+    "out": "say where to write, with -o OUT",
+    "model": "name a model with -m MODEL: a Hub id or a folder",
+}
+
+
+def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> S:
+    """Flags win over a source's own settings, and those over the top level of the file. None is a flag not given."""
+    given = _known(flags, kind.model_fields, f"`{kind.command}`")
+    given = {name: value for name, value in given.items() if value is not None}
+    values = {name: value for name, value in read_config(config).items() if name in kind.model_fields} | given
+    if values.get("sources"):
+        values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
+    if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
+        # The collator finds the processor by this name, from whichever folder training runs in.
+        values["model"] = os.path.abspath(os.path.expanduser(values["model"]))
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """One file may serve several commands, so it may hold any command's settings. A manifest will do too."""
+    if config is None:
+        return {}
+    import yaml
+
+    try:
+        with open(os.path.expanduser(config), "rb") as file:
+            values = json.load(file) if os.fspath(config).endswith(".json") else yaml.safe_load(file)
+    except OSError as error:
+        raise UsageError(f"cannot read the config file {config}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a secret.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{config}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"cannot read the config file {config}: {error}") from None
+    if not isinstance(values, dict | None):
+        raise UsageError(f"{config} must hold settings as `name: value` lines")
+    if values and "format_version" in values:
+        values = values.get("settings")
+    return _known(values or {}, {name for command in COMMANDS for name in command.model_fields}, str(config))
+
+
+def _known(values: Mapping[Any, Any], names: Collection[str], where: str) -> dict[str, Any]:
+    known = {str(key).replace("-", "_"): value for key, value in values.items()}
+    for key in known:
+        if key not in names:
+            close = difflib.get_close_matches(key, list(names), n=1)
+            hint = f"Did you mean '{close[0]}'?" if close else f"The settings are: {', '.join(sorted(names))}."
+            raise UsageError(f"{where} has no setting '{key}'. {hint}")
+    return known
+
+
+def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    own = _known(entry, SourceSettings.model_fields, "a source") if isinstance(entry, Mapping) else {"path": entry}
+    shared = {name: values[name] for name in ReadSettings.model_fields if name in values}
+    return shared | own | {name: flags[name] for name in shared if name in flags}
+
+
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    name, *inner = problem["loc"]
+    if not inner and problem["type"] in ("missing", "too_short") and name in _MISSING:
+        return _MISSING[str(name)]
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if name == "storage_options":
+        return "storage_options: give a mapping for each protocol, such as `s3: {endpoint_url: ...}`"
+    place = "--" + str(name).replace("_", "-")
+    if name == "sources" and inner:
+        place = " ".join([f"source {int(inner[0]) + 1}:", *map(str, inner[1:2])])
+    shown = "" if problem["type"] == "missing" else f" {problem['input']!r}"
+    return redact(f"{place}{shown}: {cause}")

@@ -1,0 +1,1 @@
+"""Tasks, their work files and where they run. Nothing here knows what a chat is."""

@@ -1,0 +1,132 @@
+"""Running tasks in this process or in local workers."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from itertools import islice
+from typing import Any, Protocol, TypeVar
+
+from vlmprep.errors import VlmprepError
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+Advance = Callable[[int], None]
+
+# Tasks are the parallelism. Thread pools inside each worker would only fight over the same cores.
+WORKER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+_listener: Advance | None = None
+
+
+def tick(amount: int) -> None:
+    """Called inside a task: so much more of it is done."""
+    if _listener:
+        _listener(amount)
+
+
+class Executor(Protocol):
+    workers: int
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None = None
+    ) -> Iterator[tuple[int, Result]]:
+        """Yield each task's position and result as it ends. `advance` hears the tasks' ticks."""
+
+    def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """Spawns workers once there is work for more than one, and calls `setup` in each."""
+
+    def __init__(self, workers: int | None, setup: Callable[[], None]) -> None:
+        from loky import cpu_count
+
+        self.workers: int = workers or cpu_count()
+        self._setup = setup
+        self._pool: Any = None
+        self._ticks: Any = None
+        self._size = 1
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None = None
+    ) -> Iterator[tuple[int, Result]]:
+        if (size := min(self.workers, len(tasks))) > self._size:
+            self._start(size)
+        return self._in_workers(function, tasks, advance) if self._pool else _inline(function, tasks, advance)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(wait=True, kill_workers=True)
+            self._pool, self._size = None, 1
+
+    def _start(self, size: int) -> None:
+        # Unlike multiprocessing's spawn, loky's does not run the caller's script again, so that needs no main guard.
+        from loky import ProcessPoolExecutor
+        from loky.backend import get_context
+
+        self.close()
+        self._ticks = get_context().SimpleQueue()
+        arguments = (os.getpid(), self._ticks, self._setup)
+        self._pool = ProcessPoolExecutor(size, initializer=_start_worker, initargs=arguments, env=WORKER_ENVIRONMENT)
+        self._size = size
+
+    def _in_workers(
+        self, function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None
+    ) -> Iterator[tuple[int, Result]]:
+        waiting = enumerate(tasks)
+        running: dict[Future[Result], int] = {}
+        try:
+            while True:
+                for position, task in islice(waiting, 2 * self._size - len(running)):
+                    running[self._pool.submit(function, task)] = position
+                if not running:
+                    return
+                finished, _ = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
+                while not self._ticks.empty():
+                    amount = self._ticks.get()
+                    if advance:
+                        advance(amount)
+                for future in finished:
+                    yield running.pop(future), future.result()
+        except BrokenExecutor as error:
+            raise VlmprepError(
+                "a worker process died, perhaps killed for lack of memory. Finished tasks are kept: "
+                "run the same command again, with fewer --workers if it dies again."
+            ) from error
+
+
+def _inline(
+    function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None
+) -> Iterator[tuple[int, Result]]:
+    global _listener
+    _listener = advance
+    try:
+        yield from enumerate(map(function, tasks))
+    finally:
+        _listener = None
+
+
+def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
+    from loky import process_executor
+
+    global _listener
+    _listener = ticks.put
+    process_executor._USE_PSUTIL = False  # Else loky takes a loaded model for a leak, and restarts the worker.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle.
+    threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
+    setup()
+
+
+def _end_with(driver: int) -> None:
+    """A killed driver must leave no worker writing."""
+    while os.getppid() == driver:
+        time.sleep(0.1)
+    os._exit(1)

@@ -1,0 +1,1 @@
+"""Encoded images, audio and video: loading, checking and decoding."""

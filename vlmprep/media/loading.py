@@ -1,0 +1,99 @@
+"""Reading the bytes behind a media path or URL."""
+
+import os
+import stat
+import sys
+import time
+
+from vlmprep.errors import RowError
+from vlmprep.filesystems import is_url, locate, redact, store_errors
+from vlmprep.records import Media, Reason
+
+_ATTEMPTS = 3
+_SILENCE_SECONDS = 15
+_DOWNLOAD_SECONDS = 300
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+def media_bytes(media: Media, max_size: int = sys.maxsize) -> bytes:
+    if media.data is not None:
+        return media.data
+    if not media.path:
+        raise RowError(Reason.MISSING_MEDIA, "it has neither bytes nor a path")
+    if is_web(media.path):
+        return _download(media.path, max_size)
+    return _read_store(media.path, max_size) if is_url(media.path) else _read_file(media.path, max_size)
+
+
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def _check_size(size: int, max_size: int) -> None:
+    if size > max_size:
+        raise RowError(Reason.BAD_MEDIA, f"it is larger than --max-media-size {max_size}; raise that")
+
+
+def _missing(cause: object) -> RowError:
+    return RowError(Reason.MISSING_MEDIA, f"{cause}; mend the path, or say where paths start with --media-root")
+
+
+def _read_file(path: str, max_size: int) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise _missing("it is not a regular file")
+        _check_size(status.st_size, max_size)
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (OSError, ValueError) as error:
+        raise _missing(getattr(error, "strerror", error)) from None
+
+
+def _read_store(url: str, max_size: int) -> bytes:
+    """A store that fails ends the run: its rows are not at fault."""
+    with store_errors("read", url):
+        fs, path = locate(url)
+        try:
+            info = fs.info(path)
+        except FileNotFoundError:
+            raise _missing("No such file") from None
+        if info["type"] != "file":
+            raise _missing("it is not a file")
+        _check_size(info["size"], max_size)
+        return bytes(fs.cat_file(path))
+
+
+def _download(url: str, max_size: int) -> bytes:
+    from http.client import HTTPException
+    from urllib.error import HTTPError
+
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt**2 / 2)
+        try:
+            return _download_once(url, max_size)
+        except (OSError, HTTPException, ValueError) as error:
+            cause = error
+            if isinstance(error, ValueError) or (isinstance(error, HTTPError) and error.code not in _PASSING_STATUSES):
+                break
+    raise RowError(Reason.MISSING_MEDIA, redact(f"the download failed ({cause}); check the link"))
+
+
+def _download_once(url: str, max_size: int) -> bytes:
+    from urllib.parse import quote
+    from urllib.request import Request, urlopen
+
+    request = Request(quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": "vlmprep"})
+    deadline = time.monotonic() + _DOWNLOAD_SECONDS
+    data = bytearray()
+    with urlopen(request, timeout=_SILENCE_SECONDS) as response:
+        announced = int(response.headers.get("Content-Length") or 0)
+        _check_size(announced, max_size)
+        while block := response.read1(2**16):
+            data += block
+            _check_size(len(data), max_size)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"not finished after {_DOWNLOAD_SECONDS} s")
+    if len(data) < announced:
+        raise ConnectionError(f"got {len(data)} of {announced} bytes")
+    return bytes(data)
