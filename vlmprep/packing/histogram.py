@@ -41,6 +41,10 @@ class Plan:
     def bins(self) -> int:
         return int(self.repeats.sum())
 
+    @staticmethod
+    def joined(plans: "list[Plan]") -> "Plan":
+        return Plan(*map(np.concatenate, zip(*((plan.kinds, plan.sizes, plan.repeats) for plan in plans), strict=True)))
+
 
 def classify(
     lengths: np.ndarray, capacity: int, images: np.ndarray | None, max_images: int

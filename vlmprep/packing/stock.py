@@ -30,6 +30,7 @@ class Stock:
         self._levels: list[int] = levels.tolist()
         self._flags = bytearray(((histogram.images <= levels[:, None]) & (histogram.counts > 0)).tobytes())
         self._gone = bytes(len(levels))
+        self._present = {images: (images <= levels).tobytes() for images in set(self.images)}
 
     def longest(self, room: int, image_room: int) -> int:
         """The longest kind in stock within both limits, or a negative number."""
@@ -37,6 +38,11 @@ class Stock:
         if row < 0:
             return -1
         return self._flags.rfind(1, row, row + bisect_right(self.lengths, room)) - row
+
+    def shortest(self) -> int:
+        """The shortest kind in stock, which must not be empty."""
+        row = len(self._flags) - len(self.lengths)
+        return self._flags.find(1, row) - row
 
     def fitting(self, kind: int) -> int:
         """How many items of this kind the open bin can still take."""
@@ -53,12 +59,24 @@ class Stock:
         self.image_room -= copies * self.images[kind]
         self._remove(kind, copies)
 
-    def top_up(self) -> None:
-        """The greedy step: take the longest item that fits, until none does."""
-        while (kind := self.longest(self.room, self.image_room)) >= 0:
-            self.take(kind, self.fitting(kind))
+    def put_back(self, kind: int, copies: int) -> None:
+        if not self.counts[kind]:
+            self._flags[kind :: len(self.lengths)] = self._present[self.images[kind]]
+        self.take(kind, -copies)
+        if not self.open[kind]:
+            del self.open[kind]
 
-    def close(self) -> None:
+    def top_up(self) -> list[tuple[int, int]]:
+        """The greedy step: take the longest item that fits, until none does. Returns the kinds and copies taken."""
+        picks = []
+        while (kind := self.longest(self.room, self.image_room)) >= 0:
+            copies = self.fitting(kind)
+            self.take(kind, copies)
+            picks.append((kind, copies))
+        return picks
+
+    def close(self) -> int:
+        """Returns the number of bins filled."""
         more = min([self.counts[kind] // copies for kind, copies in self.open.items()])
         for kind, copies in self.open.items():
             self._kinds.extend([kind] * copies)
@@ -67,6 +85,7 @@ class Stock:
         self._sizes.append(sum(self.open.values()))
         self._repeats.append(more + 1)
         self.room, self.image_room, self.open = self.capacity, self.max_images, {}
+        return more + 1
 
     def finish(self) -> Plan:
         """Pack what is left greedily, and give the whole plan."""
