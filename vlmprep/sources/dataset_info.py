@@ -1,0 +1,102 @@
+"""LLaMA-Factory's `dataset_info.json`: a name there stands for a file or a Hub dataset, and how to read it."""
+
+import json
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from vlmprep.config.sources import ColumnField, SourceSettings
+from vlmprep.errors import UsageError
+from vlmprep.filesystems import absolute, is_url, join, locate, redact, store_errors
+
+_FILE_NAME = "dataset_info.json"
+_FORMATTINGS = ("alpaca", "sharegpt", "openai")
+_UNSERVED = {
+    "script_url": "is made by a loading script, and vlmprep runs no dataset's code",
+    "ms_hub_url": "is only on ModelScope, which vlmprep does not read",
+    "om_hub_url": "is only on Modelers, which vlmprep does not read",
+}
+
+
+def lookup(settings: SourceSettings) -> SourceSettings | None:
+    """The settings for the entry that `settings.path` names, if it names one. The user's own settings win."""
+    if settings.dataset_info is None:
+        return None
+    location, entries = _load(settings.dataset_info)
+    if settings.path not in entries:
+        return None
+    entry, where = entries[settings.path], f"{settings.path!r} in {redact(location)}"
+    if not isinstance(entry, dict) or not all(isinstance(entry.get(key) or {}, dict) for key in ("columns", "tags")):
+        raise UsageError(f"{where} must be an object, and so must its columns and tags")
+    formatting = entry.get("formatting", "alpaca")
+    if formatting not in _FORMATTINGS:
+        raise UsageError(f"{where} has the formatting {formatting!r}; vlmprep reads {', '.join(_FORMATTINGS)}")
+    folder = location.rpartition("/")[0]
+    own = {
+        "name": settings.path,
+        "subset": entry.get("subset"),
+        "split": entry.get("split", "train" if entry.get("hf_hub_url") else None),
+        "limit": entry.get("num_samples"),
+        "media_root": None if entry.get("hf_hub_url") else folder,
+    }
+    values = dict(settings) | {key: value for key, value in own.items() if getattr(settings, key) is None}
+    values["path"] = _path(entry, folder, where)
+    values["column"] = _columns(entry, settings, where) | settings.column
+    values["tags"] = {"formatting": formatting} | _filled(entry.get("tags")) | settings.tags
+    values["dataset_info"] = None
+    try:
+        return SourceSettings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{where} cannot be used: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _load(location: str) -> tuple[str, dict[str, Any]]:
+    location = absolute(location)
+    filesystem, path = locate(location)
+    with store_errors("read", location):
+        if filesystem.isdir(path):
+            location, path = join(location, _FILE_NAME), join(path, _FILE_NAME)
+        try:
+            entries = json.loads(filesystem.cat_file(path))
+        except FileNotFoundError:
+            raise UsageError(redact(f"--dataset-info: there is no file {location}")) from None
+        except (ValueError, RecursionError) as error:
+            raise UsageError(redact(f"--dataset-info: {location} is not JSON: {error}")) from None
+    if not isinstance(entries, dict):
+        raise UsageError(redact(f"--dataset-info: {location} must hold an object that maps names to datasets"))
+    return location, entries
+
+
+def _path(entry: dict[str, Any], folder: str, where: str) -> str:
+    if hub := entry.get("hf_hub_url"):
+        if entry.get("folder"):
+            return f"hf://datasets/{hub}/{entry['folder']}"
+        return str(hub)
+    if name := entry.get("cloud_file_name") or entry.get("file_name"):
+        name = str(name)
+        return name if is_url(name) or name.startswith("/") else join(folder, name)
+    why = next((why for key, why in _UNSERVED.items() if key in entry), "has no file_name or hf_hub_url")
+    raise UsageError(f"{where} {why}. Save its rows as a file, and give that as the entry's file_name.")
+
+
+def _columns(entry: dict[str, Any], settings: SourceSettings, where: str) -> dict[str, str]:
+    columns = _filled(entry.get("columns"))
+    if unknown := columns.keys() - set(get_args(ColumnField)):
+        raise UsageError(f"{where} has the column {min(unknown)!r}; known are {', '.join(get_args(ColumnField))}")
+    if entry.get("ranking"):
+        columns = {"chosen": "chosen", "rejected": "rejected"} | columns
+        columns.pop("response", None)
+    elif not settings.column.keys() & {"chosen", "rejected"}:
+        columns |= {"chosen": "", "rejected": ""}
+    # LLaMA-Factory ignores the columns of the other formatting, and a template takes the place of a column.
+    ignored = (
+        ["messages"] if entry.get("formatting", "alpaca") == "alpaca" else ["prompt", "query", "response", "history"]
+    )
+    ignored += ["prompt", "query"] * (settings.prompt_template is not None)
+    ignored += ["response"] * (settings.response_template is not None)
+    return {field: name for field, name in columns.items() if field not in ignored}
+
+
+def _filled(mapping: dict[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (mapping or {}).items() if value is not None}

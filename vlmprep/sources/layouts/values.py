@@ -1,0 +1,131 @@
+"""Cells as text, as structure and as JSON text, whichever format they came from."""
+
+import ast
+import json
+import re
+import reprlib
+import warnings
+from typing import Any
+
+from vlmprep.errors import RowError
+from vlmprep.records import Reason
+
+
+class Number(str):
+    """A JSON number, kept as it was typed: 1.50 stays "1.50"."""
+
+    __slots__ = ()
+
+
+_DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+_STRUCTURE = re.compile(r"\s*[\[{]")
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_MAX_LITERAL = 4 * 10**6  # Python's parser needs about a hundred times the memory of its input.
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = _BRIEF.maxother = 60
+_BRIEF.maxlevel = 2
+
+
+def shown(value: Any) -> str:
+    """A short form of `value` that is safe to print."""
+    return _BRIEF.repr(str(value) if isinstance(value, Number) else value)
+
+
+def malformed(message: str) -> RowError:
+    return RowError(Reason.BAD_CONVERSATION, message)
+
+
+def unsupported(message: str) -> RowError:
+    return RowError(Reason.UNSUPPORTED_CONTENT, message)
+
+
+def blank(value: Any) -> bool:
+    """Whether a cell holds nothing. NaN is how pandas says so."""
+    if isinstance(value, str | list | dict | bytes):
+        return not value
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def as_text(value: Any) -> str:
+    """A string as it stands; anything else as its JSON text."""
+    if type(value) is not str:
+        value = _spelled(value)
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            half = f"U+{ord(value[error.start]):04X}"
+            raise RowError(Reason.UNREADABLE, f"the text holds half a character (the lone surrogate {half})") from None
+    return value
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise unsupported("a field that should be text holds binary data") from None
+    if isinstance(value, bool | list | tuple | dict):
+        return json_text(value)
+    return "" if blank(value) else str(value)
+
+
+def json_text(value: Any, *, drop_nulls: bool = False) -> str:
+    """What `json.dumps` writes, with each `Number` as it was typed."""
+    if isinstance(value, dict):
+        items = (
+            f"{json_text(as_text(key))}: {json_text(item, drop_nulls=drop_nulls)}"
+            for key, item in value.items()
+            if item is not None or not drop_nulls
+        )
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(json_text(item, drop_nulls=drop_nulls) for item in value) + "]"
+    if isinstance(value, Number):
+        return str(value)
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    return json.dumps(as_text(value), ensure_ascii=False)
+
+
+def from_json(text: str) -> Any:
+    """Parse JSON text, or raise `ValueError`."""
+    return _DECODER.decode(text)
+
+
+def structured(value: Any) -> Any:
+    """The list or dict that a string spells, in JSON or as Python prints it. Any other value is returned as it is."""
+    if not isinstance(value, str) or not _STRUCTURE.match(value):
+        return value
+    try:
+        return from_json(value)
+    except (ValueError, RecursionError):
+        return _from_python(value)
+
+
+def _from_python(text: str) -> Any:
+    if len(text) > _MAX_LITERAL:
+        return text
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.literal_eval(_with_commas(text.strip()))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+_PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\})(\s+(?=['"{]))?|['"].*""", re.DOTALL)
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints arrays with no commas, and Python would join `['a' 'b']` into one string."""
+    return _PYTHON_ITEM_END.sub(lambda match: f"{match[1]}, " if match[2] else match[0], text)
+
+
+def truth(value: Any) -> bool | None:
+    """True or false, however a format spells it; None for any other value."""
+    return _TRUTH.get(str(value).lower()) if isinstance(value, str | int | float) else None
+
+
+def lowered(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """`mapping` with its keys in lower case, and without the nulls that struct unions add."""
+    return {str(key).lower(): value for key, value in mapping.items() if value is not None}
