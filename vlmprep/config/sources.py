@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from vlmprep.config.fields import Group, Location, Size, pairs, setting
 
@@ -10,6 +10,23 @@ ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
     "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text",
 ]  # fmt: skip
+
+FormatName = Literal["json", "jsonl", "csv", "tsv", "excel", "parquet", "arrow", "text", "webdataset"]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("give a text encoding such as utf-8, cp1252, gbk or shift_jis") from None
+    return name
+
+
+def _delimiter(text: str) -> str:
+    text = "\t" if text in ("tab", "\\t") else text
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError("give one character, such as ';', or the word tab")
+    return text
 
 
 class ReadSettings(Group):
@@ -28,12 +45,22 @@ class ReadSettings(Group):
     subset: str | None = setting(None, "The configuration of a Hub dataset.", metavar="NAME")
     split: str | None = setting(None, "Read only this split.", metavar="NAME")
     revision: str | None = setting(None, "The branch, tag or commit of a Hub dataset.", metavar="REF")
+    format: FormatName | None = setting(None, "The files' format. Else told by their names.")
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = setting(
+        None, "The encoding of text files that have no byte-order mark. Else UTF-8.", metavar="NAME"
+    )
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = setting(
+        None, "What separates the cells of a CSV file. Else detected.", metavar="CHAR"
+    )
+    sheet: str | None = setting(None, "The sheet of a workbook that holds the rows. Else detected.", metavar="NAME")
+    json_key: str | None = setting(None, "The key of a JSON object that holds the rows. Else detected.", metavar="KEY")
+    text_rows: Literal["line", "paragraph", "file"] = setting("line", "What makes one row of a plain text file.")
     media_root: Location | None = setting(
         None, "Where relative media paths start. Else the source file's folder.", metavar="DIR"
     )
     fetch_media: bool = setting(False, "Download the media that rows name by http(s) URL.")
     max_row_size: Size = setting(256 * 10**6, "Refuse a larger row.", metavar="SIZE", gt=0)
-    max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0)
+    max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0, le=400)
     max_media_size: Size = setting(10**9, "Refuse a larger media file or download.", metavar="SIZE", gt=0)
     max_pixels: int = setting(180 * 10**6, "Refuse an image or video frame with more pixels.", metavar="N", gt=0)
 

@@ -1,0 +1,23 @@
+"""A source, as the list of its files."""
+
+from msgspec import Struct
+
+from vlmprep.config.sources import SourceSettings
+
+
+class SourceFile(Struct):
+    url: str  # Absolute.
+    label: str  # As the user knows it, with no secrets.
+    format: str  # A key of `formats.FORMATS`.
+    split: str = "train"
+    members: list[str] = []  # Where each row is a file of its own, `url` is their folder and these are their URLs.
+    stored: bool = False  # Whether it holds vlmprep's own chat rows.
+
+
+class Source(Struct):
+    name: str
+    settings: SourceSettings
+    files: list[SourceFile]
+    watched: list[str]  # Every file whose content decides the rows.
+    version: str = ""  # Whatever else decides them.
+    ignored: list[str] = []  # Files of a folder that were passed over.

@@ -1,0 +1,84 @@
+"""Hub datasets. `datasets` says which files make a configuration; they are streamed by our own readers."""
+
+import os
+import re
+from typing import Any
+
+from vlmprep.errors import DataError, StoreError, UsageError
+from vlmprep.filesystems import redact
+from vlmprep.sources.finding.cards import choose_subset
+from vlmprep.sources.finding.folders import add_listed
+from vlmprep.sources.finding.found import Found
+from vlmprep.sources.formats import format_of
+from vlmprep.sources.names import usual_split
+
+_TIMEOUT = 20
+_OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "field": "json_key"}  # A card's name for it, and ours.
+
+
+def is_dataset_id(path: str) -> bool:
+    """Whether a path that does not exist is meant as OWNER/NAME, and is not just mistyped."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path)) and not format_of(path) and not _is_folder(path)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path.partition("/")[0])
+
+
+def add_dataset(found: Found, name: str) -> None:
+    commit = _commit(name, found.settings.revision)
+    config = _config(name, commit, found.settings.subset)
+    root = f"hf://datasets/{name}@{commit}"
+    for split, urls in config.data_files.items():
+        inside = [url.removeprefix(root + "/") for url in urls if url.startswith(root + "/")]
+        if len(inside) < len(urls):
+            raise DataError(f"the card of {name} names files outside its repository. Give their URLs as sources.")
+        add_listed(found, root, inside, usual_split(str(split)))
+    for theirs, ours in _OPTIONS.items():
+        value = getattr(config, theirs, None)
+        if isinstance(value, str) and value != "," and getattr(found.settings, ours) is None:
+            found.settings = found.settings.model_copy(update={ours: value})
+    found.version, found.is_pinned = commit, True
+
+
+def _commit(name: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi, errors
+
+    try:
+        return str(HfApi().dataset_info(name, revision=revision, timeout=_TIMEOUT).sha)
+    except errors.RevisionNotFoundError as error:
+        raise UsageError(f"the Hub dataset {name} has no revision {revision!r}. Check --revision.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise UsageError(
+            f"{name} is no file or folder here, and no Hub dataset that you can read. Check the name; "
+            "for a private or gated dataset, accept its terms and run `hf auth login`."
+        ) from error
+    except Exception as error:  # The client lets its HTTP library's own errors through.
+        raise StoreError(
+            f"{name} is no file or folder here, and the Hub cannot be asked for it: {_first_line(error)}. "
+            "Check the name and the network, or give a folder that holds a copy."
+        ) from error
+
+
+def _config(name: str, commit: str, subset: str | None) -> Any:
+    import datasets
+
+    try:
+        if subset is not None:
+            choose_subset(name, subset, datasets.get_dataset_config_names(name, revision=commit), None)
+        try:
+            return datasets.load_dataset_builder(name, subset, revision=commit).config
+        except ValueError:
+            choose_subset(name, subset, datasets.get_dataset_config_names(name, revision=commit), None)
+            raise
+    except UsageError:
+        raise
+    except Exception as error:  # `datasets` has no common class for its failures.
+        raise DataError(
+            f"cannot list the Hub dataset {name}: {_first_line(error)}. No dataset's code is run; "
+            f"give its data files as hf://datasets/{name}/PATH, or try --revision refs/convert/parquet."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return redact(str(error).strip().partition("\n")[0].rstrip(".")) or type(error).__name__

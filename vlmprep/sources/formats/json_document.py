@@ -1,0 +1,162 @@
+"""A JSON file of any size: an array of rows, an object that holds them, or objects one after another."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from vlmprep.errors import DataError, RowError, UsageError
+from vlmprep.sources.formats.json_scan import Items, skip_space, values, where
+from vlmprep.sources.formats.json_values import Malformed, as_row, parse_row
+from vlmprep.sources.formats.pieces import PIECE_BYTES, Numbered, Piece, Reading, Row, gather, too_large
+from vlmprep.sources.formats.streams import open_text
+
+Shape = Literal["array", "keyed", "objects", "columns"]
+
+_MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*")\s*:\s*')
+_TURNS = re.compile(rb'\[\s*\{[^{\[]*"(role|from)"\s*:', re.IGNORECASE)
+_ROW_KEYS = {"data", "rows", "records", "examples", "samples", "items", "instances", "annotations", "dataset"}
+_MOST_MEMBERS = 200
+_split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int  # Of its value.
+    head: bytes
+
+
+def pieces(reading: Reading) -> Iterator[Piece]:
+    with open_text(reading) as (data, _):
+        head = skip_space(data)
+        start = data.tell()
+    if not head:
+        return
+    if head[:1] not in b"[{":
+        found = head[:30].decode(errors="replace")
+        raise DataError(
+            f"{where(reading, start)}: JSON rows start with [ or {{, but this starts with {found!r}. "
+            "Remove what is not JSON, or name the file's format with --format."
+        )
+    shape, rows_start = ("array", start) if head.startswith(b"[") else _survey(reading, start)
+    with open_text(reading) as (data, seekable):
+        data.seek(rows_start)
+        if shape == "columns":
+            count = len(_transposed(data, reading))
+            yield from [Piece(start, start, 0, count, 0, False, shape)] if count else []
+            return
+        items = Items(data, reading)
+        spans = values(data, reading) if shape == "objects" else items
+        yield from gather(((*span, position) for position, span in enumerate(spans)), seekable, shape)
+        if items.rest and rows_start == start:
+            raise DataError(
+                f"{reading.file.label} goes on after its JSON ends, with {items.rest[:30].decode(errors='replace')!r}. "
+                "Put all rows in one array, or one on each line with --format jsonl."
+            )
+
+
+def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
+    settings = reading.settings
+    with open_text(reading) as (data, _):
+        for piece in pieces:
+            data.seek(piece.start)
+            if piece.context == "columns":
+                yield from enumerate(_transposed(data, reading))
+            elif piece.stop - piece.start > max(settings.max_row_size, PIECE_BYTES):
+                yield piece.number, too_large(settings)
+            else:
+                yield from _piece_rows(data.read(piece.stop - piece.start), piece, reading)
+
+
+def _piece_rows(text: bytes, piece: Piece, reading: Reading) -> Iterator[Numbered]:
+    searched = 0
+    for position, item in enumerate(_split(text, piece.context, reading), piece.number):
+        row = _keyed_row(item, reading) if piece.context == "keyed" else parse_row(item, reading.settings)
+        if isinstance(row, Malformed):
+            # Unlike a broken line, it may have swallowed its neighbours, so it cannot count as one rejected row.
+            raise DataError(f"{where(reading, piece.start + text.find(item, searched) + row.offset)}: {row}")
+        searched += len(item)
+        yield position, row
+
+
+def _split(text: bytes, shape: Shape, reading: Reading) -> list[bytes]:
+    if shape != "objects":
+        text = b"[%b]" % text
+    if shape == "array":
+        try:
+            return list(map(bytes, _split_array(text))) or [b""]
+        except (ValueError, RecursionError):
+            pass
+    data = io.BufferedReader(io.BytesIO(text if shape == "objects" else text[:-1] + b",]"))
+    if shape == "objects":  # A comma between two of them does no harm.
+        return [text[start:stop].lstrip(b", \t\r\n") for start, stop in values(data, reading)]
+    return [text[start:stop] for start, stop in Items(data, reading)]
+
+
+def _keyed_row(member: bytes, reading: Reading) -> Row | RowError:
+    pair = parse_row(b"{%b}" % member, reading.settings)
+    if isinstance(pair, RowError):
+        return pair
+    key, value = next(iter(pair.items()), ("", None))
+    row = as_row(value)
+    if isinstance(row, dict) and not any(name.lower() == "id" for name in row):
+        row["id"] = key
+    return row
+
+
+def _survey(reading: Reading, start: int) -> tuple[Shape, int]:
+    """How a file that opens with an object holds its rows, and where they start."""
+    members, alone = _members(reading, start)
+    if not alone:
+        return "objects", start
+    names = ", ".join(repr(member.key) for member in members[:20])
+    if (key := reading.settings.json_key) is not None:
+        for member in members:
+            if member.key == key and member.head[:1] in b"[{":
+                return "array" if member.head.startswith(b"[") else "keyed", member.start
+        raise UsageError(f"{reading.file.label} has no rows under {key!r}. Give --json-key one of: {names}.")
+    lists = [m for m in members if re.match(rb"\[\s*(\{|\[\s*\{)", m.head)]
+    if any(_TURNS.match(member.head) for member in lists):
+        return ("keyed" if len(lists) == len(members) > 3 else "objects"), start
+    lists = [member for member in lists if member.key.lower() in _ROW_KEYS] or lists
+    if len(lists) == 1:
+        return "array", lists[0].start
+    if lists:
+        names = ", ".join(repr(member.key) for member in lists[:20])
+        raise UsageError(f"{reading.file.label} holds several lists of rows: {names}. Choose one with --json-key.")
+    if all(re.match(rb'\[|\{\s*"\d+"\s*:', member.head) for member in members):
+        return "columns", start
+    return ("keyed" if all(member.head.startswith(b"{") for member in members) else "objects"), start
+
+
+def _members(reading: Reading, start: int) -> tuple[list[_Member], bool]:
+    """The first members of the object at `start`, and whether it is all that the file holds."""
+    members = []
+    with open_text(reading) as (data, _), open_text(reading) as (heads, _):
+        data.seek(start)
+        items = Items(data, reading, are_rows=False)
+        for first, stop in items:
+            heads.seek(first)
+            head = heads.read(min(stop - first, 4096))
+            match = _MEMBER.match(head)
+            key = parse_row(match[1], reading.settings) if match else None
+            if not match or not isinstance(key, dict):
+                raise DataError(f'{where(reading, first)}: not valid JSON: expected "key": value. Mend the file.')
+            members.append(_Member(key["text"], first + match.end(), head[match.end() :]))
+            if len(members) == _MOST_MEMBERS:
+                break
+    return members, not items.rest
+
+
+def _transposed(data: io.BufferedReader, reading: Reading) -> list[Row]:
+    """Rows from an object of columns, which is what pandas writes by default."""
+    table = parse_row(data.read(reading.settings.max_row_size + 1), reading.settings)
+    if isinstance(table, RowError):
+        raise DataError(f"{reading.file.label} holds columns, so it is read as one row: {table}")
+    columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in table.items()}
+    indexes = [column.keys() if isinstance(column, dict) else None for column in columns.values()]
+    if any(index is None or index != indexes[0] for index in indexes):
+        raise DataError(f"the columns of {reading.file.label} differ in length. Write it as an array of rows.")
+    return [{name: column[index] for name, column in columns.items()} for index in next(iter(indexes), None) or ()]

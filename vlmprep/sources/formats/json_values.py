@@ -1,0 +1,93 @@
+"""One JSON value to one row, with every number as it was typed."""
+
+import codecs
+import json
+from typing import Any
+
+import msgspec
+
+from vlmprep.config.sources import SourceSettings
+from vlmprep.errors import RowError
+from vlmprep.sources.formats.pieces import Row, too_deep, too_large, unreadable
+from vlmprep.sources.layouts import Number
+
+_decode = msgspec.json.Decoder(float_hook=Number).decode
+# What Python and pandas write beyond the standard: NaN for a missing value, Infinity, and raw control characters.
+_decode_leniently = json.JSONDecoder(
+    parse_float=Number, parse_constant=lambda name: None if name == "NaN" else Number(name), strict=False
+).decode
+
+
+class Malformed(RowError):
+    """The text breaks JSON's grammar, `offset` bytes in."""
+
+    offset = 0
+
+
+def parse(text: bytes, settings: SourceSettings) -> Any:
+    """The value of `text`. Raises `RowError`."""
+    if len(text) > settings.max_row_size and len(text.strip()) > settings.max_row_size:
+        raise too_large(settings)
+    try:
+        try:
+            value = _decode(text)
+        except ValueError:
+            value = _parse_leniently(text)
+    except RecursionError:
+        raise too_deep(settings) from None
+    limit = settings.max_nesting
+    if text.count(b"{") + text.count(b"[") > limit and _is_deeper(value, limit):
+        raise too_deep(settings)
+    return value
+
+
+def parse_row(text: bytes, settings: SourceSettings) -> Row | RowError:
+    try:
+        value = parse(text, settings)
+    except RowError as error:
+        return error
+    return value if type(value) is dict else as_row(value)
+
+
+def as_row(value: Any) -> Row | RowError:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
+        return {"messages": value}
+    if type(value) is str:
+        return {"text": value}
+    found = "null" if value is None else "a list" if isinstance(value, list) else "a bare value"
+    return unreadable(f"the row is {found}, not a JSON object. Write it as {{...}} with named columns.")
+
+
+def _parse_leniently(text: bytes) -> Any:
+    try:
+        value = _decode_leniently(text.removeprefix(codecs.BOM_UTF8).decode())
+        msgspec.json.encode(value, enc_hook=str)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
+        malformed = Malformed(*unreadable(f"not valid JSON: {cause} near {near!r}. Mend or remove the row.").args)
+        malformed.offset = len(error.doc[: error.pos].encode())
+        raise malformed from None
+    except UnicodeDecodeError as error:
+        byte = error.object[error.start]
+        raise unreadable(
+            f"byte 0x{byte:02x} is not UTF-8. If the file has another encoding, give --encoding."
+        ) from None
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise unreadable(f"{half} is half of a character, as a cut-off emoji leaves. Remove it.") from None
+    except ValueError:
+        raise unreadable("a number has thousands of digits. Put it in quotes.") from None
+    return value
+
+
+def _is_deeper(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [inner for item in nested for inner in (item.values() if isinstance(item, dict) else item)]
+    return True
