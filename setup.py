@@ -1,0 +1,19 @@
+"""Builds the compiled tokenizer. Without a C compiler the install still succeeds, and the stock tokenizer is used."""
+
+from setuptools import Extension, setup
+
+FOLDER = "vlmprep/chat/tokens"
+
+setup(
+    ext_modules=[
+        Extension(
+            "vlmprep.chat.tokens._bpe",
+            sources=[f"{FOLDER}/_bpe.c"],
+            depends=[f"{FOLDER}/{header}.h" for header in ("added", "merges", "words")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            optional=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,47 @@
+"""A chat's messages to text, with the characters that the assistant generates."""
+
+from functools import cached_property
+
+from vlmprep.chat.marks import Span
+from vlmprep.chat.template.boundaries import learn_boundaries
+from vlmprep.chat.template.dialect import Dialect
+from vlmprep.chat.template.fallback import spell_out_tools
+from vlmprep.chat.template.frames import Frames
+from vlmprep.chat.template.turns import Layout, lay_out
+from vlmprep.chat.tokens.control import ControlTokens
+from vlmprep.records import Message
+
+_SPELLED_OUT = "chats had their tools written as text, as the template does not take them"
+
+
+class Renderer:
+    def __init__(self, dialect: Dialect, control: ControlTokens) -> None:
+        self._dialect, self._control = dialect, control
+        self._boundaries = learn_boundaries(dialect)
+
+    @cached_property
+    def _frames(self) -> Frames:
+        return Frames(self._dialect, self._boundaries)
+
+    def render(
+        self, messages: list[Message], tools: str | None, first: int, use_frames: bool, notes: set[str]
+    ) -> tuple[str, list[Span]]:
+        """The text, with typed control tokens escaped, and the spans of the assistant's turns from `first` on."""
+        plain, tools = spell_out_tools(self._dialect, messages, tools)
+        if plain is not messages:
+            notes.add(_SPELLED_OUT)
+            first = _renumbered(messages, plain, first)
+        layout = self._lay_out(list(map(self._control.escape, plain)), tools, use_frames)
+        notes.update(layout.notes)
+        return layout.text, [(start, end) for at, start, end in layout.turns if at >= first and plain[at].weight]
+
+    def _lay_out(self, messages: list[Message], tools: str | None, use_frames: bool) -> Layout:
+        if use_frames and not tools and (layout := self._frames.lay_out(messages)):
+            return layout
+        return lay_out(self._dialect, self._boundaries, messages, tools and self._control.escape_json(tools))
+
+
+def _renumbered(before: list[Message], after: list[Message], first: int) -> int:
+    """Spelling tools out adds and merges other turns, but keeps the assistant's."""
+    skipped = sum(message.role == "assistant" for message in before[:first])
+    return [*(at for at, message in enumerate(after) if message.role == "assistant"), len(after)][skipped]

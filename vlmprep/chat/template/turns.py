@@ -1,0 +1,184 @@
+"""Find the assistant's turns in a rendered chat.
+
+The chat is rendered a second time with marks around all its texts. That shows where each text went, whatever the
+template trims, moves or drops. Headers and stop tokens are then looked for only in what the template wrote itself.
+"""
+
+import re
+from bisect import bisect_left
+from functools import partial
+
+from msgspec import Struct
+
+from vlmprep.chat.marks import CLOSE, KEY, OPEN, rewrite, split_cores
+from vlmprep.chat.template.boundaries import Boundaries
+from vlmprep.chat.template.dialect import Dialect
+from vlmprep.errors import RowError
+from vlmprep.records import Message, Reason, ToolCall
+
+_MARK = re.compile(rf"{KEY}([12])(\d{{7}})")
+_DROPPED = {
+    "reasoning": "chats lost reasoning, as the template drops it",
+    "assistant": "chats lost some of the assistant's text, as the template drops it",
+    "system": "chats lost a system prompt, as the template drops it",
+}
+_NO_STOP = "chats have a turn with no stop token, as the template writes none"
+
+
+class Layout(Struct, gc=False):
+    """A rendered chat."""
+
+    text: str
+    turns: list[tuple[int, int, int]]  # A message's index, and the start and end of text that it generates.
+    notes: tuple[str, ...] = ()
+
+
+class _Placed(Struct, gc=False):
+    """Where one of a message's texts stands in the rendering."""
+
+    start: int
+    end: int
+    message: int
+
+
+def lay_out(dialect: Dialect, boundaries: Boundaries, messages: list[Message], tools: str | None) -> Layout:
+    text = dialect.render(messages, tools)
+    cores: list[tuple[int, str]] = []
+    marked = [rewrite(message, partial(_mark, cores, index, message.role)) for index, message in enumerate(messages)]
+    placed, missing = _read_marks(dialect.render(marked, tools), text, cores)
+    for _, what in missing:
+        if what not in _DROPPED:
+            raise _unsupported(f"The chat template leaves out the text of a {what} turn.")
+    scan = _Scan(text, placed, boundaries)
+    for index, message in enumerate(messages):
+        if message.role == "assistant":
+            scan.find_turn(index, message, messages[index - 1].role if index else None)
+    notes = sorted({_DROPPED[what] for _, what in missing}) + [_NO_STOP] * scan.lacks_stop
+    return Layout(text, sorted(scan.turns, key=lambda turn: turn[1]), tuple(notes))
+
+
+def _unsupported(cause: str) -> RowError:
+    return RowError(Reason.UNSUPPORTED_CONTENT, f"{cause} Change the row, or give another --chat-template.")
+
+
+def _mark(cores: list[tuple[int, str]], index: int, role: str, text: str, is_reasoning: bool) -> str:
+    pieces = split_cores(text)
+    for at in range(1, len(pieces), 2):
+        thinks = is_reasoning or (role == "assistant" and any("</think>" in edge for edge in pieces[at + 1 :: 2]))
+        pieces[at] = f"{OPEN}{len(cores):07}{pieces[at]}{CLOSE}{len(cores):07}"
+        cores.append((index, "reasoning" if thinks else role))
+    return "".join(pieces)
+
+
+def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[list[_Placed], list[tuple[int, str]]]:
+    """The places of the texts, in order, and the texts that did not come through whole."""
+    pieces = _MARK.split(marked)
+    if "".join(pieces[::3]) != text:
+        raise _unsupported("The chat template acts on this chat's wording, so its turns cannot be found safely.")
+    placed, whole = [], set()
+    position, opened = 0, None
+    for before, side, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        position += len(before)
+        if side == "2" and opened == number:
+            whole.add(int(number))
+            placed[-1].end = position
+        else:  # A closing mark alone is what is left of a text whose start the template cut off.
+            placed.append(_Placed(position, position, cores[int(number)][0]))
+        opened = number if side == "1" else None
+    return placed, [core for number, core in enumerate(cores) if number not in whole]
+
+
+class _Scan:
+    """Goes through the rendering once, turn by turn."""
+
+    def __init__(self, text: str, placed: list[_Placed], boundaries: Boundaries) -> None:
+        self.text, self.placed, self.boundaries = text, placed, boundaries
+        self.turns: list[tuple[int, int, int]] = []
+        self.lacks_stop = False
+        self._cursor = 0  # Everything before it belongs to earlier messages.
+        self._passed = 0  # How many messages the cursor has passed.
+        self._turn_end = -1
+        self._of: dict[int, list[_Placed]] = {}
+        for place in placed:
+            self._of.setdefault(place.message, []).append(place)
+
+    def find_turn(self, index: int, message: Message, previous_role: str | None) -> None:
+        places = self._of.get(index, [])
+        self._pass_messages_before(index, places)
+        ahead = bisect_left(self.placed, self._cursor, key=lambda place: place.start)
+        later = (self.placed[at] for at in range(ahead, len(self.placed)))
+        limit = next((place.start for place in later if place.message != index), len(self.text))
+        own = [place for place in places if self._cursor <= place.start and place.end <= limit]
+        start = self._start(previous_role, own[0].start if own else limit, bool(own))
+        if start is not None:
+            end = self._end(message.tool_calls or [], own, start, limit)
+            if own or message.tool_calls:
+                self.turns.append((index, start, end))
+            self._cursor = self._turn_end = end
+        elif message.tool_calls or places:
+            raise _unsupported("The chat template writes no header before one of the assistant's turns.")
+        for place in places:
+            if place not in own:
+                self._add_moved(place)
+        self._passed = index + 1
+
+    def _pass_messages_before(self, index: int, own: list[_Placed]) -> None:
+        """A text that the template moves behind this turn, as some do a system prompt, is not passed."""
+        ends = [place.end for earlier in range(self._passed, index) for place in self._of.get(earlier, ())]
+        self._cursor = max([self._cursor, *(end for end in ends if not own or end <= own[-1].start)])
+
+    def _start(self, previous_role: str | None, limit: int, at_text: bool) -> int | None:
+        """Where the generation prompt ends. `limit` is the turn's first text or, without one, the next turn's."""
+        usual = self.boundaries.after_user
+        opening = self.boundaries.after_tool if previous_role == "tool" else usual
+        leads = [(opening.lead, opening)] if previous_role in ("user", "tool") else []
+        for lead, source in [*leads, (opening.header, opening), (usual.header, usual)]:
+            if lead and (found := self.text.find(lead, self._cursor, limit)) >= 0:
+                start = found + len(lead)
+                for atom in source.prefill:
+                    if not self.text.startswith(atom, start, limit):
+                        break
+                    start += len(atom)
+                return start
+        if self._cursor == self._turn_end:  # The turn goes on from the one before, with no header.
+            return limit - len(self.text[self._cursor : limit].lstrip())
+        return limit if at_text else None
+
+    def _end(self, calls: list[ToolCall], own: list[_Placed], start: int, limit: int) -> int:
+        """Just after the first stop token that follows the turn's texts and calls."""
+        after_text = own[-1].end if own else start
+        after_calls = self._after_names(calls, own, start, limit)
+        arguments = calls[-1].arguments if after_calls > after_text else ""
+        ends = []
+        for stop in self.boundaries.stops:
+            found = max(after_text, after_calls) - 1
+            for _ in range(1 + arguments.count(stop)):
+                if (found := self.text.find(stop, found + 1, limit)) < 0:
+                    break
+            else:
+                ends.append(found + len(stop))
+        if ends:
+            return min(ends)
+        if calls and limit < len(self.text):
+            raise _unsupported("The chat template leaves out a tool call, or does not mark where it ends.")
+        self.lacks_stop = True
+        return len(self.text.rstrip()) if calls else after_text
+
+    def _after_names(self, calls: list[ToolCall], own: list[_Placed], position: int, limit: int) -> int:
+        """Find each call by its name, outside the turn's texts."""
+        for call in calls:
+            found = self.text.find(call.name, position, limit)
+            for place in own:
+                if place.start <= found < place.end:
+                    found = self.text.find(call.name, place.end, limit)
+            if found < 0:
+                raise _unsupported(f"The chat template leaves out the call of {call.name}.")
+            position = found + len(call.name)
+        return position
+
+    def _add_moved(self, place: _Placed) -> None:
+        """Text that the template took out of its turn: Gemma 4 puts it after the results of the turn's calls."""
+        stop = next((stop for stop in self.boundaries.stops if self.text.startswith(stop, place.end)), "")
+        self.turns.append((place.message, place.start, place.end + len(stop)))
+        if place.start >= self._cursor:
+            self._cursor = self._turn_end = place.end + len(stop)
