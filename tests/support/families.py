@@ -1,0 +1,233 @@
+"""Real processor classes, built offline over SmolLM2's vocabulary, and tiny random models to go with them.
+
+Images are kept small, so that the stock processors, which are the tests' oracle, stay quick.
+"""
+
+from pathlib import Path
+
+import transformers as tf
+
+from tests.support.models import SMOLLM
+
+PARTS = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ part.text if part.type == 'text' else marks.get(part.type, '') }}{% endfor %}{% endif %}"
+)
+CHATML = {"opening": "<|im_start|>ROLE\n", "closing": "<|im_end|>\n"}
+QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+QWEN_MARKS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
+GRID = [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]
+LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION = LAYERS | {"image_size": 56, "patch_size": 14}
+
+
+def template(marks, opening, closing, start=""):
+    return (
+        f"{{% set marks = {marks!r} %}}{{{{ {start!r} }}}}{{% for message in messages %}}"
+        f"{{{{ {opening!r}.replace('ROLE', message.role) }}}}{PARTS}{{{{ {closing!r} }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{{{{ {opening.replace('ROLE', 'assistant')!r} }}}}{{% endif %}}"
+    )
+
+
+def vocabulary(*tokens, bos=None, eos=None, **named):
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM, extra_special_tokens=named, chat_template=None)
+    tokenizer.add_special_tokens({key: token for key, token in (("bos_token", bos), ("eos_token", eos)) if token})
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    tokenizer.chat_template = None
+    return tokenizer
+
+
+def text_config(processor, model_type=None, **more):
+    """Large weights make attention matter, so that a leak between samples shows in the logits."""
+    config = LAYERS | {"vocab_size": len(processor.tokenizer), "num_key_value_heads": 1, "initializer_range": 0.2}
+    config |= {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+    return config | ({"model_type": model_type} if model_type else {}) | more
+
+
+def tiled(processor_class, image_class, config_class, **video):
+    cells = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    processor = processor_class(
+        image_processor=image_class(size={"longest_edge": 224}, max_image_size={"longest_edge": 56}),
+        tokenizer=vocabulary("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *cells),
+        image_seq_len=4,
+        chat_template=template({"image": "<image>", "video": "<video>"}, "ROLE: ", "<end_of_utterance>\n"),
+        **video,
+    )
+    text = text_config(processor, "llama")
+    return processor, config_class(text_config=text, vision_config=VISION, image_token_id=processor.image_token_id)
+
+
+def idefics3():
+    return tiled(tf.Idefics3Processor, tf.Idefics3ImageProcessor, tf.Idefics3Config)
+
+
+def smolvlm():
+    video = tf.SmolVLMVideoProcessor(
+        size={"longest_edge": 56}, max_image_size={"longest_edge": 56}, num_frames=4, fps=1
+    )
+    return tiled(tf.SmolVLMProcessor, tf.SmolVLMImageProcessor, tf.SmolVLMConfig, video_processor=video)
+
+
+def qwen(processor_class, video, config_class, vision, patch_size=14, **text):
+    processor = processor_class(
+        image_processor=tf.Qwen2VLImageProcessor(patch_size=patch_size, max_pixels=(2 * patch_size) ** 2 * 160),
+        video_processor=video,
+        tokenizer=vocabulary(*QWEN_TOKENS),
+        chat_template=template(QWEN_MARKS, **CHATML),
+    )
+    start, end, image, video = processor.tokenizer.convert_tokens_to_ids(QWEN_TOKENS)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    return processor, config_class(
+        text_config=text_config(processor, rope_parameters=rope, **text),
+        vision_config={"depth": 1, "num_heads": 2, "hidden_size": 32, "patch_size": patch_size} | vision,
+        vision_start_token_id=start,
+        vision_end_token_id=end,
+        image_token_id=image,
+        video_token_id=video,
+    )
+
+
+def qwen2_video():
+    return tf.Qwen2VLVideoProcessor(size={"shortest_edge": 56 * 56, "longest_edge": 112 * 112})
+
+
+def qwen2_vl():
+    return qwen(tf.Qwen2VLProcessor, qwen2_video(), tf.Qwen2VLConfig, {"embed_dim": 32})
+
+
+def qwen2_5_vl():
+    vision = {"intermediate_size": 48, "out_hidden_size": 32, "fullatt_block_indexes": [0], "tokens_per_second": 25}
+    return qwen(tf.Qwen2_5_VLProcessor, qwen2_video(), tf.Qwen2_5_VLConfig, vision)
+
+
+def qwen3_vl(config_class=None, **text):
+    video = tf.Qwen3VLVideoProcessor(size={"shortest_edge": 64 * 64, "longest_edge": 256 * 256})
+    vision = {"intermediate_size": 48, "out_hidden_size": 32, "deepstack_visual_indexes": [0]}
+    return qwen(tf.Qwen3VLProcessor, video, config_class or tf.Qwen3VLConfig, vision, 16, head_dim=16, **text)
+
+
+def qwen3_vl_moe():
+    return qwen3_vl(tf.Qwen3VLMoeConfig, num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16)
+
+
+def cropped(processor_class, image_class, config_class, **grid):
+    processor = processor_class(
+        image_processor=image_class(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56}, **grid),
+        tokenizer=vocabulary(image_token="<image>", bos="<s>", eos="</s>"),
+        patch_size=14,
+        num_additional_image_tokens=1,
+        vision_feature_select_strategy="default",
+        chat_template=template({"image": "<image>\n"}, "ROLE: ", "</s>"),
+    )
+    vision = VISION | {"model_type": "clip_vision_model"}
+    text = text_config(processor, "llama")
+    return processor, config_class(
+        text_config=text, vision_config=vision, image_token_index=processor.image_token_id, **grid
+    )
+
+
+def llava():
+    return cropped(tf.LlavaProcessor, tf.CLIPImageProcessor, tf.LlavaConfig)
+
+
+def llava_next():
+    return cropped(tf.LlavaNextProcessor, tf.LlavaNextImageProcessor, tf.LlavaNextConfig, image_grid_pinpoints=GRID)
+
+
+def llava_onevision():
+    """vlmprep has no file for this family: it stands for any other processor."""
+    size = {"height": 56, "width": 56}
+    processor = tf.LlavaOnevisionProcessor(
+        image_processor=tf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=GRID),
+        video_processor=tf.LlavaOnevisionVideoProcessor(size=size),
+        tokenizer=vocabulary(image_token="<image>", video_token="<video>"),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        chat_template=template({"image": "<image>\n", "video": "<video>\n"}, **CHATML),
+    )
+    return processor, tf.LlavaOnevisionConfig(
+        text_config=text_config(processor, "qwen2"),
+        vision_config=VISION | {"model_type": "siglip_vision_model"},
+        image_token_index=processor.image_token_id,
+        video_token_index=processor.video_token_id,
+        image_grid_pinpoints=GRID,
+    )
+
+
+def gemma3():
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = vocabulary("<start_of_turn>", "<end_of_turn>", bos="<bos>", eos="<eos>", **named)
+    processor = tf.Gemma3Processor(
+        image_processor=tf.Gemma3ImageProcessor(size={"height": 56, "width": 56}),
+        tokenizer=tokenizer,
+        image_seq_length=4,
+        chat_template=template({"image": "<start_of_image>"}, "<start_of_turn>ROLE\n", "<end_of_turn>\n", "<bos>"),
+    )
+    layers = ["sliding_attention", "full_attention"]
+    return processor, tf.Gemma3Config(
+        text_config=text_config(processor, head_dim=16, sliding_window=12, layer_types=layers),
+        vision_config=VISION,
+        mm_tokens_per_image=4,
+        image_token_index=tokenizer.image_token_id,
+    )
+
+
+def mllama():
+    tokens = ("<|start_header_id|>", "<|end_header_id|>", "<|image|>", "<|python_tag|>")
+    opening = "<|start_header_id|>ROLE<|end_header_id|>\n\n"
+    processor = tf.MllamaProcessor(
+        image_processor=tf.MllamaImageProcessor(size={"height": 56, "width": 56}),
+        tokenizer=vocabulary(*tokens, bos="<|begin_of_text|>", eos="<|eot_id|>"),
+        chat_template=template({"image": "<|image|>"}, opening, "<|eot_id|>", "<|begin_of_text|>"),
+    )
+    vision = {"attention_heads": 2, "num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 64}
+    return processor, tf.MllamaConfig(
+        text_config=text_config(processor, cross_attention_layers=[1]),
+        vision_config=VISION | vision,
+        image_token_index=processor.image_token_id,
+    )
+
+
+def qwen2_audio():
+    processor = tf.Qwen2AudioProcessor(
+        feature_extractor=tf.WhisperFeatureExtractor(feature_size=16, chunk_length=4),
+        tokenizer=vocabulary("<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"),
+        chat_template=template({"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>\n"}, **CHATML),
+    )
+    audio = {"num_mel_bins": 16, "max_source_positions": 200, "d_model": 32}
+    audio |= {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
+    return processor, tf.Qwen2AudioConfig(
+        text_config=text_config(processor, "qwen2"), audio_config=audio, audio_token_index=processor.audio_token_id
+    )
+
+
+FAMILIES = {
+    build.__name__: build
+    for build in (
+        *(idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe),
+        *(llava, llava_next, llava_onevision, gemma3, mllama, qwen2_audio),
+    )
+}
+
+
+def build_processor(name, folder):
+    """Save a family's processor and its tiny model's config in FOLDER/NAME, unless they are there."""
+    path = Path(folder) / name
+    if not (path / "config.json").exists():
+        for part in FAMILIES[name]():
+            part.save_pretrained(path)
+    return path
+
+
+def tiny_model(path, attention="sdpa"):
+    """A seeded random model for a folder that `build_processor` wrote."""
+    import torch
+
+    torch.manual_seed(0)
+    config = tf.AutoConfig.from_pretrained(path)
+    auto = tf.AutoModelForSeq2SeqLM if config.model_type == "qwen2_audio" else tf.AutoModelForImageTextToText
+    model = auto.from_config(config, attn_implementation=attention).eval()
+    for parameter in model.parameters():
+        if not parameter.any():  # Gates and projections that start at zero would hide the media.
+            torch.nn.init.normal_(parameter, std=0.2)
+    return model

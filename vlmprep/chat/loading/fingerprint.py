@@ -1,0 +1,43 @@
+"""A digest of what decides tokens and pixels, the same wherever and however the processor was loaded."""
+
+import hashlib
+import json
+from typing import Any
+
+from vlmprep.chat.families import effective_settings
+from vlmprep.chat.loading.arguments import setting_names
+
+# The vocabulary says what ids mean; this shows how text is normalized, split and merged.
+_PROBE = "  Héllo, WORLD's ﬁne 12345.678!\n\n\tdef f(x_1): return 你好世界 مرحبا Привет 🙂 e\u0301 "
+
+
+def fingerprint(processor: Any, tokenizer: Any, chat_template: str | None) -> str:
+    """The video part is left out, as it is not loaded where there is no torch."""
+    facts: dict[str, Any] = {
+        "vocabulary": tokenizer.get_vocab(),
+        "probe": tokenizer.encode(_PROBE),
+        "template": chat_template,
+    }
+    if processor is not tokenizer:
+        own = {key: getattr(processor, key, None) for key in setting_names(processor)}
+        facts["processor"] = [type(processor).__name__, _plain(own)]
+        for name, passed in (("image_processor", "images_kwargs"), ("feature_extractor", "audio_kwargs")):
+            if part := getattr(processor, name, None):
+                settings = effective_settings(part, getattr(processor, passed, {}))
+                facts[name] = _plain({key: settings.get(key, getattr(part, key, None)) for key in setting_names(part)})
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _plain(value: Any) -> Any:
+    """JSON values, with no trace of the containers and number types that one backend or another prefers."""
+    if isinstance(value, int | float):
+        return float(value)
+    if value is None or isinstance(value, str):
+        return value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict) or type(value).__name__ == "SizeDict":
+        return {str(key): _plain(item) for key, item in dict(value).items() if item is not None}
+    return type(value).__name__

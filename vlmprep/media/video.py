@@ -1,0 +1,104 @@
+"""Videos, decoded by FFmpeg through PyAV to upright RGB frames."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlmprep.errors import RowError, require
+from vlmprep.records import Reason
+
+# Containers that hold their own frames. Playlists and scripts name other files and URLs, which must stay shut.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
+# Streams seldom end at the very time that the header gives.
+_SLACK_SECONDS = 0.25
+
+
+class VideoShape(NamedTuple):
+    frames: int
+    fps: float
+    width: int
+    height: int
+
+
+def check_video(data: bytes, max_pixels: int) -> None:
+    """Prove that every frame decodes."""
+    describe_video(data, max_pixels)
+
+
+def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
+    """Frames are counted by decoding them: many containers give no count, or a wrong one."""
+    with _opened(data) as (container, stream):
+        _check_size(stream, max_pixels)
+        count = 0
+        for count, frame in enumerate(_frames(container, stream), 1):
+            _check_size(frame, max_pixels)
+            if count == 1:
+                size = (frame.height, frame.width) if _quarter_turns(frame) % 2 else (frame.width, frame.height)
+        rate = stream.average_rate or stream.guessed_rate
+        if not count or not rate:
+            raise RowError(Reason.BAD_MEDIA, "it has no frames or no frame rate; replace the file")
+        return VideoShape(count, float(rate), *size)
+
+
+def read_frames(data: bytes, indices: list[int]) -> np.ndarray:
+    """These frames, as uint8 of shape (frames, height, width, 3). All get the size of the video's first."""
+    wanted = set(indices)
+    found = {}
+    with _opened(data) as (container, stream):
+        for index, frame in enumerate(_frames(container, stream)):
+            if index == 0:
+                size, turns = {"width": frame.width, "height": frame.height}, _quarter_turns(frame)
+            if index in wanted:
+                found[index] = np.rot90(frame.to_ndarray(format="rgb24", **size), turns)
+            if len(found) == len(wanted):
+                break
+    return np.ascontiguousarray(np.stack([found[index] for index in indices]))
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
+    av = require("av", extra="video", purpose="Reading video")
+    try:
+        with av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+            covers = av.stream.Disposition.attached_pic
+            streams = [s for s in container.streams.video if s.codec_context and not s.disposition & covers]
+            if not streams:
+                raise RowError(Reason.BAD_MEDIA, "it has no video stream; list sound files under audios")
+            yield container, streams[0]
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RowError(Reason.BAD_MEDIA, f"it does not decode ({cause}); save it as MP4, WebM or AVI") from None
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """FFmpeg takes the end of a cut file for the end of the video, so compare with the length in the header."""
+    reached = 0.0
+    for packet in container.demux():
+        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
+        if packet.stream.index == stream.index:
+            for frame in packet.decode():
+                if packet.is_corrupt or frame.is_corrupt:
+                    raise RowError(Reason.BAD_MEDIA, f"it is damaged or cut off at {reached:.2f} s; replace the file")
+                yield frame
+    stated = (container.duration or 0) / 1e6
+    if container.format.name == "avi":  # Its duration is scaled to the bytes that are there; its frame count is not.
+        stated = float(stream.frames * stream.time_base)
+    if reached + _SLACK_SECONDS + 2 / float(stream.average_rate or 1) < stated:
+        raise RowError(Reason.BAD_MEDIA, f"it is cut off at {reached:.2f} s of {stated:.2f} s; replace the file")
+
+
+def _quarter_turns(frame: Any) -> int:
+    return round(frame.rotation / 90) % 4
+
+
+def _check_size(picture: Any, max_pixels: int) -> None:
+    if picture.width * picture.height > max_pixels:
+        raise RowError(
+            Reason.BAD_MEDIA,
+            f"it has {picture.width} x {picture.height} pixels a frame, over --max-pixels {max_pixels}; raise that",
+        )
