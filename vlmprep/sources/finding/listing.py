@@ -94,14 +94,14 @@ def is_pattern(path: str) -> bool:
 def expand_braces(path: str) -> list[str]:
     if "{" not in path:
         return [path]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     if any(abs(int(last) - int(first)) > _MOST_NAMES for first, last in re.findall(r"(\d{1,99})\.\.(\d{1,99})", path)):
         paths = None
     else:
         try:
             paths = list(islice(braceexpand(path, escape=False), _MOST_NAMES + 1))
-        except UnbalancedBracesError:
+        except ValueError:  # Braces that do not pair up are part of a name.
             return [path]
     if paths is None or len(paths) > _MOST_NAMES:
         raise UsageError(f"{redact(path)} stands for more than {_MOST_NAMES:,} names. Give the folder or a glob.")

@@ -19,6 +19,7 @@ def pieces(reading: Reading) -> Iterator[Piece]:
     position = 0
     with _batches(reading, 0) as (batches, seekable):
         for index, batch in enumerate(batches):
+            batch.validate(full=True)  # Damaged offsets would crash the interpreter later.
             count = len(batch)
             step = max(1, min(PIECE_ROWS, PIECE_BYTES * count // max(batch.get_total_buffer_size(), 1)))
             for start in range(0, count, step):

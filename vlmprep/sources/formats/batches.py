@@ -44,7 +44,6 @@ class Rows:
             if len(batch) == 1:
                 return [too_large(self._settings)]
             return [*self(batch.slice(0, len(batch) // 2)), *self(batch.slice(len(batch) // 2))]
-        batch.validate(full=True)  # Damaged offsets would crash the interpreter.
         for index, field in enumerate(batch.schema):
             if field.type in (pa.float16(), pa.float32()):  # Widened as it is, 0.1 would be 0.10000000149.
                 batch = batch.set_column(index, field.name, batch[index].cast(pa.string()).cast(pa.float64()))

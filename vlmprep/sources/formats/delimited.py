@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vlmprep.errors import DataError, RowError
 from vlmprep.sources.formats import tables
@@ -85,10 +85,14 @@ def _quoted_record(
 
     def texts() -> Iterator[str]:
         nonlocal stop
+        held = bytearray()  # The parser takes four bytes a letter, so it gets a quote's lines only once it closes.
         for _, stop, line_number, line in chain([first], rest):
             if line is None or stop - start > limit + 2:
                 raise DataError(f"{where}: a quote is never closed, or {too_large(reading.settings)}")
-            yield decode_line(line, reading, line_number)
+            held += line
+            if line_number == number or b'"' in line.replace(b'""', b""):
+                yield decode_line(held, reading, number)
+                held.clear()
 
     try:
         cells = next(csv.reader(texts(), delimiter=dialect.delimiter, skipinitialspace=dialect.padded, strict=True))
@@ -143,7 +147,7 @@ def _fit(head: str, dialect: _Dialect, reading: Reading) -> tuple[int, bool, int
 
 
 def _parse_head(head: str, dialect: _Dialect) -> list[list[str]]:
-    quoting = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     table = []
     with suppress(csv.Error):
         for cells in csv.reader(io.StringIO(head), delimiter=dialect.delimiter, quoting=quoting, strict=True):

@@ -1,31 +1,18 @@
 """A JSON file of any size: an array of rows, an object that holds them, or objects one after another."""
 
 import io
-import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 import msgspec
 
-from vlmprep.errors import DataError, RowError, UsageError
+from vlmprep.errors import DataError, RowError
 from vlmprep.sources.formats.json_scan import Items, skip_space, values, where
-from vlmprep.sources.formats.json_values import Malformed, as_row, parse_row
+from vlmprep.sources.formats.json_survey import Shape, survey
+from vlmprep.sources.formats.json_values import Malformed, parse_row, split_member
 from vlmprep.sources.formats.pieces import PIECE_BYTES, Numbered, Piece, Reading, Row, gather, too_large
 from vlmprep.sources.formats.streams import open_text
 
-Shape = Literal["array", "keyed", "objects", "columns"]
-
-_MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*")\s*:\s*')
-_TURNS = re.compile(rb'\[\s*\{[^{\[]*"(role|from)"\s*:', re.IGNORECASE)
-_ROW_KEYS = {"data", "rows", "records", "examples", "samples", "items", "instances", "annotations", "dataset"}
-_MOST_MEMBERS = 200
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
-
-
-class _Member(NamedTuple):
-    key: str
-    start: int  # Of its value.
-    head: bytes
 
 
 def pieces(reading: Reading) -> Iterator[Piece]:
@@ -40,7 +27,7 @@ def pieces(reading: Reading) -> Iterator[Piece]:
             f"{where(reading, start)}: JSON rows start with [ or {{, but this starts with {found!r}. "
             "Remove what is not JSON, or name the file's format with --format."
         )
-    shape, rows_start = ("array", start) if head.startswith(b"[") else _survey(reading, start)
+    shape, rows_start = ("array", start) if head.startswith(b"[") else survey(reading, start)
     with open_text(reading) as (data, seekable):
         data.seek(rows_start)
         if shape == "columns":
@@ -89,72 +76,33 @@ def _split(text: bytes, shape: Shape, reading: Reading) -> list[bytes]:
             return list(map(bytes, _split_array(text))) or [b""]
         except (ValueError, RecursionError):
             pass
-    data = io.BufferedReader(io.BytesIO(text if shape == "objects" else text[:-1] + b",]"))
+    data: io.BufferedReader = io.BufferedReader(io.BytesIO(text if shape == "objects" else text[:-1] + b",]"))
     if shape == "objects":  # A comma between two of them does no harm.
         return [text[start:stop].lstrip(b", \t\r\n") for start, stop in values(data, reading)]
     return [text[start:stop] for start, stop in Items(data, reading)]
 
 
 def _keyed_row(member: bytes, reading: Reading) -> Row | RowError:
-    pair = parse_row(b"{%b}" % member, reading.settings)
-    if isinstance(pair, RowError):
-        return pair
-    key, value = next(iter(pair.items()), ("", None))
-    row = as_row(value)
+    try:
+        key, offset = split_member(member, reading.settings)
+    except RowError as error:
+        return error
+    row = parse_row(member[offset:], reading.settings)
     if isinstance(row, dict) and not any(name.lower() == "id" for name in row):
         row["id"] = key
     return row
 
 
-def _survey(reading: Reading, start: int) -> tuple[Shape, int]:
-    """How a file that opens with an object holds its rows, and where they start."""
-    members, alone = _members(reading, start)
-    if not alone:
-        return "objects", start
-    names = ", ".join(repr(member.key) for member in members[:20])
-    if (key := reading.settings.json_key) is not None:
-        for member in members:
-            if member.key == key and member.head[:1] in b"[{":
-                return "array" if member.head.startswith(b"[") else "keyed", member.start
-        raise UsageError(f"{reading.file.label} has no rows under {key!r}. Give --json-key one of: {names}.")
-    lists = [m for m in members if re.match(rb"\[\s*(\{|\[\s*\{)", m.head)]
-    if any(_TURNS.match(member.head) for member in lists):
-        return ("keyed" if len(lists) == len(members) > 3 else "objects"), start
-    lists = [member for member in lists if member.key.lower() in _ROW_KEYS] or lists
-    if len(lists) == 1:
-        return "array", lists[0].start
-    if lists:
-        names = ", ".join(repr(member.key) for member in lists[:20])
-        raise UsageError(f"{reading.file.label} holds several lists of rows: {names}. Choose one with --json-key.")
-    if all(re.match(rb'\[|\{\s*"\d+"\s*:', member.head) for member in members):
-        return "columns", start
-    return ("keyed" if all(member.head.startswith(b"{") for member in members) else "objects"), start
-
-
-def _members(reading: Reading, start: int) -> tuple[list[_Member], bool]:
-    """The first members of the object at `start`, and whether it is all that the file holds."""
-    members = []
-    with open_text(reading) as (data, _), open_text(reading) as (heads, _):
-        data.seek(start)
-        items = Items(data, reading, are_rows=False)
-        for first, stop in items:
-            heads.seek(first)
-            head = heads.read(min(stop - first, 4096))
-            match = _MEMBER.match(head)
-            key = parse_row(match[1], reading.settings) if match else None
-            if not match or not isinstance(key, dict):
-                raise DataError(f'{where(reading, first)}: not valid JSON: expected "key": value. Mend the file.')
-            members.append(_Member(key["text"], first + match.end(), head[match.end() :]))
-            if len(members) == _MOST_MEMBERS:
-                break
-    return members, not items.rest
-
-
 def _transposed(data: io.BufferedReader, reading: Reading) -> list[Row]:
-    """Rows from an object of columns, which is what pandas writes by default."""
+    """Rows from an object of columns, as pandas writes it by default or with `orient="split"`."""
     table = parse_row(data.read(reading.settings.max_row_size + 1), reading.settings)
     if isinstance(table, RowError):
         raise DataError(f"{reading.file.label} holds columns, so it is read as one row: {table}")
+    if "columns" in table and "data" in table:
+        try:
+            return [dict(zip(map(str, table["columns"]), cells, strict=True)) for cells in table["data"]]
+        except (TypeError, ValueError):
+            raise DataError(f"the data of {reading.file.label} do not fit its columns. Write it again.") from None
     columns = {name: dict(enumerate(cells)) if isinstance(cells, list) else cells for name, cells in table.items()}
     indexes = [column.keys() if isinstance(column, dict) else None for column in columns.values()]
     if any(index is None or index != indexes[0] for index in indexes):

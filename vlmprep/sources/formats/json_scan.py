@@ -58,7 +58,7 @@ class Items:
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         base = self._data.tell()
-        start = base + 1
+        start = last_mark = base + 1
         last_text = base  # Where the blocks before this one had their last byte that is not white space.
         for block, offsets, found, depths in _marks(self._data):
             closing = np.flatnonzero(depths == 0)
@@ -74,9 +74,9 @@ class Items:
                     yield start, base + len(text)
                 self.rest = block[len(text) + 1 :].lstrip() or skip_space(self._data)
                 return
+            last_mark = base if len(offsets) else last_mark
             base += len(block)
-            if self._are_rows:
-                check_ending(base - start, self._reading, f"byte {start:,}")
+            check_ending(base - (start if self._are_rows else last_mark), self._reading, f"byte {start:,}")
         raise _unfinished(self._reading, start)
 
 
@@ -88,7 +88,7 @@ def values(data: io.BufferedReader, reading: Reading) -> Iterator[tuple[int, int
         for stop in (offsets[(depths == 0) & (found != _COMMA)] + base + 1).tolist():
             yield start, stop
             start, is_open = stop, False
-        is_open = is_open or bool(block[max(start - base, 0) :].strip())
+        is_open = is_open or bool(block[max(start - base, 0) :].strip(b", \t\r\n"))
         base += len(block)
         check_ending(base - start, reading, f"byte {start:,}")
     if is_open:

@@ -2,15 +2,18 @@
 
 import codecs
 import json
+import re
 from typing import Any
 
 import msgspec
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
+from vlmprep.records import Reason
 from vlmprep.sources.formats.pieces import Row, too_deep, too_large, unreadable
 from vlmprep.sources.layouts import Number
 
+_MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
 _decode = msgspec.json.Decoder(float_hook=Number).decode
 # What Python and pandas write beyond the standard: NaN for a missing value, Infinity, and raw control characters.
 _decode_leniently = json.JSONDecoder(
@@ -49,15 +52,27 @@ def parse_row(text: bytes, settings: SourceSettings) -> Row | RowError:
     return value if type(value) is dict else as_row(value)
 
 
+def split_member(text: bytes, settings: SourceSettings) -> tuple[str, int]:
+    """The key of the `"key": value` in `text`, and the offset of its value."""
+    match = _MEMBER.match(text)
+    if match is None:
+        raise Malformed(Reason.UNREADABLE, 'not valid JSON: expected "key": value. Mend the file.')
+    return parse(match[1], settings), match.end()
+
+
 def as_row(value: Any) -> Row | RowError:
     if isinstance(value, dict):
         return value
-    if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
+    if isinstance(value, list) and value and all(map(_is_turn, value)):
         return {"messages": value}
     if type(value) is str:
         return {"text": value}
     found = "null" if value is None else "a list" if isinstance(value, list) else "a bare value"
     return unreadable(f"the row is {found}, not a JSON object. Write it as {{...}} with named columns.")
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and any(key.lower() in ("role", "from") for key in value)
 
 
 def _parse_leniently(text: bytes) -> Any:

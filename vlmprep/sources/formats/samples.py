@@ -68,7 +68,7 @@ def _attach(row: Row, kind: MediaKind, key: str, files: dict[str, bytes], unused
     suffixes = [_suffix_of(name, files) for name in names] if names else own
     if suffixes == [None] and len(own) == 1:  # The JSON kept the name that the file had before it was packed.
         suffixes = own
-    media = []
+    media: list[Any] = []
     for name, suffix in zip(names or own, suffixes, strict=True):
         if suffix is not None:
             media.append({"bytes": files[suffix], "path": f"{key}.{suffix}"})

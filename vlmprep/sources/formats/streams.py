@@ -92,7 +92,7 @@ def open_stored(url: str, label: str) -> Iterator[io.BufferedReader]:
     with store_errors("read", label):
         file = filesystem.open(path, "rb")
     with file:
-        data = io.BufferedReader(_Stored(file, label), BLOCK)
+        data: io.BufferedReader = io.BufferedReader(_Stored(file, label), BLOCK)
         if data.peek().startswith(b"version https://git-lfs"):
             raise DataError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         yield data
@@ -148,7 +148,7 @@ def check_ending(size: int, reading: Reading, where: str) -> None:
         raise DataError(f"{reading.file.label}, {where}: {too_large(reading.settings)}")
 
 
-def decode_line(line: bytes, reading: Reading, number: int) -> str:
+def decode_line(line: bytes | bytearray, reading: Reading, number: int) -> str:
     """For formats that are saved in any encoding: there one bad byte casts doubt on every line."""
     try:
         return line.decode()
@@ -161,7 +161,7 @@ def decode_line(line: bytes, reading: Reading, number: int) -> str:
 
 def damaged(label: str, kind: str, cause: object) -> DataError:
     return DataError(
-        f"{label} is cut off, damaged or not {kind}: {cause}. Fetch or write it again, or name its format with --format."
+        f"{label} is cut off, damaged or not {kind}: {cause}. Fetch or write it again, or give its --format."
     )
 
 

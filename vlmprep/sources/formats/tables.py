@@ -33,11 +33,13 @@ def find_header(head: Sequence[Cells], settings: SourceSettings) -> int:
     filled = [sum(1 for cell in cells if cell.strip()) for cells in head]
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     known = [known_names(cells, settings) for cells in head]
-    for index, count in enumerate(known):
-        # A lone word such as "Questions" is a title, if a wider row with known names follows.
-        if count and (filled[index] > 1 or not any(later > 1 for later in known[index + 1 : index + 4])):
+    first_full = next(index for index, count in enumerate(filled) if count >= usual)
+    for index, count in enumerate(known[: first_full + 4]):
+        is_title = filled[index] == 1 and any(later > 1 for later in known[index + 1 : index + 4])
+        # Below a full row, one known word is more likely a value than a name.
+        if count > (index > first_full and usual > 1) and not is_title:
             return index
-    return next(index for index, count in enumerate(filled) if count >= usual)
+    return first_full
 
 
 def column_names(header: Cells, reading: Reading) -> list[str]:

@@ -1,0 +1,89 @@
+"""Read a source as the pipeline does, and write the files that readers are tested on."""
+
+import io
+import json
+import tarfile
+from collections import Counter
+
+from PIL import Image
+
+from vlmprep.config.sources import SourceSettings
+from vlmprep.errors import RowError
+from vlmprep.sources import cut, read, resolve
+
+
+def source_of(path, **settings):
+    return resolve(SourceSettings(path=str(path), **{"name": "data", **settings}))
+
+
+def shards_of(path, **settings):
+    source = source_of(path, **settings)
+    return [shard for file in source.files for shard in cut(source, file)]
+
+
+def numbered(path, notes=None, **settings):
+    """Each row's number, with its chat or its error."""
+    rows = []
+    for shard in shards_of(path, **settings):
+        own = list(read(shard, len(rows), Counter() if notes is None else notes))
+        assert len(own) == shard.rows
+        rows += own
+    return rows
+
+
+def chats(path, **settings):
+    found = [row for _, row in numbered(path, **settings)]
+    assert [row for row in found if isinstance(row, RowError)] == []
+    return found
+
+
+def turns(chat):
+    return tuple(
+        "".join(part.text if part.type == "text" else f"[{part.type}]" for part in message.content)
+        for message in chat.messages
+    )
+
+
+def texts(path, **settings):
+    return [turns(chat) for chat in chats(path, **settings)]
+
+
+def rejections(path, **settings):
+    return {number: row for number, row in numbered(path, **settings) if isinstance(row, RowError)}
+
+
+def pairs(count):
+    return [{"question": f"q{index}", "answer": f"a{index}"} for index in range(count)]
+
+
+def texts_of(rows):
+    return [(row["question"], row["answer"]) for row in rows]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def png(shade=0):
+    data = io.BytesIO()
+    Image.new("RGB", (8, 8), (shade, 0, 0)).save(data, "PNG")
+    return data.getvalue()
+
+
+def tar_bytes(members, mode="w"):
+    """`members` is a list of names with bytes, text, or a value to write as JSON."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode=mode) as archive:
+        for name, content in members:
+            content = content if isinstance(content, str | bytes) else json.dumps(content)
+            content = content.encode() if isinstance(content, str) else content
+            header = tarfile.TarInfo(name)
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    return data.getvalue()
