@@ -1,53 +1,67 @@
-"""Bins that start with the longest item left, and are then searched for the fullest completion."""
+"""One bin at a time, from the longest item left: greedily, or with a search for the fullest completion."""
 
 from vlmprep.packing.histogram import Histogram, Plan
 from vlmprep.packing.stock import Stock
 
-_STEPS = 150_000  # Shared by all the patterns of a plan,
-_FEWEST_STEPS, _MOST_STEPS = 8, 400  # within these limits for each.
-_DEEPEST = 6  # Kinds that the search chooses; those before them are taken greedily.
+_STEPS_AN_ITEM, _MOST_STEPS = 30, 150_000  # For a whole plan.
+_FEWEST_STEPS = 8  # For one pattern.
+_DEEPEST = 6  # The greedy's last picks that the search may undo.
+
+Picks = list[tuple[int, int]]  # Kinds and their copies.
+
+
+def fill_greedily(histogram: Histogram) -> Plan:
+    stock = Stock(histogram)
+    while stock.items_left:
+        stock.top_up()
+        stock.close()
+    return stock.plan()
 
 
 def fill_exactly(histogram: Histogram) -> Plan:
-    stock = Stock(histogram)
-    fill_rest(stock)
-    return stock.finish()
+    return fill_rest(Stock(histogram))
 
 
-def fill_rest(stock: Stock) -> None:
-    """Pack everything in stock."""
-    patterns = min(stock.items_left, 2 * sum(map(bool, stock.counts)))
-    steps = min(max(_STEPS // max(patterns, 1), _FEWEST_STEPS), _MOST_STEPS)
+def fill_rest(stock: Stock) -> Plan:
+    """Pack everything in stock. Steps that early patterns do not need pass to the last ones, which are the hardest."""
+    steps = min(_STEPS_AN_ITEM * stock.items_left, _MOST_STEPS)
     while stock.items_left:
+        share = max(steps // (2 * stock.kinds_left), _FEWEST_STEPS)
         stock.take(stock.longest(stock.room, stock.image_room))
-        complete(stock, steps)
+        steps -= complete(stock, share)
         stock.close()
+    return stock.plan()
 
 
-def complete(stock: Stock, steps: int) -> None:
-    """Fill the open bin as fully as a search of so many steps can, and never less than the greedy does."""
-    picks = stock.top_up()
-    if stock.room and picks:
-        gap = stock.room
-        picks = picks[-_DEEPEST:]
-        for kind, copies in picks:
-            stock.put_back(kind, copies)
-        for kind, copies in _search(stock, gap, steps) or picks:
-            stock.take(kind, copies)
-        stock.top_up()
+def complete(stock: Stock, steps: int = _FEWEST_STEPS) -> int:
+    """Fill the open bin as fully as so many steps can, and never less than the greedy does. Returns the steps used."""
+    picks = stock.top_up()[-_DEEPEST:]
+    gap = stock.room
+    if not gap or not picks or not stock.items_left:
+        return 0
+    for kind, copies in picks:
+        stock.put_back(kind, copies)
+    better, unused = _search(stock, gap, steps)
+    for kind, copies in better or picks:
+        stock.take(kind, copies)
+    stock.top_up()
+    return steps - unused
 
 
-def _search(stock: Stock, gap: int, steps: int) -> list[tuple[int, int]]:
-    """Kinds and copies that leave less than `gap` free, or none. Depth first, and longest first."""
+def _search(stock: Stock, gap: int, steps: int) -> tuple[Picks, int]:
+    """Picks that leave less than `gap` free, if any, and the steps left. Depth first, and longest first."""
     lengths, images, counts, longest = stock.lengths, stock.images, stock.counts, stock.longest
     shortest = max(lengths[stock.shortest()], 1)
-    best: list[tuple[int, int]] = []
-    path: list[tuple[int, int]] = []
+    best: Picks = []
+    path: Picks = []
 
     def visit(room: int, image_room: int, limit: int) -> None:
         nonlocal best, gap, steps
         kind = longest(min(room, limit), image_room)
         while kind >= 0 and gap and steps > 0 and (length := lengths[kind]):
+            # No more than `room // shortest` items fit, and none is longer than this one.
+            if room - room // shortest * length >= gap:
+                return
             most = min(counts[kind], room // length)
             if images[kind]:
                 most = min(most, image_room // images[kind])
@@ -57,7 +71,7 @@ def _search(stock: Stock, gap: int, steps: int) -> list[tuple[int, int]]:
                 path.append((kind, copies))
                 if left < gap:
                     best, gap = path.copy(), left
-                if left >= shortest and len(path) < 2 * _DEEPEST:
+                if left - left // shortest * (length - 1) < gap and len(path) < 2 * _DEEPEST:
                     visit(left, image_room - copies * images[kind], length - 1)
                 path.pop()
                 if not gap or steps <= 0:
@@ -66,4 +80,4 @@ def _search(stock: Stock, gap: int, steps: int) -> list[tuple[int, int]]:
             kind = longest(min(length - 1, room - shortest), image_room)
 
     visit(stock.room, stock.image_room, stock.room)
-    return best
+    return best, steps

@@ -59,7 +59,9 @@ def classify(
             yield part, key if images is None else key * stride + images[part].astype(np.int64)
 
     span = (int(lengths.max()) + 1) * stride
-    if span <= _LARGEST_TABLE:
+    if span * len(lengths) >= 2**62:
+        raise ValueError("the lengths are too large to add up in 64 bits; measure them in a larger unit")
+    if span <= min(_LARGEST_TABLE, 64 * len(lengths)):
         seen = np.zeros(span, bool)
         for _, key in keys():
             seen[key] = True
@@ -75,7 +77,11 @@ def classify(
     for part, key in keys():
         kinds[part] = kind_of(key)
         counts += np.bincount(kinds[part], minlength=len(counts))
-    return Histogram(distinct // stride, distinct % stride, counts, capacity, max_images), kinds
+    kind_lengths, kind_images = np.divmod(distinct, stride)
+    # A limit beyond the total changes nothing, and may not fit 64 bits.
+    capacity = min(capacity, max(int(kind_lengths @ counts), 1))
+    max_images = min(max_images, int(kind_images @ counts))
+    return Histogram(kind_lengths, kind_images, counts, capacity, max_images), kinds
 
 
 def assign(plan: Plan, kinds: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

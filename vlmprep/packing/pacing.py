@@ -8,11 +8,11 @@ import math
 
 import numpy as np
 
-from vlmprep.packing.filling import complete
+from vlmprep.packing.filling import Picks, complete, fill_rest
 from vlmprep.packing.histogram import Histogram, Plan
 from vlmprep.packing.stock import Stock
 
-_STEPS = 8
+_MOST_MISFITS = 8
 
 
 def pace_images(histogram: Histogram) -> Plan:
@@ -25,19 +25,19 @@ def pace_images(histogram: Histogram) -> Plan:
         share = min(stock.max_images, math.ceil(images * stock.capacity / max(tokens, 1)))
         stock.take(stock.longest(stock.room, stock.image_room))
         _lengthen(stock, _take_cheapest(stock, cheapest_last, share))
-        complete(stock, _STEPS)
+        complete(stock)
         bin_tokens, bin_images = stock.capacity - stock.room, stock.max_images - stock.image_room
         repeats = stock.close()
         tokens, images = tokens - repeats * bin_tokens, images - repeats * bin_images
         while cheapest_last and not stock.counts[cheapest_last[-1]]:
             cheapest_last.pop()
-    return stock.finish()
+    return fill_rest(stock)
 
 
-def _take_cheapest(stock: Stock, cheapest_last: list[int], share: int) -> list[tuple[int, int]]:
+def _take_cheapest(stock: Stock, cheapest_last: list[int], share: int) -> Picks:
     """Bring the open bin up to `share` images, at the fewest tokens an image."""
     picks = []
-    for kind in cheapest_last[: -share - _STEPS : -1]:
+    for kind in cheapest_last[: -share - _MOST_MISFITS : -1]:
         missing = share - (stock.max_images - stock.image_room)
         if missing <= 0:
             break
@@ -47,7 +47,7 @@ def _take_cheapest(stock: Stock, cheapest_last: list[int], share: int) -> list[t
     return picks
 
 
-def _lengthen(stock: Stock, picks: list[tuple[int, int]]) -> None:
+def _lengthen(stock: Stock, picks: Picks) -> None:
     """Spend the room that is left on longer items in the place of `picks`, without losing an image."""
     for kind, copies in reversed(picks):
         for _ in range(copies):

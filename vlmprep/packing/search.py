@@ -1,23 +1,30 @@
 """Try the methods in turn, cheapest first, and keep the plan with the fewest bins."""
 
+import math
+
 import numpy as np
 
 from vlmprep.packing.balancing import balance
-from vlmprep.packing.filling import fill_exactly
+from vlmprep.packing.filling import fill_exactly, fill_greedily
 from vlmprep.packing.histogram import Histogram, Plan
+from vlmprep.packing.mixing import mix_patterns
 from vlmprep.packing.pacing import pace_images
-from vlmprep.packing.stock import Stock
+
+_MOST_PATTERNS_TO_SEARCH = 100_000  # With more, lengths are so varied that the greedy's last pick is nearly exact.
 
 
 def best_plan(histogram: Histogram) -> Plan:
     bound = _lower_bound(histogram)
-    best = Stock(histogram).finish()
-    # Each method comes with the share of bins over the bound from which it is worth its time.
-    methods = [(fill_exactly, 1e-5), (balance, 1e-3)]
-    if histogram.images.any():
-        methods.insert(0, (pace_images, 1e-4))
-    for method, worthwhile in methods:
-        if best.bins > bound * (1 + worthwhile):
+    best = fill_greedily(histogram)
+    # Each method runs only while the best plan has more bins than the number beside it.
+    methods = [
+        (pace_images, bound * 1.0001 if histogram.images.any() else math.inf),
+        (fill_exactly, bound * 1.00001 if len(best.sizes) <= _MOST_PATTERNS_TO_SEARCH else math.inf),
+        (balance, bound * 1.001),
+        (mix_patterns, bound * 1.003 + 1),
+    ]
+    for method, enough in methods:
+        if best.bins > enough:
             best = min(best, method(histogram), key=lambda plan: plan.bins)
     return best
 

@@ -1,5 +1,6 @@
 """The items that are still to pack, and the patterns made of the others."""
 
+import sys
 from array import array
 from bisect import bisect_right
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from vlmprep.packing.histogram import Histogram, Plan
 
-_MOST_LEVELS = 64
+_MOST_FLAGS = 1 << 27
 
 
 class Stock:
@@ -18,7 +19,7 @@ class Stock:
         self.lengths: list[int] = histogram.lengths.tolist()
         self.images: list[int] = histogram.images.tolist()
         self.counts: list[int] = histogram.counts.tolist()
-        self.items_left = sum(self.counts)
+        self.items_left, self.kinds_left = sum(self.counts), int(np.count_nonzero(histogram.counts))
         self.room, self.image_room = self.capacity, self.max_images
         self.open: dict[int, int] = {}
         self._kinds, self._sizes, self._repeats = array("i"), array("q"), array("q")
@@ -26,7 +27,8 @@ class Stock:
         # One row of flags for each image count, set for the kinds in stock that have no more images than that:
         # the longest item that fits both limits is then one binary search and one `rfind` away.
         levels = np.unique(histogram.images)
-        levels = levels[np.linspace(0, len(levels) - 1, min(len(levels), _MOST_LEVELS)).round().astype(int)]
+        rows = min(len(levels), max(_MOST_FLAGS // len(self.lengths), 2))  # Fewer rows only overlook some fits.
+        levels = levels[np.linspace(0, len(levels) - 1, rows).round().astype(int)]
         self._levels: list[int] = levels.tolist()
         self._flags = bytearray(((histogram.images <= levels[:, None]) & (histogram.counts > 0)).tobytes())
         self._gone = bytes(len(levels))
@@ -62,6 +64,7 @@ class Stock:
     def put_back(self, kind: int, copies: int) -> None:
         if not self.counts[kind]:
             self._flags[kind :: len(self.lengths)] = self._present[self.images[kind]]
+            self.kinds_left += 1
         self.take(kind, -copies)
         if not self.open[kind]:
             del self.open[kind]
@@ -75,9 +78,9 @@ class Stock:
             picks.append((kind, copies))
         return picks
 
-    def close(self) -> int:
-        """Returns the number of bins filled."""
-        more = min([self.counts[kind] // copies for kind, copies in self.open.items()])
+    def close(self, most: int = sys.maxsize) -> int:
+        """Fill up to `most` bins like the open one, and return how many."""
+        more = min(most - 1, *[self.counts[kind] // copies for kind, copies in self.open.items()])
         for kind, copies in self.open.items():
             self._kinds.extend([kind] * copies)
             if more:
@@ -87,11 +90,7 @@ class Stock:
         self.room, self.image_room, self.open = self.capacity, self.max_images, {}
         return more + 1
 
-    def finish(self) -> Plan:
-        """Pack what is left greedily, and give the whole plan."""
-        while self.items_left:
-            self.top_up()
-            self.close()
+    def plan(self) -> Plan:
         return Plan(np.asarray(self._kinds), np.asarray(self._sizes), np.asarray(self._repeats))
 
     def _remove(self, kind: int, copies: int) -> None:
@@ -99,3 +98,4 @@ class Stock:
         self.counts[kind] -= copies
         if not self.counts[kind]:
             self._flags[kind :: len(self.lengths)] = self._gone
+            self.kinds_left -= 1
