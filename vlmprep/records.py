@@ -49,6 +49,7 @@ class Media(Struct, gc=False):
     data: bytes | None = field(default=None, name="bytes")
     path: str | None = None
     size: tuple[int, int] | None = None  # An image's upright width and height, once it is checked. Never stored.
+    linked: bool = False  # `data` was read from `path` only to be checked and counted, and is not to be stored.
 
 
 class Part(Struct, gc=False):
@@ -94,6 +95,10 @@ class Chat(Struct, gc=False):
     text: str | None = None
 
     @property
+    def media(self) -> dict[MediaKind, list[Media]]:
+        return {"image": self.images, "audio": self.audios, "video": self.videos}
+
+    @property
     def kind(self) -> Kind:
         if self.text is not None:
             return "text"
@@ -125,6 +130,17 @@ class Sample(Struct, gc=False):
     rejected_input_ids: Tokens = None
     rejected_labels: Tokens = None
     label: bool | None = None
+
+    @property
+    def media(self) -> dict[MediaKind, list[Media]]:
+        return {"image": self.images, "audio": self.audios, "video": self.videos}
+
+    @property
+    def length(self) -> int:
+        """The tokens that a length limit applies to: for a pair, those of its longer side."""
+        if self.rejected_input_ids is None:
+            return len(self.input_ids)
+        return max(len(self.input_ids), len(self.rejected_input_ids))
 
 
 class Saver(Struct):

@@ -119,7 +119,9 @@ def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
 
     global _listener
     _listener = ticks.put
-    process_executor._USE_PSUTIL = False  # Else loky takes a loaded model for a leak, and restarts the worker.
+    # Else loky takes a loaded model for a leak and restarts the worker, or collects garbage every second.
+    process_executor._USE_PSUTIL = False
+    process_executor._MEMORY_LEAK_CHECK_DELAY = float("inf")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle.
     threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
     setup()

@@ -34,7 +34,7 @@ def check_image(media: Media, max_pixels: int) -> Media:
             image.draft("L", (1, 1))  # A JPEG is then read to its end, but at an eighth of the size and in grey.
             image.load()
             return Media(media.data, media.path, size)
-        image = _upright_rgb(image)
+        image = upright_rgb(image)
         image.info.clear()
         buffer = io.BytesIO()
         image.save(buffer, "PNG", compress_level=1)
@@ -45,7 +45,7 @@ def check_image(media: Media, max_pixels: int) -> Media:
 def open_image(data: bytes) -> Image.Image:
     """Decode to upright RGB."""
     with _decoding():
-        return _upright_rgb(_open(data))
+        return upright_rgb(_open(data))
 
 
 def _open(data: bytes) -> Image.Image:
@@ -83,7 +83,7 @@ def _is_upright(image: Image.Image) -> bool:
     return image.getexif().get(_ORIENTATION) not in _TURNED
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if not _is_upright(image):
         image = ImageOps.exif_transpose(image)

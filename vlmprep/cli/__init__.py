@@ -1,0 +1,56 @@
+"""The command line. It parses flags and prints; the work is the pipeline's."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from vlmprep.chat.loading import own_process
+from vlmprep.cli import building, copy, geometry3k, inspect
+from vlmprep.cli.terminal import show_error
+from vlmprep.engine.executors import WORKER_ENVIRONMENT
+from vlmprep.errors import VlmprepError
+from vlmprep.version import VERSION
+
+app = typer.Typer(
+    name="vlmprep",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (*building.COMMANDS, inspect.inspect, copy.copy, geometry3k.prepare_geometry3k):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vlmprep {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    """Turn chat and vision-language datasets into packed parquet with exact labels.
+
+    \b
+    Try it, with no dataset of your own:
+      vlmprep prepare demo -o out -m HuggingFaceTB/SmolVLM-256M-Instruct
+      vlmprep inspect out --row 0
+    """
+
+
+def main() -> None:
+    own_process()
+    for name, value in WORKER_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is handled as Ctrl-C is.
+    try:
+        app(prog_name="vlmprep")
+    except VlmprepError as error:
+        show_error(str(error))
+        sys.exit(error.exit_status)

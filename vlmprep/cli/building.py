@@ -1,0 +1,84 @@
+"""`prepare`, `convert`, `tokenize` and `pack`: one pipeline, so one shape of command."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from vlmprep.cli.flags import flags, parameter
+from vlmprep.cli.terminal import Terminal, print_json
+from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
+
+_SOURCES = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="SOURCE...",
+        help="Files, globs, folders, URLs, Hub datasets, names from --dataset-info, or `demo`.",
+        show_default=False,
+    ),
+]
+_DATASET = Annotated[str | None, typer.Argument(metavar="DATASET", help="What `tokenize` wrote.", show_default=False)]
+_CONFIG = Annotated[
+    str | None, typer.Option("-c", "--config", metavar="FILE", help="YAML with any of these settings. Flags win.")
+]
+_JSON = Annotated[bool, typer.Option("--json", help="Print the summary as JSON on stdout.")]
+
+_PREPARE = """Convert, tokenize and pack in one go.
+
+\b
+Examples:
+  vlmprep prepare demo -o out -m HuggingFaceTB/SmolVLM-256M-Instruct
+  vlmprep prepare 'chats/*.jsonl' -o out -m ./my-model --max-length 8192 --val-size 0.02
+  vlmprep prepare -c mix.yaml --hdfs-dir hdfs://cluster/datasets/mix
+"""
+_CONVERT = """Write role/content chats with their media. Needs no model.
+
+\b
+Examples:
+  vlmprep convert qa.csv -o chats --column prompt=Question --column response=Reply
+  vlmprep convert problems.jsonl -o rl --target verl-rl
+"""
+_TOKENIZE = """Write one sample a row, with labels.
+
+\b
+Example:
+  vlmprep tokenize chats -o tokens -m HuggingFaceTB/SmolLM2-135M-Instruct --train-on last
+"""
+_PACK = """Pack a tokenized dataset. Needs no model.
+
+\b
+Example:
+  vlmprep pack tokens -o packed --max-length 8192 --too-long truncate
+"""
+
+
+def _command(kind: type[Settings], help: str) -> Callable[..., None]:
+    def command(config: str | None, json: bool, **given: Any) -> None:
+        from vlmprep.config.loading import load_settings
+        from vlmprep.pipeline.run import run
+
+        settings = load_settings(kind, config, {name: value for name, value in given.items() if value != []})
+        terminal = Terminal()
+        outcome = run(settings, terminal)
+        if outcome.up_to_date:
+            terminal.say(f"{terminal.place(settings.out)} is up to date.")
+        else:
+            terminal.summary(outcome.manifest, settings.out)
+        if json:
+            print_json({**outcome.manifest, "out": terminal.place(settings.out), "up_to_date": outcome.up_to_date})
+
+    argument = parameter("dataset", _DATASET) if kind is PackSettings else parameter("sources", _SOURCES)
+    parameters = [argument, parameter("config", _CONFIG), *flags(kind), parameter("json", _JSON, False)]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    command.__name__, command.__doc__ = kind.command, help
+    return command
+
+
+COMMANDS = (
+    _command(PrepareSettings, _PREPARE),
+    _command(ConvertSettings, _CONVERT),
+    _command(TokenizeSettings, _TOKENIZE),
+    _command(PackSettings, _PACK),
+)

@@ -1,0 +1,98 @@
+"""Messages and progress on stderr, JSON on stdout."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vlmprep.engine.progress import Reporter
+from vlmprep.filesystems import redact
+from vlmprep.report.text import byte_size, duration, printable
+
+_PLAIN_INTERVAL = 10  # Seconds between lines of progress in a log.
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def show_error(message: str) -> None:
+    Terminal().say(f"error: {redact(message)}")
+
+
+class Terminal(Reporter):
+    def say(self, message: str) -> None:
+        print(printable(message), file=sys.stderr, flush=True)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}")
+
+    def place(self, location: str) -> str:
+        return redact(location)
+
+    def summary(self, manifest: dict[str, Any], location: str) -> None:
+        from vlmprep.report.summary import summary
+
+        self.say("\n" + summary(manifest, self.place(location)))
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
+        meter = _Meter(total, unit, done)
+        with (self._bar if sys.stderr.isatty() else self._lines)(name, meter) as show:
+
+            def advance(amount: int) -> None:
+                meter.done = min(total, meter.done + amount)  # A retried task counts its rows again.
+                show()
+
+            yield advance
+        if total > done and (unit != "files" or meter.elapsed > 1):
+            self.say(f"{name}: {meter.final()}")
+
+    @contextmanager
+    def _lines(self, name: str, meter: "_Meter") -> Iterator[Callable[[], None]]:
+        due = 2.0
+
+        def show() -> None:
+            nonlocal due
+            if meter.elapsed >= due:
+                due = meter.elapsed + _PLAIN_INTERVAL
+                self.say(f"{name}: {meter}")
+
+        yield show
+
+    @contextmanager
+    def _bar(self, name: str, meter: "_Meter") -> Iterator[Callable[[], None]]:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, SpinnerColumn
+
+        columns = SpinnerColumn(), name, BarColumn(bar_width=20), "{task.description}"
+        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5) as progress:
+            task = progress.add_task(str(meter), total=meter.total, completed=meter.done)
+            yield lambda: progress.update(task, completed=meter.done, description=str(meter))
+
+
+class _Meter:
+    def __init__(self, total: int, unit: str, done: int) -> None:
+        self.total = total
+        self.done = self._done_before = done
+        self._unit = unit
+        self._start = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    def __str__(self) -> str:
+        text = f"{self.done / max(self.total, 1):.0%} of {self._amount(self.total)}"
+        if rate := (self.done - self._done_before) / self.elapsed:
+            text += f", {self._amount(rate)}/s, {duration((self.total - self.done) / rate)} left"
+        return text
+
+    def final(self) -> str:
+        amount = self.total - self._done_before
+        return f"{self._amount(amount)} in {duration(self.elapsed)} ({self._amount(amount / self.elapsed)}/s)"
+
+    def _amount(self, amount: float) -> str:
+        return byte_size(amount) if self._unit == "bytes" else f"{amount:,.0f} {self._unit}"

@@ -1,0 +1,1 @@
+"""What a dataset holds, for people: in the terminal and as a page."""

@@ -1,0 +1,1 @@
+"""The steps of the pipeline. They join sources, chat, store and engine."""

@@ -1,0 +1,74 @@
+"""Holding a sample to the limits on length and on images."""
+
+from collections import Counter
+from itertools import pairwise
+
+from msgspec import structs
+
+from vlmprep.config.run import LengthSettings
+from vlmprep.errors import RowError
+from vlmprep.records import MASKED, ModelInfo, Reason, Sample
+
+
+def fit(sample: Sample, settings: LengthSettings, model: ModelInfo, notes: Counter[str]) -> list[Sample]:
+    """The sample, its truncation, or the pieces of a long text."""
+    limit = settings.max_length
+    if limit is not None and sample.length > limit:
+        if sample.kind == "text":
+            notes["long texts were split into pieces"] += 1
+            return _pieces(sample, limit)
+        if settings.too_long == "drop":
+            raise RowError(Reason.TOO_LONG, _too_long(sample, limit, model))
+        sample = _truncated(sample, limit)
+        notes["samples were truncated"] += 1
+    if sample.images and (most := getattr(settings, "max_images_per_pack", None)) and len(sample.images) > most:
+        raise RowError(Reason.TOO_LONG, f"{len(sample.images)} images, over --max-images-per-pack {most}; raise that")
+    return [sample]
+
+
+def _too_long(sample: Sample, limit: int, model: ModelInfo) -> str:
+    images = [span.end - span.start for span in sample.media_spans if span.kind == "image"]
+    message = f"{sample.length} tokens" + (f", {sum(images)} of them for images" if images else "")
+    message += f", over --max-length {limit}; "
+    for saver in model.savers if images else ():
+        length = sample.length - sum(max(0, tokens - saver.image_tokens) for tokens in images)
+        if length <= limit:
+            flags = " ".join(f"--processor-arg {argument}" for argument in saver.processor_args)
+            return message + f"with {flags} it would take at most {length}"
+    return message + "raise that, or pass --too-long truncate"
+
+
+def _truncated(sample: Sample, limit: int) -> Sample:
+    """Never cuts inside a media item: one that does not fit goes whole, with all that follows it."""
+    end = min([limit, *(span.start for span in sample.media_spans if span.end > limit)])
+    spans = [span for span in sample.media_spans if span.end <= end]
+    kept = Counter(span.kind for span in spans)
+    cut = structs.replace(
+        sample,
+        input_ids=sample.input_ids[:end],
+        labels=sample.labels[:end],
+        media_spans=spans,
+        **{f"{kind}s": items[: kept[kind]] for kind, items in sample.media.items()},
+    )
+    sides = [cut.labels]
+    if sample.rejected_input_ids is not None:
+        cut.rejected_input_ids, cut.rejected_labels = sample.rejected_input_ids[:end], sample.rejected_labels[:end]
+        sides.append(cut.rejected_labels)
+    if any((labels == MASKED).all() for labels in sides):
+        raise RowError(
+            Reason.NO_LABELS,
+            f"cutting its {sample.length} tokens to --max-length {limit} leaves nothing to learn; raise that",
+        )
+    return cut
+
+
+def _pieces(sample: Sample, limit: int) -> list[Sample]:
+    cuts = [*range(0, sample.length, limit), sample.length]
+    if cuts[-1] - cuts[-2] == 1 and limit > 2:
+        cuts[-2] -= 1  # A piece of one token would have no label.
+    pieces = []
+    for start, end in pairwise(cuts):
+        labels = sample.labels[start:end].copy()
+        labels[0] = MASKED
+        pieces.append(structs.replace(sample, input_ids=sample.input_ids[start:end], labels=labels))
+    return pieces

@@ -1,0 +1,56 @@
+"""Counting what is written."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from vlmprep.records import MASKED, MEDIA_KINDS, Chat, Sample
+
+TOTALS = ("samples", "tokens", "supervised_tokens")
+MEDIA_TOTALS = (*(f"{kind}s" for kind in MEDIA_KINDS), *(f"{kind}_tokens" for kind in MEDIA_KINDS))
+
+
+class Tally(Struct):
+    """For each source, the counts that `TOTALS` and `MEDIA_TOTALS` name. A pair counts both of its sides."""
+
+    sources: dict[str, dict[str, int]] = {}
+
+    def add(self, records: list[Chat] | list[Sample]) -> None:
+        by_source: dict[str, list] = {}
+        for record in records:
+            by_source.setdefault(record.source, []).append(record)
+        for source, own in by_source.items():
+            self._update(source, _counts(own))
+
+    @classmethod
+    def merged(cls, tallies: Iterable["Tally"]) -> "Tally":
+        merged = cls()
+        for tally in tallies:
+            for source, counts in tally.sources.items():
+                merged._update(source, counts)
+        return merged
+
+    def totals(self, names: Iterable[str]) -> dict[str, int]:
+        return {name: sum(counts[name] for counts in self.sources.values()) for name in names}
+
+    def _update(self, source: str, counts: dict[str, int]) -> None:
+        own = self.sources.setdefault(source, dict.fromkeys((*TOTALS, *MEDIA_TOTALS), 0))
+        for name, count in counts.items():
+            own[name] += count
+
+
+def _counts(records: list) -> Counter[str]:
+    counts = Counter(samples=len(records))
+    tokenized = isinstance(records[0], Sample)
+    if tokenized:
+        rejected = [sample.rejected_labels for sample in records if sample.rejected_labels is not None]
+        labels = np.concatenate([sample.labels for sample in records] + rejected)
+        counts.update(tokens=len(labels), supervised_tokens=int(np.count_nonzero(labels != MASKED)))
+    for record in records:
+        if record.images or record.audios or record.videos:
+            counts.update({f"{kind}s": len(items) for kind, items in record.media.items()})
+            for span in record.media_spans if tokenized else ():
+                counts[f"{span.kind}_tokens"] += (span.end - span.start) * (2 if record.kind == "preference" else 1)
+    return counts

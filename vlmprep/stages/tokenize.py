@@ -1,0 +1,67 @@
+"""From chats to samples, with the model that each worker loads once."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from vlmprep import chat
+from vlmprep.config.commands import PrepareSettings, TokenizeSettings
+from vlmprep.errors import RowError
+from vlmprep.filesystems.stamps import Stamp, stamp_files
+from vlmprep.records import Chat, ModelInfo
+from vlmprep.stages.convert import converted_rows
+from vlmprep.stages.job import Job, Row, Slice
+from vlmprep.store.inputs import StampLog
+
+if TYPE_CHECKING:
+    from vlmprep.chat import Encoder
+
+_PROBED_SLICES = 4
+_PROBED_ROWS = 64
+
+_loaded: dict[str, "Encoder"] = {}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    info: ModelInfo
+    stamps: list[Stamp]
+    shortcuts: chat.Shortcuts
+
+
+def probes(slices: list[Slice]) -> list[Slice]:
+    """Some rows from all over each source, on which the fast paths must agree with the stock processor."""
+    chosen = []
+    for source in sorted({task.source for task in slices}):
+        own = [task for task in slices if task.source == source]
+        spread = own[:: -(-len(own) // _PROBED_SLICES)]
+        chosen += [structs.replace(task, rows=min(task.rows, _PROBED_ROWS // len(spread)), weight=1) for task in spread]
+    return chosen
+
+
+def load_model(
+    run: str, settings: PrepareSettings | TokenizeSettings, probed: list[Slice] | None
+) -> LoadedModel | None:
+    """A task for each worker, so that all load at once. The one that is given `probed` rows checks and reports."""
+    encoder = _encoder(run, settings)
+    if probed is None:
+        return None
+    rows = [row for task in probed for row in converted_rows(settings, task, Counter(), StampLog())]
+    chats = [row.value for row in rows if row and isinstance(row.value, Chat)]
+    return LoadedModel(encoder.info, stamp_files(encoder.files), encoder.calibrate(chats))
+
+
+def tokenize_rows(job: Job, rows: list[Row], notes: Counter[str]) -> None:
+    pending = [(row, row.value) for row in rows if isinstance(row.value, Chat)]
+    samples = _encoder(job.run, job.settings).encode([value for _, value in pending], job.shortcuts, notes)
+    for (row, _), sample in zip(pending, samples, strict=True):
+        row.value = sample if isinstance(sample, RowError) else [sample]
+
+
+def _encoder(run: str, settings: PrepareSettings | TokenizeSettings) -> "Encoder":
+    if run not in _loaded:
+        _loaded.clear()
+        _loaded[run] = chat.Encoder(settings)
+    return _loaded[run]

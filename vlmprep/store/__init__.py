@@ -1,0 +1,1 @@
+"""The dataset on its store: columns, files, manifest, and how a new one replaces an old one."""

@@ -1,0 +1,37 @@
+"""`README.md`: the dataset card, by which `datasets.load_dataset` finds the splits."""
+
+import posixpath
+import textwrap
+
+import yaml
+
+from vlmprep.store.manifest import Manifest
+from vlmprep.store.recipes import loading_recipe
+
+
+def card(manifest: Manifest) -> bytes:
+    splits = manifest["splits"]
+    data_files = [{"split": name, "path": [_pattern(split["files"][0]["path"])]} for name, split in splits.items()]
+    header = {"configs": [{"config_name": "default", "data_files": data_files}], "tags": ["vlmprep"]}
+    counts = manifest["counts"]
+    lines = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
+        f"# A {manifest['stage']} dataset\n",
+        f"Written by vlmprep. Of {counts['read']:,} rows read, {counts['written']:,} were written, "
+        f"{counts['rejected']:,} rejected and {counts['duplicates']:,} dropped as duplicates. "
+        "`rejected.jsonl` names each row left out; `manifest.json` has the settings and checksums.\n",
+        "| split | rows | samples | tokens | supervised tokens |",
+        "|---|--:|--:|--:|--:|",
+        *(
+            "| {} | {rows:,} | {samples:,} | {tokens:,} | {supervised_tokens:,} |".format(name, **split)
+            for name, split in splits.items()
+        ),
+        "\n## Loading\n",
+        textwrap.indent(loading_recipe(manifest, "path/to/dataset"), "    "),
+    ]
+    return "\n".join(lines).encode() + b"\n"
+
+
+def _pattern(path: str) -> str:
+    folder, name = posixpath.split(path)
+    return f"{folder}/{name.partition('-')[0]}-*{posixpath.splitext(name)[1]}"

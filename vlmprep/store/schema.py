@@ -1,0 +1,75 @@
+"""The columns of format version 1."""
+
+import json
+
+import pyarrow as pa
+
+TOKENS = pa.list_(pa.int32())
+MEDIA = pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
+MEDIA_COLUMNS = ("images", "audios", "videos")
+CONTENT = pa.list_(pa.struct([("type", pa.string()), ("text", pa.string())]))
+SPANS = pa.list_(pa.struct([("kind", pa.string()), ("start", pa.int32()), ("end", pa.int32())]))
+
+_MESSAGES = pa.list_(
+    pa.struct(
+        [
+            ("role", pa.string()),
+            ("content", CONTENT),
+            ("reasoning_content", pa.string()),
+            ("tool_calls", pa.list_(pa.struct([(name, pa.string()) for name in ("name", "arguments", "id")]))),
+            ("tool_call_id", pa.string()),
+            ("name", pa.string()),
+            ("weight", pa.int8()),
+        ]
+    )
+)
+
+# Audio and video stay encoded: `datasets` would need torchcodec to decode them, and the collator does it anyway.
+_FEATURES = {
+    "images": [{"_type": "Image"}],
+    "audios": [{"decode": False, "_type": "Audio"}],
+    "videos": [{"decode": False, "_type": "Video"}],
+}
+
+
+def schema(**columns: pa.DataType) -> pa.Schema:
+    """A schema with the metadata by which `datasets` knows its media columns."""
+    features = {name: feature for name, feature in _FEATURES.items() if columns.get(name) == MEDIA}
+    return pa.schema(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+
+
+_NAMES = {"id": pa.string(), "source": pa.string()}
+_MEDIA = dict.fromkeys(MEDIA_COLUMNS, MEDIA)
+_EXTENT = {"length": pa.int32(), **_MEDIA, "media_spans": SPANS}
+
+CHAT = schema(
+    **_NAMES,
+    messages=_MESSAGES,
+    **_MEDIA,
+    tools=pa.string(),
+    chosen=_MESSAGES,
+    rejected=_MESSAGES,
+    label=pa.bool_(),
+    text=pa.string(),
+)
+TOKENIZED = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, **_EXTENT, plain_text=pa.bool_())
+KTO = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, label=pa.bool_(), **_EXTENT)
+PREFERENCE = schema(
+    **_NAMES,
+    chosen_input_ids=TOKENS,
+    chosen_labels=TOKENS,
+    rejected_input_ids=TOKENS,
+    rejected_labels=TOKENS,
+    **_EXTENT,
+)
+PACKED = schema(
+    ids=pa.list_(pa.string()),
+    sources=pa.list_(pa.string()),
+    input_ids=TOKENS,
+    labels=TOKENS,
+    seq_lengths=TOKENS,
+    **_MEDIA,
+    image_counts=TOKENS,
+    audio_counts=TOKENS,
+    video_counts=TOKENS,
+)
