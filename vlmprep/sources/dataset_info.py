@@ -32,14 +32,13 @@ def lookup(settings: SourceSettings) -> SourceSettings | None:
     if formatting not in _FORMATTINGS:
         raise UsageError(f"{where} has the formatting {formatting!r}; vlmprep reads {', '.join(_FORMATTINGS)}")
     folder = location.rpartition("/")[0]
-    own = {
-        "name": settings.path,
-        "subset": entry.get("subset"),
-        "split": entry.get("split", "train" if entry.get("hf_hub_url") else None),
-        "limit": entry.get("num_samples"),
-        "media_root": None if entry.get("hf_hub_url") else folder,
-    }
-    values = dict(settings) | {key: value for key, value in own.items() if getattr(settings, key) is None}
+    own = {"name": settings.path, "limit": entry.get("num_samples")}
+    if entry.get("hf_hub_url"):
+        own |= {"subset": entry.get("subset"), "split": entry.get("split", "train")}
+    else:
+        own["media_root"] = folder
+    values: dict[str, Any] = dict(settings)
+    values |= {key: value for key, value in own.items() if values[key] is None}
     values["path"] = _path(entry, folder, where)
     values["column"] = _columns(entry, settings, where) | settings.column
     values["tags"] = {"formatting": formatting} | _filled(entry.get("tags")) | settings.tags
@@ -70,6 +69,8 @@ def _load(location: str) -> tuple[str, dict[str, Any]]:
 
 def _path(entry: dict[str, Any], folder: str, where: str) -> str:
     if hub := entry.get("hf_hub_url"):
+        if "/" not in str(hub):
+            raise UsageError(f"{where} names the Hub dataset {hub!r} without its owner. Write it as OWNER/{hub}.")
         if entry.get("folder"):
             return f"hf://datasets/{hub}/{entry['folder']}"
         return str(hub)
@@ -88,7 +89,7 @@ def _columns(entry: dict[str, Any], settings: SourceSettings, where: str) -> dic
         columns = {"chosen": "chosen", "rejected": "rejected"} | columns
         columns.pop("response", None)
     elif not settings.column.keys() & {"chosen", "rejected"}:
-        columns |= {"chosen": "", "rejected": ""}
+        columns = {"kto_tag": ""} | columns | {"chosen": "", "rejected": ""}
     # LLaMA-Factory ignores the columns of the other formatting, and a template takes the place of a column.
     ignored = (
         ["messages"] if entry.get("formatting", "alpaca") == "alpaca" else ["prompt", "query", "response", "history"]

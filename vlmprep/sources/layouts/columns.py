@@ -37,6 +37,7 @@ NAMES: dict[str, tuple[str, ...]] = {
 
 _SEPARATORS = re.compile(r"[\s-]+")
 _STEP = re.compile(r"[^.\[\]]+")
+_METADATA = re.compile(r"(.*_)?(ids?|index|source|category|subject|split|ability|type|task|lang|language|width|height)")
 _MAX_LISTED = 40
 
 Steps = tuple[str, ...]  # A column's name, then the keys or indices that lead into its value.
@@ -72,21 +73,34 @@ class Columns:
         self.dialect = dialect
         self.names = list(dict.fromkeys(name for row in rows for name in row if isinstance(name, str)))
         self.named: dict[str, str] = {str(field): name for field, name in settings.column.items()}
+        templates = {"prompt": settings.prompt_template, "response": settings.response_template}
+        self.templated = {field: text for field, text in templates.items() if text is not None}
         self.chosen: dict[str, list[Steps]] = {}
+        self.several: set[str] = set()  # Fields whose columns add up, where others stand in for each other.
+        self.encoded: set[str] = set()  # Fields whose strings spell a structure.
         self.hints: list[str] = []
+
+    @property
+    def reserved(self) -> set[str]:
+        return set(map(folded, self.named.values()))
 
     def given(self, field: str) -> bool:
         """Whether the user said where `field` comes from."""
-        return bool(self.named.get(field)) or getattr(self.settings, f"{field}_template", None) is not None
+        return bool(self.named.get(field)) or field in self.templated
 
     def values(self, columns: list[Steps]) -> list[Any]:
         """The filled cells of `columns` in the sample."""
-        return [value for steps in columns for row in self.rows if not blank(value := dig(row, steps))]
+        cells = (dig(row[name], steps) for name, *steps in columns for row in self.rows if name in row)
+        return [cell for cell in cells if not blank(cell)]
 
     def free(self) -> list[str]:
         """The columns that feed no field yet."""
-        taken = {folded(steps[0]) for columns in self.chosen.values() for steps in columns}
-        return [name for name in self.names if folded(name) not in taken]
+        taken = {steps[0] for columns in self.chosen.values() for steps in columns}
+        return [name for name in self.names if name not in taken]
+
+    def unexplained(self) -> list[str]:
+        """The free columns that could be a question or an answer."""
+        return [name for name in self.free() if not _METADATA.fullmatch(folded(name)) and self.values([(name,)])]
 
     def resolve(self, name: str, flag: str) -> Steps:
         """The column that the user calls `name`, which may lead inside one: `reward_model.ground_truth`."""
@@ -106,23 +120,18 @@ class Columns:
         A column counts if `fits` holds for any of its cells. One that the user named always counts.
         """
         if field in self.named:
-            return self._named(field)
-        reserved = {folded(name) for name in self.named.values()}
+            return [self.resolve(self.named[field], f"--column {field}")] if self.named[field] else []
+        free = {name: folded(name) for name in self.free()}
         for tier in NAMES[field] if tiers is None else tiers:
-            found = {
-                folded(name): [(name,)]
-                for name in reversed(self.free())
-                if folded(name) in tier.split() and folded(name) not in reserved
-            }
-            filled = [
-                steps
-                for columns in reversed(found.values())
-                if any(fits is None or fits(value) for value in self.values(columns))
-                for steps in columns
+            usual = set(tier.split()) - self.reserved
+            found: list[Steps] = [
+                (name,)
+                for name in free
+                if free[name] in usual and any(fits is None or fits(cell) for cell in self.values([(name,)]))
             ]
-            if filled:
-                self.require_agreement(field, filled)
-                return filled
+            if found:
+                self.require_agreement(field, found)
+                return found
         return []
 
     def take(self, field: str, columns: list[Steps] | None = None) -> bool:
@@ -131,8 +140,8 @@ class Columns:
         return bool(self.chosen[field])
 
     def require_agreement(self, field: str, columns: list[Steps]) -> None:
-        for row in self.rows if len(columns) > 1 else ():
-            cells = [(steps[0], value) for steps in columns if not blank(value := dig(row, steps))]
+        for row in self.rows if len(columns) > 1 and field != "id" else ():
+            cells = [(steps[0], value) for steps in columns if not blank(value := row.get(steps[0]))]
             if any(value != cells[0][1] for _, value in cells):
                 names = [name for name, _ in cells]
                 flags = " or ".join(column_flag(field, name) for name in names)
@@ -141,19 +150,14 @@ class Columns:
                     flags += (
                         f", or join them: --{'response' if field == 'response' else 'prompt'}-template '{template}'"
                     )
+                elif field in ("images", "audios", "videos"):
+                    flags += f", or take all: {column_flag(field, ','.join(names))}"
                 raise self.doubt(f"{' and '.join(map(repr, names))} could each be the {field}", f"Choose with {flags}.")
 
     def doubt(self, problem: str, remedy: str) -> UsageError:
         listed = ", ".join(name if name.isprintable() else repr(name) for name in self.names[:_MAX_LISTED])
         more = f" and {len(self.names) - _MAX_LISTED} more" if len(self.names) > _MAX_LISTED else ""
         return UsageError(f"{self.where}: {problem}. Columns found: {listed or 'none'}{more}. {remedy}")
-
-    def _named(self, field: str) -> list[Steps]:
-        name = self.named[field]
-        if not name:
-            return []
-        several = field in ("images", "audios", "videos") and name not in self.names
-        return [self.resolve(one, f"--column {field}") for one in (name.split(",") if several else [name])]
 
 
 def column_flag(field: str, name: str) -> str:

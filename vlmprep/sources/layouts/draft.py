@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from vlmprep.records import Media, Message, Part
-from vlmprep.sources.layouts.values import as_text, shown
+from vlmprep.sources.layouts.values import as_text, shown, without_nulls
 
 _MAX_NOTES = 50
 
@@ -41,7 +41,7 @@ class Draft(Struct, gc=False):
 
     def say(self, role: Any, value: Any) -> Message:
         """A turn whose content is one string."""
-        text = as_text(value)
+        text = as_text(without_nulls(value) if type(value) is not str and self.dialect.columnar else value)
         if role != "assistant" and "<" in text and ("<image" in text or "<audio>" in text or "<video>" in text):
             self.unplaced = True
             return Message(role, [Marked("text", text)])

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 
 from vlmprep.errors import RowError
-from vlmprep.records import MEDIA_KINDS, Chat, Media, Message, Part, Reason
+from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason
 from vlmprep.sources.layouts.draft import Draft, Marked, Slot
 from vlmprep.sources.layouts.values import unsupported
 
@@ -15,7 +16,7 @@ _MARK = re.compile(r"<(image|audio|video)>|<image[ _]?([0-9]{1,9})>")
 Supply = list[Media | None]
 
 
-def place_media(chat: Chat, supply: dict[str, Supply], draft: Draft) -> None:
+def place_media(chat: Chat, supply: dict[MediaKind, Supply], draft: Draft) -> None:
     """Turn marks and typed parts into plain media parts, and list the media in the order of those parts."""
     for message in (*(chat.chosen or ()), *(chat.rejected or ())):
         message.content = [_text_only(part) for part in message.content]
@@ -33,6 +34,19 @@ def place_media(chat: Chat, supply: dict[str, Supply], draft: Draft) -> None:
         _first_user_turn(chat.messages).content[:0] = unmarked
     for message in chat.messages:
         message.content = _settled(message.content, chat)
+
+
+def with_own_media(content: list[Part], own: list[Slot]) -> list[Part]:
+    """Media that a turn lists beside its content take that turn's marks, or else go before its text."""
+    parts = [piece for part in content for piece in _split(part)]
+    unmarked: list[Part] = []
+    for slot in own:
+        free = (x for x in parts if type(x) is Slot and x.type == slot.type and not x.media and x.number is None)
+        if mark := next(free, None):
+            mark.media = slot.media
+        else:
+            unmarked.append(slot)
+    return unmarked + parts
 
 
 def _text_only(part: Part) -> Part:
@@ -97,7 +111,7 @@ def _fill(slots: list[Slot], media: Supply, kind: str, notes: Counter[str]) -> l
         slot.media = item
     unmarked = [item for item in rest[len(plain) :] if item not in inline]
     if unmarked and any(slot.media for slot in slots):
-        notes[f"{kind}s had no mark, unlike others in their row, and went before the first question"] += len(unmarked)
+        notes[f"{kind}s beyond their row's marks went to the start of its first user turn"] += len(unmarked)
     return unmarked
 
 
@@ -105,7 +119,7 @@ def _indexed(media: Supply, number: int, kind: str) -> Media:
     item = media[number - 1] if 0 < number <= len(media) else None
     if item is None:
         raise RowError(Reason.MEDIA_MISMATCH, f"a part names the {kind} at index {number - 1}, which the row lacks")
-    return item
+    return copy(item)
 
 
 def _first_user_turn(messages: list[Message]) -> Message:

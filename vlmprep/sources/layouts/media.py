@@ -6,9 +6,10 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems import absolute, is_url, join
+from vlmprep.filesystems import absolute, is_url
 from vlmprep.records import Media, Reason
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured, unsupported
+from vlmprep.sources.names import child
 
 _LOCATION_KEYS = ("path", "url", "src", "file_name", "image", "image_url", "audio", "audio_url", "video", "video_url")
 
@@ -41,7 +42,8 @@ def _from_string(text: str, base: str) -> Media:
     if text[:5].lower() == "data:":
         header, comma, payload = text.partition(",")
         if comma:
-            return Media(_from_base64(payload) if header.lower().endswith(";base64") else unquote_to_bytes(payload))
+            is_base64 = header.lower().endswith(";base64")
+            return Media(_from_base64(payload) if is_base64 or not payload else unquote_to_bytes(payload))
     if _BARE_BASE64.fullmatch(text):
         return Media(_from_base64(text))
     if "\0" in text:
@@ -50,7 +52,7 @@ def _from_string(text: str, base: str) -> Media:
         return Media(path=text)
     if text.startswith(("/", "~/", "file://")):
         return Media(path=absolute(text))
-    return Media(path=absolute(join(base, text.removeprefix("./"))) if base else absolute(text))
+    return Media(path=absolute(child(base or ".", text.removeprefix("./"))))
 
 
 def _from_dict(item: dict[str, Any], base: str) -> Media | None:
@@ -70,6 +72,8 @@ def _from_dict(item: dict[str, Any], base: str) -> Media | None:
 
 def _from_base64(text: str) -> bytes:
     packed = "".join(text.split()).rstrip("=").replace("-", "+").replace("_", "/")
+    if not packed:
+        raise RowError(Reason.BAD_MEDIA, "inline media is empty")
     try:
         return binascii.a2b_base64(packed + "=" * (-len(packed) % 4), strict_mode=True)
     except ValueError as error:

@@ -1,142 +1,145 @@
 """A prompt and its answer in columns of their own: Alpaca, question and answer, TRL's completions, verl's rows."""
 
-from collections import Counter
+from functools import partial
 from typing import Any
 
 from vlmprep.records import Chat, Message
-from vlmprep.sources.layouts.columns import Columns, column_flag, folded
+from vlmprep.sources.layouts.answers import AnswerReader, answer_reader, check_options
+from vlmprep.sources.layouts.cells import Cells
+from vlmprep.sources.layouts.columns import Columns, Steps, column_flag, folded
 from vlmprep.sources.layouts.draft import Draft
-from vlmprep.sources.layouts.layout import Cells, Reading
-from vlmprep.sources.layouts.turns import as_turns, read_turns
-from vlmprep.sources.layouts.values import as_text, blank, malformed, structured
-
-_OPTIONS = ("options", "choices", "candidates", "endings")
-_LABELS = ("source", "data_source", "category", "subject", "split", "ability", "type", "task", "language", "lang")
+from vlmprep.sources.layouts.layout import Reading
+from vlmprep.sources.layouts.media_columns import MEDIA_FIELDS
+from vlmprep.sources.layouts.parts import turn_with
+from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns
+from vlmprep.sources.layouts.values import as_text, blank, malformed, structured, unsupported
 
 
 def match(columns: Columns) -> Reading | None:
     if not take_prompt(columns):
         return None
-    has_response = take_response(columns)
-    prompts = columns.chosen["prompt"]
-    if has_response:
-        _check_options(columns)
-    elif not any(as_turns(cell, columns.dialect) for cell in columns.values(prompts)):
+    if not take_response(columns):
         _check_no_answer_is_missed(columns)
-    responses = [folded(steps[0]) for steps in columns.chosen["response"]]
-    if "reward_model" in responses:
-        return Reading("verl", build)
-    if responses == ["answers"] and not columns.settings.response_template:
-        return Reading("question and answer", _build_with_commonest, "the commonest of a row's answers")
-    name = "alpaca" if prompts and folded(prompts[0][0]) == "instruction" else "question and answer"
-    return Reading(name, build) if has_response else Reading("prompts", build, "no answers")
+        return Reading("prompts", _build_prompt_only, "no answers")
+    check_options(columns)
+    name = "alpaca" if _column_of("prompt", columns) == "instruction" else "question and answer"
+    read, remark = answer_reader(columns) or (read_answer, "")
+    return Reading("verl" if _column_of("response", columns) == "reward_model" else name, partial(_build, read), remark)
+
+
+def _column_of(field: str, columns: Columns) -> str | None:
+    return None if field in columns.templated else folded(columns.chosen[field][0][0])
 
 
 def take_prompt(columns: Columns) -> bool:
-    if columns.settings.prompt_template is None:
-        found = columns.find("prompt")
-        if not found:
+    if "prompt" not in columns.templated:
+        if not (found := columns.find("prompt")):
             return False
         columns.take("prompt", found)
-    if columns.settings.prompt_template is None or columns.given("query"):
+        decode_turns("prompt", columns)
+    if columns.given("query") or ("prompt" not in columns.templated and _can_have_query(columns)):
         columns.take("query")
-    columns.take("history")
+    columns.take("history", columns.find("history", fits=lambda cell: isinstance(structured(cell), list | dict)))
     return True
 
 
+def _can_have_query(columns: Columns) -> bool:
+    """Not beside whole turns, and not where the would-be query only repeats the prompt."""
+    prompt = columns.chosen["prompt"][0][0]
+    if "prompt" in columns.encoded or any(isinstance(cell, list) for cell in columns.values([(prompt,)])):
+        return False
+    pairs = [
+        (row.get(prompt), row[name]) for name, *_ in columns.find("query") for row in columns.rows if row.get(name)
+    ]
+    return len(pairs) < 2 or any(asked != query for asked, query in pairs)
+
+
 def take_response(columns: Columns) -> bool:
-    if columns.settings.response_template is not None:
+    if "response" in columns.templated:
         return True
-    if "response" not in columns.named:
-        for name in columns.free():
-            if folded(name) == "reward_model" and columns.values([(name, "ground_truth")]):
-                return columns.take("response", [(name, "ground_truth")])
-    return columns.take("response")
+    truths: list[Steps] = [(name, "ground_truth") for name in columns.free() if folded(name) == "reward_model"]
+    found = columns.take("response", truths if "response" not in columns.named and columns.values(truths) else None)
+    decode_turns("response", columns)
+    return found
+
+
+def decode_turns(field: str, columns: Columns) -> None:
+    """Read strings as turns only where the column is made of them: one answer that looks so is still text."""
+    cells = columns.values(columns.chosen[field])
+    if sum(isinstance(cell, str) and bool(as_turns(cell, columns.dialect)) for cell in cells) * 2 > len(cells):
+        columns.encoded.add(field)
 
 
 def _check_no_answer_is_missed(columns: Columns) -> None:
-    if "response" in columns.named or columns.given("prompt"):
+    others = columns.unexplained()
+    if "response" in columns.named or not others:
         return
-    others = [name for name in columns.free() if folded(name) not in _LABELS and columns.values([(name,)])]
-    if others:
-        raise columns.doubt(
-            f"{columns.chosen['prompt'][0][0]!r} is the prompt, but no column has a usual name for the answer",
-            f"Name it, as in {column_flag('response', others[0])}, or read prompts alone with --column response=",
-        )
-
-
-def _check_options(columns: Columns) -> None:
-    """A multiple-choice question makes little sense without its options, and an index is no answer."""
-    name = next((name for name in columns.free() if folded(name) in _OPTIONS and columns.values([(name,)])), None)
-    if name is None or not columns.chosen["prompt"]:
+    flag = column_flag("response", others[0])
+    prompts = columns.values(columns.chosen["prompt"])
+    if columns.given("prompt") or any(as_turns(cell, columns.dialect) for cell in prompts):
+        columns.hints.append(f"no column is read as the answer; if one is, name it, as in {flag}")
         return
-    flag = f"--prompt-template '{{{columns.chosen['prompt'][0][0]}}}\\n{{{name}:letters}}'"
-    answer = columns.chosen["response"][0][0]
-    rows = [(as_text(row.get(answer)), structured(row.get(name))) for row in columns.rows if not blank(row.get(answer))]
-    indices = all(isinstance(items, list) and text in map(str, range(len(items) + 1)) for text, items in rows)
-    if indices and not columns.given("response") and not all(text in map(as_text, items) for text, items in rows):
-        raise columns.doubt(
-            f"{answer!r} seems to be an index into {name!r}",
-            f"For an index from 0, add {flag} --response-template '{{{answer}:letters}}' (the letter) or "
-            f"'{{{name}[{answer}]}}' (the option's text). To keep the number, add {column_flag('response', answer)}.",
-        )
-    columns.hints.append(f"{name!r} is not in the prompt; to show it there, add {flag}")
+    raise columns.doubt(
+        f"{columns.chosen['prompt'][0][0]!r} is the prompt, but no column has a usual name for the answer",
+        f"Name it, as in {flag}, or read prompts alone with --column response=",
+    )
 
 
 def read_prompt(cells: Cells, draft: Draft) -> list[Message]:
     prompt, query = cells.get("prompt"), cells.get("query")
     history = [] if "history" not in cells or blank(cells["history"]) else read_turns(cells["history"], draft)
-    if turns := _turns_in(prompt, draft):
+    if type(prompt) is not str and isinstance(prompt, list | dict) and (turns := _prompt_turns(prompt, draft)):
         if not blank(query):
-            draft.notes["rows had a query beside a prompt of whole turns, which was not used"] += 1
-        return history + read_turns(turns, draft)
-    text = as_text(prompt)
-    if query is not None and (more := as_text(query)):
-        text = f"{text}\n{more}" if text else more
-    if not text and all(blank(cells.get(field)) for field in ("images", "audios", "videos")):
+            raise unsupported("the prompt is a list, so the query has no place; leave it out with --column query=")
+        return history + turns
+    text = as_text(prompt) if prompt or not blank(prompt) else ""
+    if query != "" and not blank(query):
+        text = f"{text}\n{as_text(query)}" if text else as_text(query)
+    if not text and all(blank(cells.get(field)) for field in MEDIA_FIELDS):
         raise malformed("the row's prompt is missing or empty")
-    return [*history, draft.say("user", text)]
+    history.append(draft.say("user", text))
+    return history
+
+
+def _prompt_turns(prompt: list[Any] | dict[str, Any], draft: Draft) -> list[Message]:
+    if turns := as_turns(prompt, draft.dialect):
+        return read_turns(turns, draft)
+    if isinstance(prompt, dict) or not prompt:
+        return []
+    if len(prompt) == 1 and isinstance(prompt[0], str):
+        return [draft.say("user", prompt[0])]
+    if not any(isinstance(item, dict) for item in prompt):
+        raise unsupported("the prompt is a list of values; join them with --prompt-template '{COLUMN}'")
+    return read_turns(prompt, draft) if is_conversation(prompt, draft.dialect) else turn_with("user", prompt, draft)
 
 
 def read_answer(cell: Any, prompt: list[Message], draft: Draft) -> list[Message]:
     """The turns that follow `prompt`. Some datasets repeat the prompt before them."""
-    if turns := _turns_in(cell, draft):
+    if type(cell) is str or not isinstance(cell, list | dict):
+        return [draft.say("assistant", cell)]
+    if turns := as_turns(cell, draft.dialect):
         messages = read_turns(turns, draft)
-        return messages[len(prompt) :] if messages[: len(prompt)] == prompt else messages
-    if isinstance(cell, list) and len(cell) == 1 and isinstance(cell[0], str):
-        cell = cell[0]
-    elif isinstance(cell, list | dict):
-        draft.notes["answers were lists or objects, and are written as JSON"] += 1
+        if messages[: len(prompt)] == prompt:
+            return messages[len(prompt) :]
+        if messages[0].role in ("system", "user"):
+            raise malformed("the answer is a whole conversation that does not start with the row's prompt")
+        return messages
+    if isinstance(cell, list) and len(cell) == 1 and type(cell[0]) is str:
+        return [draft.say("assistant", cell[0])]
+    draft.notes["answers were lists or objects, and are written as JSON"] += 1
     return [draft.say("assistant", cell)]
 
 
-def _turns_in(cell: Any, draft: Draft) -> list[Any] | None:
-    # In a string, only a list counts: an answer may well be one JSON object with a "role".
-    if cell is None or (isinstance(cell, str) and not cell.startswith("[")):
-        return None
-    return as_turns(cell, draft.dialect)
-
-
-def add_response(chat: Chat, cell: Any, draft: Draft) -> None:
-    chat.messages += read_answer(cell, chat.messages, draft)
-
-
-def build(chat: Chat, cells: Cells, draft: Draft) -> None:
+def _build_prompt_only(chat: Chat, cells: Cells, draft: Draft) -> None:
     chat.messages = read_prompt(cells, draft)
     if "response" in cells:
-        add_response(chat, cells["response"], draft)
+        chat.messages += read_answer(cells["response"], chat.messages, draft)
 
 
-def _build_with_commonest(chat: Chat, cells: Cells, draft: Draft) -> None:
-    """SQuAD, VQA and DocVQA list each annotator's answer."""
-    answers = structured(cells.pop("response", None))
-    if isinstance(answers, dict):
-        answers = answers.get("text", answers.get("answer", [answers]))
-    if not isinstance(answers, list):
-        answers = [] if answers is None else [answers]
-    texts = Counter(as_text(a.get("answer", a.get("text", a)) if isinstance(a, dict) else a) for a in answers)
-    if len(texts) > 1:
-        draft.notes["rows had several answers, of which the commonest was kept"] += 1
-    if texts:
-        cells["response"] = texts.most_common(1)[0][0]
-    build(chat, cells, draft)
+def _build(read: AnswerReader, chat: Chat, cells: Cells, draft: Draft) -> None:
+    chat.messages = read_prompt(cells, draft)
+    answer = read(cells["response"], chat.messages, draft) if "response" in cells else None
+    if answer:
+        chat.messages += answer
+    else:
+        draft.notes["rows had no answer"] += 1

@@ -15,11 +15,30 @@ _MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_u
 _HARMLESS_KEYS = {"type", "detail", "format", "cache_control", "signature"}
 
 
-def add_parts(message: Message, content: list[Any], draft: Draft) -> list[Message]:
+def turn_with(role: Any, content: Any, draft: Draft) -> list[Message]:
+    """A turn with any content: a string, typed parts, or a JSON value that is a tool's result or an answer."""
+    if content is None:
+        return [Message(role, [])]
+    items = content if isinstance(content, list) else [content]
+    if isinstance(content, list | dict) and _are_parts(items, role, isinstance(content, list)):
+        return _add_parts(Message(role, []), items, draft)
+    return [draft.say(role, content)]
+
+
+def _are_parts(items: list[Any], role: str, listed: bool) -> bool:
+    if role in ("user", "system"):
+        return True
+    keys = [lowered(item) if isinstance(item, dict) else {} for item in items]
+    if role == "assistant" and listed:
+        return all(type(item) is str for item in items) or any("type" in x or x.keys() == {"text"} for x in keys)
+    return bool(items) and all(x.get("type") in ("text", *_MEDIA_TYPES) for x in keys)
+
+
+def _add_parts(message: Message, content: list[Any], draft: Draft) -> list[Message]:
     """Fill `message` from its parts. Tool results among them become turns of their own, which come first."""
     results = []
     for item in content:
-        if isinstance(item, str):
+        if type(item) is str:
             message.content.append(Part("text", as_text(item)))
         elif not isinstance(item, dict):
             raise malformed(f"a content part is {shown(item)}, not text or an object with a type")
@@ -68,7 +87,7 @@ def _slot(part: dict[str, Any], kind: MediaKind, name: str, draft: Draft) -> Slo
 def _tool_result(part: dict[str, Any], draft: Draft) -> Message:
     message = Message("tool", [], tool_call_id=as_text(part.get("tool_use_id")) or None)
     content = part.get("content", "")
-    add_parts(message, content if isinstance(content, list) else [as_text(content)], draft)
+    _add_parts(message, content if isinstance(content, list) and content else [as_text(content)], draft)
     return message
 
 

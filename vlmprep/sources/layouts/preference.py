@@ -4,27 +4,36 @@ import re
 from typing import Any
 
 from vlmprep.records import Chat, Message
-from vlmprep.sources.layouts.columns import Columns
+from vlmprep.sources.layouts.cells import Cells
+from vlmprep.sources.layouts.columns import Columns, folded
 from vlmprep.sources.layouts.conversation import take_messages
 from vlmprep.sources.layouts.draft import Dialect, Draft
-from vlmprep.sources.layouts.layout import Cells, Reading
-from vlmprep.sources.layouts.pairs import read_answer, read_prompt, take_prompt, take_response
-from vlmprep.sources.layouts.turns import as_turns, read_turns
-from vlmprep.sources.layouts.values import blank, malformed, structured
+from vlmprep.sources.layouts.layout import Reading
+from vlmprep.sources.layouts.pairs import decode_turns, read_answer, read_prompt, take_prompt, take_response
+from vlmprep.sources.layouts.turns import as_turns, read_turns, role_of
+from vlmprep.sources.layouts.values import blank, is_boolean, malformed
 
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # HH-RLHF's transcripts.
 
 
 def match(columns: Columns) -> Reading | None:
-    if not columns.given("rejected") and not columns.given("chosen") and columns.given("response"):
+    wants_one_side = columns.given("response") or "chosen" in columns.reserved
+    if wants_one_side and not columns.given("rejected") and not columns.given("chosen"):
         return None
-    rejected = columns.find("rejected", fits=lambda cell: not isinstance(cell, bool))
+    rejected = columns.find("rejected", fits=lambda cell: not is_boolean(cell))
     if not rejected:
         if columns.given("chosen"):
             raise columns.doubt("there is a chosen answer but no rejected one", "Add --column rejected=NAME.")
         return None
     columns.take("rejected", rejected)
     has_chosen = columns.take("chosen")
+    if not has_chosen and not columns.given("rejected") and folded(rejected[0][0]) == "rejected":
+        raise columns.doubt(
+            f"{rejected[0][0]!r} could hold rejected answers, but no column holds chosen ones",
+            "Add --column chosen=NAME, or ignore it with --column rejected=",
+        )
+    decode_turns("chosen", columns)
+    decode_turns("rejected", columns)
     endings = columns.values(columns.chosen["chosen"])
     whole = sum(_whole(cell, columns.dialect) is not None for cell in endings) * 2 > len(endings)
     if whole and not columns.given("prompt") and not columns.given("messages"):
@@ -44,10 +53,7 @@ def _whole(cell: Any, dialect: Dialect) -> list[Any] | None:
         pieces = _SPEAKER.split(cell)[1:]
         return [{"role": role, "content": text} for role, text in zip(pieces[::2], pieces[1::2], strict=True)]
     turns = as_turns(cell, dialect)
-    if not turns or len(turns) < 2:
-        return None
-    speakers = (str(value).lower() for key, value in turns[0].items() if str(key).lower() in dialect.role_keys)
-    return turns if any(dialect.roles.get(name) in ("system", "user") for name in speakers) else None
+    return turns if turns and len(turns) > 1 and role_of(turns[0], dialect) in ("system", "user") else None
 
 
 def _build_from_whole(chat: Chat, cells: Cells, draft: Draft) -> None:
@@ -69,17 +75,15 @@ def _build(chat: Chat, cells: Cells, draft: Draft) -> None:
 
 
 def _ending(cell: Any, prompt: list[Message], draft: Draft) -> list[Message]:
-    if blank(cell) and cell != "":
-        return []
-    if isinstance(cell, str) and as_turns(cell, draft.dialect):
-        cell = structured(cell)
-    return read_answer(cell, prompt, draft)
+    return [] if blank(cell) and cell != "" else read_answer(cell, prompt, draft)
 
 
 def _set_pair(chat: Chat, prompt: list[Message], chosen: list[Message], rejected: list[Message]) -> None:
     for side, ending in (("chosen", chosen), ("rejected", rejected)):
-        if not any(message.role == "assistant" for message in ending):
-            raise malformed(f"the {side} side is missing, or has no assistant turn")
+        if not ending:
+            raise malformed(f"the {side} side is missing")
+        if ending[0].role != "assistant":
+            raise malformed(f"the {side} side leaves the shared prompt at a {ending[0].role} turn, not at an answer")
     if not prompt:
         raise malformed("the chosen and rejected sides share no prompt")
     chat.messages, chat.chosen, chat.rejected = prompt, chosen, rejected

@@ -3,19 +3,26 @@
 import re
 from typing import Any
 
+import msgspec
+
 from vlmprep.records import ToolCall
-from vlmprep.sources.layouts.values import as_text, blank, from_json, json_text, malformed, shown, structured
+from vlmprep.sources.layouts.values import as_text, blank, json_text, malformed, shown, structured, without_nulls
 
 _CALL_TAG = re.compile(r"\s*</?tool_call>\s*")
+
+
+def are_definitions(cell: Any) -> bool:
+    """Whether a column called `tools` defines tools, and does not just name or describe them."""
+    parsed = structured(cell)
+    return all(isinstance(structured(item), dict) for item in (parsed if isinstance(parsed, list) else [parsed]))
 
 
 def tool_definitions(cell: Any, columnar: bool) -> str | None:
     """A list of `{"type": "function", "function": {...}}`, from that form or from bare functions."""
     definitions = []
     for tool, native in _objects(cell, "a tool definition"):
-        drop_nulls = columnar and native
-        if drop_nulls:
-            tool = {key: value for key, value in tool.items() if value is not None}
+        if columnar and native:
+            tool = without_nulls(tool)
         if "function" not in tool and "name" in tool:
             function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
             if function.get("type") == "function":
@@ -25,7 +32,7 @@ def tool_definitions(cell: Any, columnar: bool) -> str | None:
             tool = {"type": "function", **tool, "function": _with_parsed_parameters(structured(tool["function"]))}
         elif "type" not in tool:
             raise malformed(f"a tool definition has no name: {shown(tool)}")
-        definitions.append(json_text(tool, drop_nulls=drop_nulls))
+        definitions.append(json_text(tool))
     return f"[{', '.join(definitions)}]" if definitions else None
 
 
@@ -38,11 +45,13 @@ def _with_parsed_parameters(function: Any) -> dict[str, Any]:
 def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
     """One call or a list of them, nested under `function` or flat."""
     if isinstance(cell, str) and cell.lstrip().startswith("<tool_call>"):
-        cell = [piece for piece in _CALL_TAG.split(cell) if piece]
-    return [_call(call, columnar and native) for call, native in _objects(cell, "a tool call")]
+        return [call for piece in _CALL_TAG.split(cell) for call in tool_calls(piece, columnar)]
+    return [
+        _call(without_nulls(call) if columnar and native else call) for call, native in _objects(cell, "a tool call")
+    ]
 
 
-def _call(call: dict[str, Any], drop_nulls: bool) -> ToolCall:
+def _call(call: dict[str, Any]) -> ToolCall:
     function = structured(call.get("function"))
     if not isinstance(function, dict):
         function = call
@@ -51,21 +60,21 @@ def _call(call: dict[str, Any], drop_nulls: bool) -> ToolCall:
         raise malformed(f"a tool call has no name: {shown(call)}")
     found = (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key) is not None)
     identifier = call.get("id") or call.get("call_id")
-    return ToolCall(as_text(name), _arguments(next(found, ""), drop_nulls), as_text(identifier) or None)
+    return ToolCall(as_text(name), _arguments(next(found, "")), as_text(identifier) or None)
 
 
-def _arguments(value: Any, drop_nulls: bool) -> str:
+def _arguments(value: Any) -> str:
     if not isinstance(value, str):
-        return json_text(value, drop_nulls=drop_nulls)
-    if not value.strip():
-        return "{}"
+        return json_text(value)
+    text = as_text(value)
     try:
-        from_json(value)
-    except ValueError as error:
-        if isinstance(parsed := structured(value), dict):
-            return json_text(parsed)
-        raise malformed(f"a tool call's arguments are not JSON ({error}): {shown(value)}") from None
-    return as_text(value)
+        msgspec.json.decode(text)
+    except msgspec.DecodeError as error:
+        parsed = structured(text) if text.strip() else {}
+        if not isinstance(parsed, dict):
+            raise malformed(f"a tool call's arguments are not JSON ({error}): {shown(text)}") from None
+        return json_text(parsed)
+    return text
 
 
 def _objects(cell: Any, what: str) -> list[tuple[dict[str, Any], bool]]:

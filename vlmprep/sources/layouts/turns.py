@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
-from vlmprep.records import MEDIA_KINDS, Message, Part
+from vlmprep.errors import UsageError
+from vlmprep.records import MEDIA_KINDS, Message
 from vlmprep.sources.layouts.draft import Dialect, Draft, Slot
+from vlmprep.sources.layouts.marks import with_own_media
 from vlmprep.sources.layouts.media import media_list
-from vlmprep.sources.layouts.parts import add_parts
+from vlmprep.sources.layouts.parts import turn_with
 from vlmprep.sources.layouts.tools import tool_calls
 from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, shown, structured, truth
 
@@ -21,7 +23,7 @@ _ROLE_TAGS = {
     "system_tag": "system", "user_tag": "user", "assistant_tag": "assistant",
     "observation_tag": "tool", "function_tag": "call",
 }  # fmt: skip
-TAGS = ("role_tag", "content_tag", *_ROLE_TAGS)
+_TAGS = ("formatting", "role_tag", "content_tag", *_ROLE_TAGS)
 
 # A question and its answer in one object, as in The Cauldron, MOSS and XTuner.
 _EXCHANGES = (
@@ -29,10 +31,15 @@ _EXCHANGES = (
     ("input", "output"), ("prompt", "response"), ("query", "response"),
 )  # fmt: skip
 _WEIGHT_KEYS = ("weight", "loss", "loss_weight", "train", "training")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_MEDIA_KEYS = {key: kind for kind in MEDIA_KINDS for key in (kind, f"{kind}s")}
+_CONTENT_ELSEWHERE = (*_REASONING_KEYS, *_MEDIA_KEYS)
 _THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 
 
 def dialect_for(tags: dict[str, str], *, columnar: bool, collapse_audio_marks: bool) -> Dialect:
+    if unknown := tags.keys() - set(_TAGS):
+        raise UsageError(f"unknown tag {min(unknown)!r}; the tags are {', '.join(_TAGS)}")
     roles = {name: role for role, names in _ROLE_NAMES.items() for name in names}
     roles |= {tags[tag].lower(): role for tag, role in _ROLE_TAGS.items() if tag in tags}
     role_keys = (tags.get("role_tag", "role").lower(), "role", "from", "speaker")
@@ -46,9 +53,13 @@ def as_turns(cell: Any, dialect: Dialect) -> list[Any] | None:
     if not items or not isinstance(items[0], dict):
         return None
     first = lowered(items[0])
-    speaker = next((first[key] for key in dialect.role_keys if key in first), None)
-    has_content = "tool_calls" in first or any(key in first for key in dialect.content_keys)
-    return items if has_content and str(speaker).strip().lower() in dialect.roles else None
+    has_content = "tool_calls" in first or not first.keys().isdisjoint(dialect.content_keys)
+    return items if has_content and role_of(first, dialect) else None
+
+
+def role_of(item: Any, dialect: Dialect) -> str | None:
+    name = _pop(lowered(item), dialect.role_keys) if isinstance(item, dict) else None
+    return dialect.roles.get(name.strip().lower()) if isinstance(name, str) else None
 
 
 def is_conversation(cell: Any, dialect: Dialect) -> bool:
@@ -84,10 +95,11 @@ def _listed(cell: Any) -> list[Any] | None:
         return list(value)
     if not isinstance(value, dict) or not value:
         return None
+    if len(value) == 1 and isinstance(wrapped := next(iter(value.values())), list):
+        return wrapped
     if all(isinstance(column, list) for column in value.values()) and len(set(map(len, value.values()))) == 1:
         # `datasets` stores a Sequence of structs as a struct of lists.
-        rows = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-        return rows if len(value) > 1 else _listed(next(iter(value.values())))
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
     return [value]
 
 
@@ -128,9 +140,9 @@ def _spoken(name: Any, turn: dict[str, Any], draft: Draft) -> list[Message]:
         thought = _THOUGHT.match(content) if isinstance(content, str) else None
         calls += tool_calls(content[thought.end() :] if thought else content, draft.dialect.columnar)
         role, content = "assistant", thought[0] if thought else None
-    if content is None and role in ("user", "system") and not any(f"{kind}s" in turn for kind in MEDIA_KINDS):
-        raise malformed(f"a {role} turn has no 'content' or 'value'")
-    messages = _with_content(role, None if calls and content == "" else content, draft)
+    if content is None and not calls and turn.keys().isdisjoint(_CONTENT_ELSEWHERE):
+        raise malformed(f"a turn of {shown(name)} has no 'content' or 'value'")
+    messages = turn_with(role, None if calls and content == "" else content, draft)
     message = messages[-1]
     message.tool_calls = [*(message.tool_calls or ()), *calls] or None
     if message.tool_calls and role != "assistant":
@@ -140,30 +152,8 @@ def _spoken(name: Any, turn: dict[str, Any], draft: Draft) -> list[Message]:
     return messages
 
 
-def _with_content(role: Any, content: Any, draft: Draft) -> list[Message]:
-    if content is None:
-        return [Message(role, [])]
-    items = content if isinstance(content, list) else [content]
-    # A tool's result and an assistant's answer may be any JSON value.
-    if (role == "user" and isinstance(content, list)) or _are_parts(items, role, isinstance(content, list)):
-        return add_parts(Message(role, []), items, draft)
-    return [draft.say(role, content)]
-
-
-def _are_parts(items: list[Any], role: str, listed: bool) -> bool:
-    def is_part(item: Any) -> bool:
-        if not isinstance(item, dict):
-            return listed and role != "tool" and isinstance(item, str)
-        keys = lowered(item)
-        if listed and role != "tool":
-            return "type" in keys or keys.keys() == {"text"}
-        return keys.get("type") in ("text", "image_url", *MEDIA_KINDS)
-
-    return all(map(is_part, items))
-
-
 def _add_extras(message: Message, turn: dict[str, Any], draft: Draft) -> None:
-    reasoning = _pop(turn, ("reasoning_content", "reasoning", "thinking"))
+    reasoning = _pop(turn, _REASONING_KEYS)
     if reasoning is not None:
         message.reasoning_content = as_text(reasoning) + (message.reasoning_content or "")
     if (name := turn.pop("name", None)) is not None:
@@ -173,16 +163,15 @@ def _add_extras(message: Message, turn: dict[str, Any], draft: Draft) -> None:
     for key in _WEIGHT_KEYS:
         if not blank(weight := turn.pop(key, None)):
             message.weight &= _switch(weight, key, draft)
-    slots: list[Part] = [
+    slots = [
         Slot(kind, media=media)
-        for kind in MEDIA_KINDS
-        for key in (kind, f"{kind}s")
+        for key, kind in _MEDIA_KEYS.items()
         if key in turn
         for media in media_list(turn.pop(key), draft.media_base)
     ]
     if slots:
         draft.unplaced = True
-        message.content[:0] = slots
+        message.content = with_own_media(message.content, slots)
 
 
 def _switch(weight: Any, key: str, draft: Draft) -> int:

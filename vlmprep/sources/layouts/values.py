@@ -7,6 +7,8 @@ import reprlib
 import warnings
 from typing import Any
 
+import msgspec
+
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
 
@@ -17,8 +19,12 @@ class Number(str):
     __slots__ = ()
 
 
-_DECODER = json.JSONDecoder(parse_float=Number, strict=False)
+_decode = json.JSONDecoder(parse_float=Number, strict=False).decode
+_encode = msgspec.json.Encoder(
+    enc_hook=lambda value: msgspec.Raw(str(value)) if isinstance(value, Number) else str(value), decimal_format="number"
+).encode
 _STRUCTURE = re.compile(r"\s*[\[{]")
+_PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\})(\s+(?=['"{]))?|['"].*""", re.DOTALL)
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MAX_LITERAL = 4 * 10**6  # Python's parser needs about a hundred times the memory of its input.
 _BRIEF = reprlib.Repr()
@@ -54,8 +60,7 @@ def as_text(value: Any) -> str:
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            half = f"U+{ord(value[error.start]):04X}"
-            raise RowError(Reason.UNREADABLE, f"the text holds half a character (the lone surrogate {half})") from None
+            raise _half_character(error) from None
     return value
 
 
@@ -70,27 +75,26 @@ def _spelled(value: Any) -> str:
     return "" if blank(value) else str(value)
 
 
-def json_text(value: Any, *, drop_nulls: bool = False) -> str:
-    """What `json.dumps` writes, with each `Number` as it was typed."""
+def json_text(value: Any) -> str:
+    """JSON on one line, spaced as `json.dumps` spaces it, with each `Number` as it was typed."""
+    try:
+        return msgspec.json.format(_encode(value), indent=0).decode()
+    except UnicodeEncodeError as error:
+        raise _half_character(error) from None
+    except (TypeError, ValueError):
+        raise unsupported(f"{shown(value)} cannot be written as JSON") from None
+
+
+def _half_character(error: UnicodeEncodeError) -> RowError:
+    half = f"U+{ord(error.object[error.start]):04X}"
+    return RowError(Reason.UNREADABLE, f"the text holds half a character (the lone surrogate {half})")
+
+
+def without_nulls(value: Any) -> Any:
+    """`value` without the null keys that a struct gains from the other rows of its column."""
     if isinstance(value, dict):
-        items = (
-            f"{json_text(as_text(key))}: {json_text(item, drop_nulls=drop_nulls)}"
-            for key, item in value.items()
-            if item is not None or not drop_nulls
-        )
-        return "{" + ", ".join(items) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(json_text(item, drop_nulls=drop_nulls) for item in value) + "]"
-    if isinstance(value, Number):
-        return str(value)
-    if value is None or isinstance(value, int | float):
-        return json.dumps(value)
-    return json.dumps(as_text(value), ensure_ascii=False)
-
-
-def from_json(text: str) -> Any:
-    """Parse JSON text, or raise `ValueError`."""
-    return _DECODER.decode(text)
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def structured(value: Any) -> Any:
@@ -98,7 +102,7 @@ def structured(value: Any) -> Any:
     if not isinstance(value, str) or not _STRUCTURE.match(value):
         return value
     try:
-        return from_json(value)
+        return _decode(value)
     except (ValueError, RecursionError):
         return _from_python(value)
 
@@ -113,9 +117,6 @@ def _from_python(text: str) -> Any:
         return text
 
 
-_PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\})(\s+(?=['"{]))?|['"].*""", re.DOTALL)
-
-
 def _with_commas(text: str) -> str:
     """NumPy prints arrays with no commas, and Python would join `['a' 'b']` into one string."""
     return _PYTHON_ITEM_END.sub(lambda match: f"{match[1]}, " if match[2] else match[0], text)
@@ -124,6 +125,11 @@ def _with_commas(text: str) -> str:
 def truth(value: Any) -> bool | None:
     """True or false, however a format spells it; None for any other value."""
     return _TRUTH.get(str(value).lower()) if isinstance(value, str | int | float) else None
+
+
+def is_boolean(value: Any) -> bool:
+    """Whether `value` says true or false in words, so that it cannot be a count or a class."""
+    return isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false"))
 
 
 def lowered(mapping: dict[Any, Any]) -> dict[str, Any]:
