@@ -4,11 +4,13 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from tests.support.layouts import PNG, assistant, convert, doubt, layout_of, paths, refusal, turns, user
 from vlmprep.sources.layouts import Number
+from vlmprep.sources.layouts.columns import NAMES
 
 IMAGE = {"bytes": PNG, "path": None}
 CHAT = [user("Q"), assistant("A")]
@@ -119,6 +121,18 @@ def test_unknown_columns_stop_the_run_and_can_be_named():
     assert "--column prompt=NAME" in doubt(row)
     chat = convert(row, column=["prompt=frage", "response=Antwort.text", "images=Bild"])
     assert (turns(chat.messages), paths(chat.images)) == (VQA, ["1.png"])
+
+
+def test_the_template_offered_for_two_queries_keeps_the_prompt():
+    message = doubt({"instruction": "Q", "input": "I", "context": "C", "output": "A"})
+    assert "--prompt-template '{instruction}\\n{input}\\n{context}'" in message
+
+
+def test_the_manual_lists_every_usual_name():
+    lines = (Path(__file__).parents[3] / "docs" / "layouts.md").read_text().splitlines()
+    for field, tiers in NAMES.items():
+        ranks = next(line for line in lines if line.startswith(f"| `{field}` |")).split("|")[2].split(";")
+        assert [rank.replace("`", "").strip() for rank in ranks[: len(tiers)]] == list(tiers)
 
 
 def test_one_turn_a_row_is_not_taken_for_plain_text():

@@ -144,15 +144,19 @@ class Columns:
             cells = [(steps[0], value) for steps in columns if not blank(value := row.get(steps[0]))]
             if any(value != cells[0][1] for _, value in cells):
                 names = [name for name, _ in cells]
-                flags = " or ".join(column_flag(field, name) for name in names)
-                if field in ("prompt", "query", "response"):
-                    template = "\\n".join(f"{{{name}}}" for name in names)
-                    flags += (
-                        f", or join them: --{'response' if field == 'response' else 'prompt'}-template '{template}'"
-                    )
-                elif field in ("images", "audios", "videos"):
-                    flags += f", or take all: {column_flag(field, ','.join(names))}"
-                raise self.doubt(f"{' and '.join(map(repr, names))} could each be the {field}", f"Choose with {flags}.")
+                raise self.doubt(
+                    f"{' and '.join(map(repr, names))} could each be the {field}", self._ways(field, names)
+                )
+
+    def _ways(self, field: str, names: list[str]) -> str:
+        choose = "Choose with " + " or ".join(column_flag(field, name) for name in names)
+        if field in ("images", "audios", "videos"):
+            return f"{choose}, or take all with {column_flag(field, ','.join(names))}."
+        if field not in ("prompt", "query", "response"):
+            return f"{choose}."
+        joined = [self.chosen["prompt"][0][0], *names] if field == "query" else names
+        template = "\\n".join(f"{{{name}}}" for name in joined)
+        return f"{choose}, or join them with --{'response' if field == 'response' else 'prompt'}-template '{template}'."
 
     def doubt(self, problem: str, remedy: str) -> UsageError:
         listed = ", ".join(name if name.isprintable() else repr(name) for name in self.names[:_MAX_LISTED])

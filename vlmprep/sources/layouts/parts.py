@@ -26,7 +26,7 @@ def turn_with(role: Any, content: Any, draft: Draft) -> list[Message]:
 
 
 def _are_parts(items: list[Any], role: str, listed: bool) -> bool:
-    if role in ("user", "system"):
+    if role in ("user", "system") or (items and all(map(_is_bare_text, items))):
         return True
     keys = [lowered(item) if isinstance(item, dict) else {} for item in items]
     if role == "assistant" and listed:
@@ -34,11 +34,17 @@ def _are_parts(items: list[Any], role: str, listed: bool) -> bool:
     return bool(items) and all(x.get("type") in ("text", *_MEDIA_TYPES) for x in keys)
 
 
+def _is_bare_text(item: Any) -> bool:
+    return type(item) is dict and len(item) == 2 and item.get("type") == "text" and type(item.get("text")) is str
+
+
 def _add_parts(message: Message, content: list[Any], draft: Draft) -> list[Message]:
     """Fill `message` from its parts. Tool results among them become turns of their own, which come first."""
     results = []
     for item in content:
-        if type(item) is str:
+        if _is_bare_text(item):
+            message.content.append(Part("text", as_text(item["text"])))
+        elif type(item) is str:
             message.content.append(Part("text", as_text(item)))
         elif not isinstance(item, dict):
             raise malformed(f"a content part is {shown(item)}, not text or an object with a type")

@@ -1,6 +1,7 @@
 """A conversation cell as messages, whatever its keys and roles are called."""
 
 import re
+from operator import countOf
 from typing import Any
 
 from vlmprep.errors import UsageError
@@ -80,10 +81,11 @@ def read_turns(cell: Any, draft: Draft) -> list[Message]:
     role_key, content_key = draft.dialect.usual_keys
     messages: list[Message] = []
     for item in items:
-        if type(item) is dict and len(item) == 2:
+        # Most turns hold a role and its content, and at most the nulls of a struct.
+        if type(item) is dict and (len(item) == 2 or len(item) - countOf(item.values(), None) == 2):
             name, content = item.get(role_key), item.get(content_key)
-            if type(name) is str and type(content) is str and (role := roles.get(name, "call")) != "call":
-                messages.append(draft.say(role, content))
+            if type(name) is str and content is not None and (role := roles.get(name, "call")) != "call":
+                messages += [draft.say(role, content)] if type(content) is str else turn_with(role, content, draft)
                 continue
         messages += _read(item, messages, draft)
     return messages
