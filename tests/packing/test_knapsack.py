@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from vlmprep import knapsack
 from vlmprep.packing import plan_bins
 from vlmprep.packing.balancing import balance
-from vlmprep.packing.filling import fill_exactly, fill_greedily
+from vlmprep.packing.filling import fill_exactly, fill_greedily, stranded
 from vlmprep.packing.histogram import assign, classify
 from vlmprep.packing.mixing import mix_patterns
 from vlmprep.packing.pacing import pace_images
@@ -71,7 +71,11 @@ def test_bins_are_valid_and_never_more_than_the_plain_greedy_makes(problem):
     assert len(bins) <= first_fit_decreasing(*problem)
 
 
-@pytest.mark.parametrize("method", [fill_greedily, fill_exactly, pace_images, balance, mix_patterns])
+def refill(histogram):
+    return fill_exactly(histogram, stranded(histogram, fill_greedily(histogram)))
+
+
+@pytest.mark.parametrize("method", [fill_greedily, fill_exactly, refill, pace_images, balance, mix_patterns])
 @settings(max_examples=120)
 @given(problems(300))
 def test_each_method_gives_valid_bins_even_where_it_would_lose(method, problem):

@@ -1,5 +1,9 @@
 """One bin at a time, from the longest item left: greedily, or with a search for the fullest completion."""
 
+from heapq import heappop, heappush
+
+import numpy as np
+
 from vlmprep.packing.histogram import Histogram, Plan
 from vlmprep.packing.stock import Stock
 
@@ -18,18 +22,36 @@ def fill_greedily(histogram: Histogram) -> Plan:
     return stock.plan()
 
 
-def fill_exactly(histogram: Histogram) -> Plan:
-    return fill_rest(Stock(histogram))
+def fill_exactly(histogram: Histogram, urgent: np.ndarray | None = None) -> Plan:
+    """`urgent` counts, for each kind, the items to place early, while many others are left to complete their bins."""
+    queue = [] if urgent is None else sorted((-count, kind) for kind, count in enumerate(urgent.tolist()) if count)
+    return fill_rest(Stock(histogram), queue)
 
 
-def fill_rest(stock: Stock) -> Plan:
-    """Pack everything in stock. Steps that early patterns do not need pass to the last ones, which are the hardest."""
+def stranded(histogram: Histogram, plan: Plan) -> np.ndarray:
+    """For each kind of less than half a bin, the items that the plan leaves in bins with room to spare."""
+    lengths = histogram.lengths
+    loose = np.add.reduceat(lengths[plan.kinds], np.cumsum(plan.sizes) - plan.sizes) < histogram.capacity
+    counts = np.bincount(plan.kinds, np.repeat(plan.repeats * loose, plan.sizes), len(lengths))
+    return counts.astype(np.int64) * ((lengths > 0) & (2 * lengths < histogram.capacity))
+
+
+def fill_rest(stock: Stock, queue: list[tuple[int, int]] | None = None) -> Plan:
+    """Pack everything in stock. `queue` is a heap of urgent kinds, each behind its negated count.
+
+    Steps that early patterns do not need pass to the last ones, which are the hardest.
+    """
     steps = min(_STEPS_AN_ITEM * stock.items_left, _MOST_STEPS)
     while stock.items_left:
         share = max(steps // (2 * stock.kinds_left), _FEWEST_STEPS)
         stock.take(stock.longest(stock.room, stock.image_room))
+        debt, kind = heappop(queue) if queue else (0, 0)
+        if copies := debt and min(-debt, stock.fitting(kind), stock.room // 2 // stock.lengths[kind]):
+            stock.take(kind, copies)
         steps -= complete(stock, share)
-        stock.close()
+        debt += copies * (stock.close(-debt // copies) if copies else stock.close())
+        if queue is not None and debt and stock.counts[kind]:
+            heappush(queue, (debt, kind))
     return stock.plan()
 
 
