@@ -135,6 +135,10 @@ def test_the_manual_lists_every_usual_name():
         assert [rank.replace("`", "").strip() for rank in ranks[: len(tiers)]] == list(tiers)
 
 
+def test_answers_whose_questions_are_all_empty_are_not_taken_for_captions():
+    assert "--prompt-template" in doubt({"image": IMAGE, "question": "", "answer": "A"})
+
+
 def test_one_turn_a_row_is_not_taken_for_plain_text():
     assert "one turn of a conversation" in doubt({"role": "user", "content": "Q"})
 

@@ -35,10 +35,11 @@ def match(columns: Columns) -> Reading | None:
 
 def _check_no_prompt_is_missed(answers: list[Steps], columns: Columns) -> None:
     """An answer implies a question, which must not be replaced by a stock one."""
-    if answers and not columns.given("response") and (others := columns.unexplained()):
+    if answers and not columns.given("response"):
+        flag = column_flag("prompt", next(iter(columns.unexplained()), "NAME"))
         raise columns.doubt(
-            f"{answers[0][0]!r} is the answer, but no column has a usual name for the question",
-            f"Name it, as in {column_flag('prompt', others[0])}, or give one for all rows with --prompt-template.",
+            f"{answers[0][0]!r} is the answer, but no column of a usual name holds a question",
+            f"Name it, as in {flag}, or give one for all rows with --prompt-template TEXT.",
         )
 
 
