@@ -1,8 +1,10 @@
 """Idefics3 and SmolVLM: an image becomes a grid of tiles and one overview."""
 
 import json
+import math
 import re
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from vlmprep.chat.families.base import Family, Featurize, Segment
@@ -13,20 +15,36 @@ class Idefics3(Family):
     model_type = "idefics3"
 
     def image_text(self, width: int, height: int) -> str | None:
-        if not self.processor.image_processor.do_resize:
-            return None
-        _, rows, columns = self.processor.image_processor.get_number_of_image_patches(height, width)
-        return self._grid_text(rows, columns)
+        """The processor's `get_number_of_image_patches` is wrong unless `size` is a whole number of tiles."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        images = self.processor.image_processor
+        if not images.do_image_splitting:
+            return self._grid_text(0, 0)
+        if images.do_resize:
+            if not (longest := images.size.longest_edge):
+                return None
+            height, width = get_resize_output_image_size(SimpleNamespace(shape=(height, width)), longest)
+        tile, aspect = images.max_image_size["longest_edge"], width / height
+        if width >= height:
+            columns = math.ceil(width / tile)
+            rows = math.ceil(int(columns * tile / aspect) / tile)
+        else:
+            rows = math.ceil(height / tile)
+            columns = math.ceil(int(rows * tile * aspect) / tile)
+        if not rows or not columns:
+            return None  # The processor fails on so thin an image: let it say how.
+        return self._grid_text(rows, columns) if rows * columns > 1 else self._grid_text(0, 0)
 
     def _grid_text(self, rows: int, columns: int) -> str:
         return str(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0))
 
     def savers(self) -> list[Saver]:
         images = self.processor.image_processor
-        if not (images.do_image_splitting and images.do_resize):
+        if not (images.do_image_splitting and images.do_resize and images.size.longest_edge):
             return []
         tile = images.max_image_size["longest_edge"]
-        sides = range(-(-images.size["longest_edge"] // tile) - 1, 1, -1)
+        sides = range(math.ceil(images.size.longest_edge / tile) - 1, 1, -1)
         grids = {"size=" + json.dumps({"longest_edge": side * tile}, separators=(",", ":")): side for side in sides}
         return [
             Saver([setting], len(self.processor.tokenizer.tokenize(self._grid_text(side, side))))

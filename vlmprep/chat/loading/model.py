@@ -16,10 +16,12 @@ from vlmprep.chat.loading.sidecar import Sidecar
 from vlmprep.errors import RowError, VlmprepError
 from vlmprep.media.audio import count_samples
 from vlmprep.media.loading import media_bytes
+from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.records import Chat, Media, MediaKind, ModelInfo, Reason
 
 _REMEMBERED_SIZES = 2048
-_PLAIN_SIZE = (448, 336)
+_PLAIN_SIZE = (448, 112)
+_PLAIN_VIDEO = VideoShape(9000, 30.0, *_PLAIN_SIZE)
 
 
 class Model:
@@ -44,6 +46,8 @@ class Model:
             if "image" in self.kinds:
                 self._image_text(*_PLAIN_SIZE)
             savers = self.family.savers()
+        if processor_args:
+            self._try_plain_media()
         self.info = ModelInfo(
             name=name,
             fingerprint=fingerprint(processor, self.tokenizer, self.chat_template),
@@ -111,7 +115,7 @@ class Model:
         """Frames that have a shape and no pixels."""
         import torch
 
-        metadata = stock.plan_frames(self.processor, media_bytes(item))
+        metadata = stock.plan_frames(self.processor, describe_video(media_bytes(item)))
         shape = (len(metadata.frames_indices), 3, metadata.height, metadata.width)
         return torch.empty(shape, dtype=torch.uint8, device="meta"), metadata
 
@@ -123,17 +127,18 @@ class Model:
         except (RowError, VlmprepError):
             raise
         except Exception as error:
-            self._try_plain_media  # noqa: B018
+            self._try_plain_media()
             cause = " ".join(str(error).split()).rstrip(".")
             raise RowError(
                 Reason.BAD_MEDIA, f"{self.info.processor} cannot take this {kind} ({cause}); resize or replace it"
             ) from None
 
-    @cached_property
     def _try_plain_media(self) -> None:
         with self._blaming_settings():
             if "image" in self.kinds:
                 self._blank_texts((_PLAIN_SIZE,))
+            if "video" in self.kinds and hasattr(self.processor, "video_processor"):
+                stock.plan_frames(self.processor, _PLAIN_VIDEO)
             if "audio" in self.kinds:
                 self._expand("audio", [np.zeros(stock.audio_part(self.processor).sampling_rate, np.float32)])
 

@@ -9,7 +9,7 @@ from vlmprep.errors import VlmprepError
 from vlmprep.media.audio import read_audio
 from vlmprep.media.images import open_image
 from vlmprep.media.loading import media_bytes
-from vlmprep.media.video import describe_video, read_frames
+from vlmprep.media.video import VideoShape, describe_video, read_frames
 from vlmprep.records import Media, MediaKind
 
 _FENCE = "(vlmprep item)"
@@ -25,15 +25,14 @@ def decode(processor: Any, kind: MediaKind, media: Media) -> Any:
         return open_image(data)
     if kind == "audio":
         return read_audio(data, audio_part(processor).sampling_rate)
-    metadata = plan_frames(processor, data)
+    metadata = plan_frames(processor, describe_video(data))
     return read_frames(data, [int(index) for index in metadata.frames_indices]), metadata
 
 
-def plan_frames(processor: Any, data: bytes) -> Any:
+def plan_frames(processor: Any, video: VideoShape) -> Any:
     """A video's metadata, with the frames that the processor's own sampling picks."""
     from transformers.video_utils import VideoMetadata
 
-    video = describe_video(data)
     metadata = VideoMetadata(video.frames, video.fps, video.width, video.height, video.frames / video.fps, "pyav")
     settings = effective_settings(processor.video_processor, getattr(processor, "videos_kwargs", {}))
     indices = range(video.frames)
