@@ -1,10 +1,39 @@
 """`copy`."""
 
-from vlmprep.cli.terminal import Terminal
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from vlmprep.cli.terminal import Terminal, print_json
 
 
-def copy(dataset: str, url: str, overwrite: bool = False) -> None:
-    """Copy a dataset between any two stores."""
+def copy(
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="The dataset's folder or URL.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="The folder or URL that becomes the dataset.")],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a dataset that was made with other sources or settings.")
+    ] = False,
+    config: Annotated[
+        str | None, typer.Option("-c", "--config", metavar="FILE", help="YAML, of which storage_options is used.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON on stdout.")] = False,
+) -> None:
+    """Copy a dataset between any two stores, and verify it by checksum.
+
+    Run it again to carry on after a failure: files that are right already are skipped.
+
+    \b
+    Examples:
+      vlmprep copy out hdfs://cluster/datasets/mix
+      vlmprep copy s3://bucket/mix ./mix -c stores.yaml
+    """
+    from vlmprep.config.loading import read_config
+    from vlmprep.filesystems import use_storage_options
     from vlmprep.pipeline.copying import copy_dataset
 
-    copy_dataset(dataset, url, overwrite=overwrite, reporter=Terminal())
+    use_storage_options(read_config(config).get("storage_options") or {})
+    terminal = Terminal()
+    copied = copy_dataset(dataset, url, overwrite=overwrite, reporter=terminal)
+    if json:
+        print_json({"dataset": terminal.place(dataset), "out": terminal.place(url), **asdict(copied)})

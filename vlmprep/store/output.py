@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from vlmprep.errors import UsageError
@@ -65,7 +65,7 @@ class Output:
                     self.work.remove(name)
             self.work.remove()
 
-    def commit(self, manifest: Manifest) -> None:
+    def commit(self, manifest: Manifest, kept: Collection[str] = ()) -> None:
         """Every file that `manifest` lists is in `staged`, or in place already."""
         old = find_manifest(self.folder)
         paths = {file["path"] for file in listed_files(manifest)}
