@@ -1,10 +1,17 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+DATASETS_CACHE = tempfile.mkdtemp(prefix="vlmprep-tests-")
+atexit.register(shutil.rmtree, DATASETS_CACHE, ignore_errors=True)
+
 os.environ.update(
+    HF_DATASETS_CACHE=DATASETS_CACHE,
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     RAY_USAGE_STATS_ENABLED="0",
