@@ -1,45 +1,95 @@
 """Check the fast paths against the stock route, on a run's own rows."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
+from PIL import Image
 
 from vlmprep.chat.draft import media_of
 from vlmprep.chat.shortcuts import Shortcuts
+from vlmprep.chat.template.dialect import ANSWER, ASK
 from vlmprep.chat.tokens import kernel
 from vlmprep.errors import RowError
-from vlmprep.records import MEDIA_KINDS, Chat, MediaKind, Sample
+from vlmprep.records import Chat, Media, MediaKind, Message, Part, Reason, Sample
 
 Encode = Callable[[Chat, Shortcuts, set[str]], Sample | RowError]
 StockIds = Callable[[Chat], list[int] | None]
+_Checks = list[tuple[Chat, list[int]]]
 
-_MEDIA_CHECKS = 3  # For each kind: one stock call can cost as much as a hundred rows.
+_STOCK_CHECKS = 3  # For text and each kind of media: one stock call can cost as much as a hundred rows.
 _TEXT_PATHS = {"frames": "The template's learned strings", "kernel": "The compiled tokenizer"}
 
 
-def calibrate(chats: list[Chat], encode: Encode, stock_ids: StockIds) -> Shortcuts:
+def calibrate(chats: list[Chat], encode: Encode, stock_ids: StockIds, kinds: Collection[MediaKind]) -> Shortcuts:
     shortcuts = Shortcuts(sized_media=[], stock_media=[], warnings=[])
-    for kind in MEDIA_KINDS:
-        _check_media(kind, chats, shortcuts, encode, stock_ids)
-    # Media take the cheap way on both sides here, as only the text is in question.
+    if wrong := _first_wrong(_checks((chat for chat in chats if not media_of(chat)), stock_ids), encode, shortcuts):
+        shortcuts.stock_text = True
+        shortcuts.warnings.append(
+            f"The processor's tokens differ from the template's on {_row(wrong)}; "
+            "every chat goes through the processor, which is slower."
+        )
+    for kind in kinds:
+        checks = _checks(_varied(chats, kind), stock_ids)
+        if kind == "image" and not checks:  # Images may first come after the rows that are sampled.
+            checks = _checks([_image_probe()], stock_ids)
+        if checks:
+            _settle_media(kind, checks, encode, shortcuts)
+    # Only the text is in question now, so rows with costly media are avoided.
     cheap = [chat for chat in chats if set(media_of(chat)) <= set(shortcuts.sized_media)]
-    rows = cheap or chats[:_MEDIA_CHECKS]
-    baseline = replace(shortcuts)
-    expected = [_outcome(encode(chat, baseline, set())) for chat in rows]
+    _settle_text(cheap or chats[:_STOCK_CHECKS], encode, shortcuts)
+    return shortcuts
+
+
+def _settle_text(chats: list[Chat], encode: Encode, shortcuts: Shortcuts) -> None:
+    expected = [_outcome(encode(chat, shortcuts, set())) for chat in chats]
     for name, subject in _TEXT_PATHS.items():
-        trial = replace(baseline, **{name: True})
-        pairs = zip(rows, expected, strict=True)
-        wrong = next((chat for chat, outcome in pairs if _outcome(encode(chat, trial, set())) != outcome), None)
-        setattr(shortcuts, name, wrong is None)
-        if wrong:
+        trial = replace(shortcuts, **{name: True})
+        pairs = zip(chats, expected, strict=True)
+        if wrong := next((chat for chat, outcome in pairs if _outcome(encode(chat, trial, set())) != outcome), None):
             shortcuts.warnings.append(f"{subject} gave other tokens on {_row(wrong)}; using the slower stock way.")
+        else:
+            setattr(shortcuts, name, True)
     if not kernel.IS_BUILT:
         shortcuts.warnings.append(
             "The compiled tokenizer is not built, so text is several times slower. Reinstall with a C compiler at hand."
         )
-    return shortcuts
+
+
+def _settle_media(kind: MediaKind, checks: _Checks, encode: Encode, shortcuts: Shortcuts) -> None:
+    """Take the cheapest way that gives the processor's ids."""
+    wrong = _first_wrong(checks, encode, replace(shortcuts, sized_media=[*shortcuts.sized_media, kind]))
+    if wrong is None:
+        shortcuts.sized_media.append(kind)
+        return
+    if _first_wrong(checks, encode, shortcuts):
+        shortcuts.stock_media.append(kind)
+    shortcuts.warnings.append(
+        f"The quick count of {kind} tokens differs from the processor's on {_row(wrong)}; "
+        f"every {kind} goes through the processor, which is slower."
+    )
+
+
+def _checks(chats: Iterable[Chat], stock_ids: StockIds) -> _Checks:
+    return list(islice(((chat, ids) for chat in chats if (ids := stock_ids(chat)) is not None), _STOCK_CHECKS))
+
+
+def _first_wrong(checks: _Checks, encode: Encode, trial: Shortcuts) -> Chat | None:
+    """The processor took these rows, so refusing their media is a difference too."""
+    for chat, ids in checks:
+        result = encode(chat, trial, set())
+        if result.input_ids.tolist() != ids if isinstance(result, Sample) else result.reason == Reason.BAD_MEDIA:
+            return chat
+    return None
+
+
+def _image_probe() -> Chat:
+    size, buffer = (500, 340), io.BytesIO()
+    Image.new("RGB", size).save(buffer, "BMP")
+    question = Message("user", [Part("image"), *ASK.content])
+    return Chat("0", "a test image", [question, ANSWER], [Media(buffer.getvalue(), size=size)])
 
 
 def _row(chat: Chat) -> str:
@@ -65,31 +115,3 @@ def _varied(chats: list[Chat], kind: MediaKind) -> list[Chat]:
 
     picks = [max(rows, key=lambda chat: len(media_of(chat)[kind])), min(rows, key=size), max(rows, key=size)]
     return list({id(chat): chat for chat in picks + rows}.values())
-
-
-def _check_media(kind: MediaKind, chats: list[Chat], shortcuts: Shortcuts, encode: Encode, stock_ids: StockIds) -> None:
-    """Settle on the cheapest way that gives the processor's ids. A kind that no row shows keeps the exact way."""
-    comparable = ((chat, ids) for chat in _varied(chats, kind) if (ids := stock_ids(chat)) is not None)
-    checks = list(islice(comparable, _MEDIA_CHECKS))
-
-    def first_wrong(trial: Shortcuts) -> Chat | None:
-        for chat, ids in checks:
-            result = encode(chat, trial, set())
-            if isinstance(result, Sample) and result.input_ids.tolist() != ids:
-                return chat
-            if isinstance(result, RowError) and result.reason == "bad_media":
-                return chat
-        return None
-
-    if not checks:
-        return
-    wrong = first_wrong(replace(shortcuts, sized_media=[*shortcuts.sized_media, kind]))
-    if wrong is None:
-        shortcuts.sized_media.append(kind)
-        return
-    if first_wrong(shortcuts):
-        shortcuts.stock_media.append(kind)
-    shortcuts.warnings.append(
-        f"The quick count of {kind} tokens differs from the processor's on {_row(wrong)}; "
-        f"every {kind} goes through the processor, which is slower."
-    )

@@ -56,7 +56,7 @@ class Encoder:
 
     def calibrate(self, chats: list[Chat]) -> Shortcuts:
         """Check each fast path against the stock route on these rows."""
-        shortcuts = calibrate(chats, self._attempt, self._stock_ids)
+        shortcuts = calibrate(chats, self._attempt, self._stock_ids, self._model.kinds)
         if "strftime_now" in self._source:
             shortcuts.warnings.append("The chat template can write today's date, so another day may give other tokens.")
         return shortcuts
@@ -116,7 +116,7 @@ class Encoder:
         if not spans and first is not None:
             raise no_labels(messages[first:])
         media_spans: list[MediaSpan] = []
-        if chat.images or chat.audios or chat.videos:
+        if chat.images or chat.audios or chat.videos or shortcuts.stock_text:
             ids, spans, media_spans = self._with_media(chat, text, spans, shortcuts, notes)
         else:
             draft = self._drafter.draft(text, spans, {}) if ESCAPE in text else Draft(text, spans)
@@ -152,7 +152,7 @@ class Encoder:
         self, chat: Chat, text: str, spans: list[Span], shortcuts: Shortcuts, notes: set[str]
     ) -> tuple[Tokens, list[Span], list[MediaSpan]]:
         model, media = self._model, media_of(chat)
-        by_stock = any(kind in shortcuts.stock_media for kind in media)
+        by_stock = shortcuts.stock_text or any(kind in shortcuts.stock_media for kind in media)
         expansions = {
             kind: [model.placeholders[kind]] * len(items)
             if by_stock
@@ -189,6 +189,8 @@ class Encoder:
 
     def _stock_ids(self, chat: Chat) -> list[int] | None:
         """What the processor gives, or None for a chat that cannot be compared with it."""
+        if chat.kind == "text" or self._renderer is None:
+            return None
         try:
             text, _ = self._render(chat, chat.messages + (chat.chosen or []), 0, Shortcuts(), set())
             return None if ESCAPE in text else self._model.stock_ids(text, chat)

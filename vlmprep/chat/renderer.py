@@ -4,11 +4,12 @@ from functools import cached_property
 
 from vlmprep.chat.marks import Span
 from vlmprep.chat.template.boundaries import learn_boundaries
-from vlmprep.chat.template.dialect import Dialect
+from vlmprep.chat.template.dialect import PLAIN_CHAT, Dialect
 from vlmprep.chat.template.fallback import spell_out_tools
 from vlmprep.chat.template.frames import Frames
 from vlmprep.chat.template.turns import Layout, lay_out
 from vlmprep.chat.tokens.control import ControlTokens
+from vlmprep.errors import RowError, UsageError
 from vlmprep.records import Message
 
 _SPELLED_OUT = "chats had their tools written as text, as the template does not take them"
@@ -18,6 +19,13 @@ class Renderer:
     def __init__(self, dialect: Dialect, control: ControlTokens) -> None:
         self._dialect, self._control = dialect, control
         self._boundaries = learn_boundaries(dialect)
+        try:
+            lay_out(dialect, self._boundaries, PLAIN_CHAT, None)
+        except RowError:
+            raise UsageError(
+                "The chat template cannot be labelled safely: it changes the text of a plain chat in ways that "
+                "hide where the assistant's turns are. Give another with --chat-template."
+            ) from None
 
     @cached_property
     def _frames(self) -> Frames:
@@ -36,9 +44,9 @@ class Renderer:
         return layout.text, [(start, end) for at, start, end in layout.turns if at >= first and plain[at].weight]
 
     def _lay_out(self, messages: list[Message], tools: str | None, use_frames: bool) -> Layout:
-        if use_frames and not tools and (layout := self._frames.lay_out(messages)):
-            return layout
-        return lay_out(self._dialect, self._boundaries, messages, tools and self._control.escape_json(tools))
+        tools = tools and self._control.escape_json(tools)
+        layout = self._frames.lay_out(messages, tools) if use_frames else None
+        return layout or lay_out(self._dialect, self._boundaries, messages, tools)
 
 
 def _renumbered(before: list[Message], after: list[Message], first: int) -> int:

@@ -10,4 +10,5 @@ class Shortcuts(Struct, kw_only=True):
     kernel: bool = False  # Tokenize with the compiled encoder.
     sized_media: list[MediaKind] = []  # Count these kinds' tokens without processing their content.
     stock_media: list[MediaKind] = []  # These kinds do not expand in place, so the processor must make the ids.
+    stock_text: bool = False  # The processor adds to the text of every chat, so it must make all the ids.
     warnings: list[str] = []

@@ -64,7 +64,7 @@ def _opening(dialect: Dialect, before: list[Message], word: str, tools: str | No
     closer = _common(prompt, unprompted)
     if prompt == closer:  # The template has no generation prompt, or always writes it.
         prompt = prompt if prompt.startswith(written) else written.rstrip(" ")
-    lead = _common(prompt, written)
+    lead = re.split("</?think>", _common(prompt, written))[0]
     header, prefill = lead[len(closer) :], _ATOM.findall(prompt[len(lead) :])
     if before[-1].role == "user" and prefill and _contradicts(header, prefill[0], written[len(lead) :]):
         raise UsageError(

@@ -31,6 +31,9 @@ TOOLS = json.dumps(
 )
 
 
+dump_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode  # As a template's `tojson` writes.
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
         return json.loads(text)

@@ -1,18 +1,16 @@
 """Tools as text, for templates that would leave them out."""
 
-import json
 from typing import Any
 
 from msgspec.structs import replace
 
-from vlmprep.chat.template.dialect import Dialect, parse_json, say
+from vlmprep.chat.template.dialect import Dialect, dump_json, parse_json, say
 from vlmprep.records import Message, Part
 
 _PREFACE = (
     "You can call the tools below. To call one, write "
     '<tool_call>{"name": NAME, "arguments": ARGUMENTS}</tool_call>.\n<tools>\n'
 )
-_dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def spell_out_tools(dialect: Dialect, messages: list[Message], tools: str | None) -> tuple[list[Message], str | None]:
@@ -45,7 +43,7 @@ def _joined(first: list[Part], gap: str, second: list[Part]) -> list[Part]:
 
 def _with_calls(message: Message) -> Message:
     calls = (
-        _dump({"name": call.name, "arguments": parse_json(call.arguments, "A tool call's arguments")})
+        dump_json({"name": call.name, "arguments": parse_json(call.arguments, "A tool call's arguments")})
         for call in message.tool_calls or ()
     )
     text = "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
@@ -67,7 +65,7 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _with_definitions(messages: list[Message], definitions: list[Any], takes_system: bool) -> list[Message]:
-    listing = say("system", _PREFACE + "\n".join(map(_dump, definitions)) + "\n</tools>")
+    listing = say("system", _PREFACE + "\n".join(map(dump_json, definitions)) + "\n</tools>")
     roles = [message.role for message in messages]
     if not takes_system and "user" in roles:
         at = roles.index("user")

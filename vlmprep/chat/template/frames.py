@@ -1,25 +1,22 @@
 """Chats of one shape share a frame: the template's own strings, with slots for the texts."""
 
+import json
 import re
 from functools import lru_cache
-from itertools import accumulate, count
-from typing import Any
+from itertools import accumulate
 
 from msgspec import Struct
 
-from vlmprep.chat.marks import KEY, split_cores
+from vlmprep.chat.marks import KEY
 from vlmprep.chat.template.boundaries import Boundaries
 from vlmprep.chat.template.dialect import Dialect
-from vlmprep.chat.template.tracing import SLOT_PATTERN, Tracer, slot
+from vlmprep.chat.template.shapes import Shape, Slotted, take_apart
+from vlmprep.chat.template.tracing import SLOT_PATTERN, Tracer, object_slot, slot
 from vlmprep.chat.template.turns import Layout, lay_out
 from vlmprep.errors import RowError
-from vlmprep.records import Message, Part
+from vlmprep.records import Message
 
 _SLOT = re.compile(SLOT_PATTERN)
-_BARE = ("", "")  # The edges of nearly every text.
-
-# For each message: role, name, call id, the edges of its reasoning, then each part's edges or media kind.
-_Shape = tuple[tuple[Any, ...], ...]
 
 
 class _Frame(Struct, gc=False):
@@ -47,63 +44,35 @@ class Frames:
         self._tracer = Tracer(dialect.source)
         self._frame = lru_cache(maxsize=4096)(self._learn)
 
-    def lay_out(self, messages: list[Message]) -> Layout | None:
+    def lay_out(self, messages: list[Message], tools: str | None) -> Layout | None:
         """The same as rendering would give, or None where that is not proven."""
-        cores: list[str] = []
-        shape = []
-        for message in messages:
-            if message.tool_calls:
-                return None
-            reasoning = message.reasoning_content
-            entry = [message.role, message.name, message.tool_call_id, reasoning and _edges(reasoning, cores)]
-            for part in message.content:
-                entry.append(_edges(part.text or "", cores) if part.type == "text" else part.type)
-            shape.append(tuple(entry))
-        frame = self._frame(tuple(shape))
+        shape, cores = take_apart(messages, tools, self._dialect.text_arguments)
+        frame = self._frame(shape)
         return frame.fill(cores) if frame else None
 
-    def _learn(self, shape: _Shape) -> _Frame | None:
-        messages = _slotted(shape)
-        variables = {"tools": None, "documents": None, "add_generation_prompt": False, **self._dialect.variables}
-        traced = self._tracer.trace(messages=self._dialect.dicts(messages), **variables)
+    def _learn(self, shape: Shape) -> _Frame | None:
+        chat = Slotted(shape)
+        traced = self._tracer.trace(
+            messages=self._dialect.dicts(chat.messages),
+            tools=chat.tools and json.loads(chat.tools),
+            documents=None,
+            add_generation_prompt=False,
+            **self._dialect.variables,
+        )
         if traced is None:
             return None
         try:
-            layout = lay_out(self._dialect, self._boundaries, messages, None)
+            layout = lay_out(self._dialect, self._boundaries, chat.messages, chat.tools)
         except RowError:
             return None
         text, forbidden = traced
         pieces = _SLOT.split(text)
-        if text != layout.text or any(KEY in piece for piece in pieces[::2]):
-            return None
         order = [int(number) for number in pieces[1::2]]
-        pieces[1::2] = map(slot, order)
+        pieces[1::2] = [(object_slot if number in chat.objects else slot)(number) for number in order]
+        if "".join(pieces) != layout.text or any(KEY in piece for piece in pieces[::2]):
+            return None
         turns = [(index, *_within(pieces, start), *_within(pieces, end)) for index, start, end in layout.turns]
         return _Frame(pieces, order, turns, layout.notes, sorted(forbidden))
-
-
-def _edges(text: str, cores: list[str]) -> tuple[str, ...]:
-    """Add the text's cores to `cores`, and give what lies around them."""
-    if text and "think>" not in text and text.strip() is text:
-        cores.append(text)
-        return _BARE
-    pieces = split_cores(text)
-    cores += pieces[1::2]
-    return tuple(pieces[::2])
-
-
-def _slotted(shape: _Shape) -> list[Message]:
-    numbers = count()
-
-    def text(edges: tuple[str, ...]) -> str:
-        return edges[0] + "".join(slot(next(numbers)) + edge for edge in edges[1:])
-
-    messages = []
-    for role, name, call_id, reasoning_edges, *parts in shape:
-        reasoning = reasoning_edges and text(reasoning_edges)
-        content = [Part("text", text(part)) if isinstance(part, tuple) else Part(part) for part in parts]
-        messages.append(Message(role, content, reasoning, tool_call_id=call_id, name=name))
-    return messages
 
 
 def _within(pieces: list[str], position: int) -> tuple[int, int]:

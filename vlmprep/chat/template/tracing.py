@@ -7,7 +7,7 @@ recorded, so that the proof holds for texts without that word. Anything else end
 
 import copy
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from itertools import pairwise
 from typing import Any
@@ -45,8 +45,13 @@ def slot(number: int) -> str:
     return f"{SLOT}{number:07}{_CANARY}"
 
 
-class _UnprovenError(Exception):
-    pass
+def object_slot(number: int) -> str:
+    """The JSON text that stands for any object that is not empty."""
+    return f'{{"{slot(number)}": 0}}'
+
+
+class _Unproven(BaseException):
+    """Not an Exception, since some of Jinja's tests swallow those."""
 
 
 class _Length:
@@ -56,7 +61,31 @@ class _Length:
         return True
 
     def __repr__(self) -> str:
-        raise _UnprovenError
+        raise _Unproven
+
+
+class _Object(Mapping[str, Any]):
+    """An object slot as the template sees it: good for `tojson`, and for nothing else."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, *_: Any) -> Any:
+        raise _Unproven
+
+    __getitem__ = __iter__ = __len__ = __repr__ = _refuse
+
+
+def _hide_objects(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_hide_objects, value))
+    if not isinstance(value, dict):
+        return value
+    key = next(filter(_is_slotted, value), None)
+    return _Object(key) if key else {key: _hide_objects(item) for key, item in value.items()}
 
 
 def _is_slotted(value: Any) -> bool:
@@ -70,12 +99,12 @@ def _may_hold_slot(value: Any) -> bool:
         return any(map(_may_hold_slot, value.values()))
     if isinstance(value, list | tuple):
         return any(map(_may_hold_slot, value))
-    return isinstance(value, Iterator | Namespace | _Length | type({}.items()) | type({}.values()))
+    return isinstance(value, Iterator | Namespace | _Length | _Object | type({}.items()) | type({}.values()))
 
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise _UnprovenError
+        raise _Unproven
 
 
 class Tracer:
@@ -93,11 +122,14 @@ class Tracer:
         self._template = watched.from_string(_Watcher().visit(stock.parse(source)).set_environment(watched))
 
     def trace(self, **variables: Any) -> tuple[str, set[str]] | None:
-        """The rendering, and the words that the texts must not hold for it to stand; or None without a proof."""
+        """The rendering, and the words that the texts must not hold for it to stand; or None without a proof.
+
+        An object slot comes out as a plain one, which stands for the object's JSON text.
+        """
         self._words = set()
         try:
-            return self._template.render(**variables), self._words
-        except Exception:  # Whether the watch or the template objects, the chat takes the slow way.
+            return self._template.render(**_hide_objects(variables)), self._words
+        except (_Unproven, Exception):  # Whether the watch or the template objects, the chat takes the slow way.
             return None
 
     @staticmethod
@@ -148,7 +180,9 @@ class Tracer:
 
         return watched
 
-    def _filter(self, name: str, value: Any, arguments: list[Any]) -> _Length | None:
+    def _filter(self, name: str, value: Any, arguments: list[Any]) -> _Length | str | None:
+        if name == "tojson" and isinstance(value, _Object) and all(option is False for option in arguments):
+            return value._text
         if name in _COPYING_FILTERS:
             return None
         self._unread(arguments)
@@ -220,6 +254,8 @@ class _Watcher(NodeTransformer):
             node.iter = _through("_whole", node.iter)
         elif isinstance(node, nodes.Pair):
             node.key = _through("_unread", node.key)
+        elif getattr(node, "dyn_args", None):
+            node.dyn_args = _through("_whole", node.dyn_args)
         return node
 
 

@@ -49,10 +49,10 @@ def lay_out(dialect: Dialect, boundaries: Boundaries, messages: list[Message], t
     for _, what in missing:
         if what not in _DROPPED:
             raise _unsupported(f"The chat template leaves out the text of a {what} turn.")
-    scan = _Scan(text, placed, boundaries)
+    scan = _Scan(text, messages, placed, boundaries)
     for index, message in enumerate(messages):
         if message.role == "assistant":
-            scan.find_turn(index, message, messages[index - 1].role if index else None)
+            scan.find_turn(index)
     notes = sorted({_DROPPED[what] for _, what in missing}) + [_NO_STOP] * scan.lacks_stop
     return Layout(text, sorted(scan.turns, key=lambda turn: turn[1]), tuple(notes))
 
@@ -91,8 +91,8 @@ def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[l
 class _Scan:
     """Goes through the rendering once, turn by turn."""
 
-    def __init__(self, text: str, placed: list[_Placed], boundaries: Boundaries) -> None:
-        self.text, self.placed, self.boundaries = text, placed, boundaries
+    def __init__(self, text: str, messages: list[Message], placed: list[_Placed], boundaries: Boundaries) -> None:
+        self._text, self._messages, self._placed, self._boundaries = text, messages, placed, boundaries
         self.turns: list[tuple[int, int, int]] = []
         self.lacks_stop = False
         self._cursor = 0  # Everything before it belongs to earlier messages.
@@ -102,83 +102,89 @@ class _Scan:
         for place in placed:
             self._of.setdefault(place.message, []).append(place)
 
-    def find_turn(self, index: int, message: Message, previous_role: str | None) -> None:
-        places = self._of.get(index, [])
-        self._pass_messages_before(index, places)
-        ahead = bisect_left(self.placed, self._cursor, key=lambda place: place.start)
-        later = (self.placed[at] for at in range(ahead, len(self.placed)))
-        limit = next((place.start for place in later if place.message != index), len(self.text))
+    def find_turn(self, index: int) -> None:
+        places, calls = self._of.get(index, []), self._messages[index].tool_calls or []
+        unclosed = self._pass_messages_before(index, places)
+        ahead = bisect_left(self._placed, self._cursor, key=lambda place: place.start)
+        later = (self._placed[at] for at in range(ahead, len(self._placed)))
+        limit = next((place.start for place in later if place.message != index), len(self._text))
         own = [place for place in places if self._cursor <= place.start and place.end <= limit]
-        start = self._start(previous_role, own[0].start if own else limit, bool(own))
-        if start is not None:
-            end = self._end(message.tool_calls or [], own, start, limit)
-            if own or message.tool_calls:
-                self.turns.append((index, start, end))
-            self._cursor = self._turn_end = end
-        elif message.tool_calls or places:
+        start = self._start(index, unclosed, own[0].start if own else limit, bool(own))
+        if start is None and (calls or places):
             raise _unsupported("The chat template writes no header before one of the assistant's turns.")
-        for place in places:
-            if place not in own:
-                self._add_moved(place)
+        if start is not None:
+            self._cursor = self._turn_end = end = self._end(calls, own, start, limit)
+            if own or calls:
+                self.turns.append((index, start, end))
+            for place in places:
+                if not start <= place.start <= end:
+                    self._add_moved(place)
         self._passed = index + 1
 
-    def _pass_messages_before(self, index: int, own: list[_Placed]) -> None:
-        """A text that the template moves behind this turn, as some do a system prompt, is not passed."""
-        ends = [place.end for earlier in range(self._passed, index) for place in self._of.get(earlier, ())]
-        self._cursor = max([self._cursor, *(end for end in ends if not own or end <= own[-1].start)])
+    def _pass_messages_before(self, index: int, own: list[_Placed]) -> int:
+        """Move on to the last text of those messages. Gives the number of them that end after it."""
+        unclosed = 0
+        for earlier in range(self._passed, index):
+            unclosed += self._messages[earlier].role == self._messages[index - 1].role
+            for place in self._of.get(earlier, ()):
+                if not own or place.end <= own[-1].start:  # Some templates move the system prompt to a later turn.
+                    self._cursor, unclosed = max(self._cursor, place.end), 1
+        return unclosed
 
-    def _start(self, previous_role: str | None, limit: int, at_text: bool) -> int | None:
+    def _start(self, index: int, unclosed: int, limit: int, at_text: bool) -> int | None:
         """Where the generation prompt ends. `limit` is the turn's first text or, without one, the next turn's."""
-        usual = self.boundaries.after_user
-        opening = self.boundaries.after_tool if previous_role == "tool" else usual
-        leads = [(opening.lead, opening)] if previous_role in ("user", "tool") else []
+        previous = self._messages[index - 1].role if index else None
+        usual = self._boundaries.after_user
+        opening = self._boundaries.after_tool if previous == "tool" else usual
+        leads = [(opening.lead, opening)] if previous in ("user", "tool") else []
         for lead, source in [*leads, (opening.header, opening), (usual.header, usual)]:
-            if lead and (found := self.text.find(lead, self._cursor, limit)) >= 0:
-                start = found + len(lead)
-                for atom in source.prefill:
-                    if not self.text.startswith(atom, start, limit):
-                        break
-                    start += len(atom)
-                return start
-        if self._cursor == self._turn_end:  # The turn goes on from the one before, with no header.
-            return limit - len(self.text[self._cursor : limit].lstrip())
+            if lead and (found := self._text.find(lead, self._cursor, limit)) >= 0:
+                for _ in range(0 if source.header else unclosed - 1):  # Without a header, each message ends alike.
+                    found = max(found, self._text.find(lead, found + 1, limit))
+                return self._after_prefill(source.prefill, found + len(lead), limit)
+        if self._cursor == self._turn_end:  # The turn goes on from the one before.
+            return limit - len(self._text[self._cursor : limit].lstrip())
         return limit if at_text else None
 
+    def _after_prefill(self, prefill: list[str], position: int, limit: int) -> int:
+        for atom in prefill:
+            if not self._text.startswith(atom, position, limit):
+                break
+            position += len(atom)
+        return position
+
     def _end(self, calls: list[ToolCall], own: list[_Placed], start: int, limit: int) -> int:
-        """Just after the first stop token that follows the turn's texts and calls."""
-        after_text = own[-1].end if own else start
-        after_calls = self._after_names(calls, own, start, limit)
-        arguments = calls[-1].arguments if after_calls > after_text else ""
+        """Just after the first stop token that follows the turn's calls or, with none, its texts."""
+        position = own[-1].end if own and not calls else start
+        for call in calls:
+            if (position := self._after(call.name, position, limit, own)) < 0:
+                raise _unsupported(f"The chat template leaves out the call of {call.name}.")
         ends = []
-        for stop in self.boundaries.stops:
-            found = max(after_text, after_calls) - 1
-            for _ in range(1 + arguments.count(stop)):
-                if (found := self.text.find(stop, found + 1, limit)) < 0:
+        for stop in self._boundaries.stops:
+            end = position
+            for _ in range(1 + (calls[-1].arguments.count(stop) if calls else 0)):
+                if (end := self._after(stop, end, limit, own)) < 0:
                     break
             else:
-                ends.append(found + len(stop))
+                ends.append(end)
         if ends:
             return min(ends)
-        if calls and limit < len(self.text):
+        if calls and limit < len(self._text):
             raise _unsupported("The chat template leaves out a tool call, or does not mark where it ends.")
-        self.lacks_stop = True
-        return len(self.text.rstrip()) if calls else after_text
+        self.lacks_stop |= bool(own or calls)
+        return len(self._text.rstrip()) if calls else position
 
-    def _after_names(self, calls: list[ToolCall], own: list[_Placed], position: int, limit: int) -> int:
-        """Find each call by its name, outside the turn's texts."""
-        for call in calls:
-            found = self.text.find(call.name, position, limit)
-            for place in own:
-                if place.start <= found < place.end:
-                    found = self.text.find(call.name, place.end, limit)
-            if found < 0:
-                raise _unsupported(f"The chat template leaves out the call of {call.name}.")
-            position = found + len(call.name)
-        return position
+    def _after(self, word: str, position: int, limit: int, own: list[_Placed]) -> int:
+        """The end of the next `word` outside the turn's texts, or -1."""
+        found = self._text.find(word, position, limit)
+        for place in own:
+            if place.start <= found < place.end:
+                found = self._text.find(word, place.end, limit)
+        return found + len(word) if found >= 0 else -1
 
     def _add_moved(self, place: _Placed) -> None:
         """Text that the template took out of its turn: Gemma 4 puts it after the results of the turn's calls."""
-        stop = next((stop for stop in self.boundaries.stops if self.text.startswith(stop, place.end)), "")
+        stop = next((stop for stop in self._boundaries.stops if self._text.startswith(stop, place.end)), "")
         self.turns.append((place.message, place.start, place.end + len(stop)))
         if place.start >= self._cursor:
             self._cursor = self._turn_end = place.end + len(stop)

@@ -63,24 +63,19 @@ class StockTokenizer:
     def _encode_escaped(self, text: str, escapes: list[int]) -> Any:
         pieces = [text[start:end] for start, end in zip([0, *escapes], [*escapes, len(text)], strict=True)]
         encoding = self._escaping.encode(ESCAPE.join(pieces), add_special_tokens=False)
-        before = (encoding.char_to_token(at + number * len(ESCAPE) - 1) for number, at in enumerate(escapes))
-        ids, offsets = encoding.ids, encoding.offsets
-        forged = any(
-            token is not None
-            and ids[token] in self._control_ids
-            and offsets[token][1] - offsets[token][0] > len(ESCAPE)
-            for token in before
-        )
-        same = (
-            self._escaping.encode(text, add_special_tokens=False).ids
-            == self._plain.encode(text, add_special_tokens=False).ids
-        )
-        if forged or not same:
+        unescaped = [each.encode(text, add_special_tokens=False).ids for each in (self._escaping, self._plain)]
+        if unescaped[0] != unescaped[1] or self._is_forged(encoding, escapes):
             raise RowError(
                 Reason.UNSUPPORTED_CONTENT,
-                "The text holds a control token that this tokenizer cannot write as plain text. Remove it from the row.",
+                "The text holds a control token that this tokenizer cannot write as plain text. Take it out.",
             )
         return encoding
+
+    def _is_forged(self, encoding: Any, escapes: list[int]) -> bool:
+        """A Unigram model holds control tokens among its ordinary pieces, and so makes them from plain text."""
+        marks = [at + number * len(ESCAPE) for number, at in enumerate(escapes)]
+        spans = (span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ in self._control_ids)
+        return any(bisect_right(marks, start) < bisect_left(marks, end) for start, end in spans)
 
     def _description(self) -> dict[str, Any]:
         """Without what cuts or pads the ids, or trims white space off their offsets."""
