@@ -1,18 +1,19 @@
 """`README.md`: the dataset card, by which `datasets.load_dataset` finds the splits."""
 
+import hashlib
 import posixpath
 import textwrap
+from typing import Any
 
 import yaml
 
 from vlmprep.store.manifest import Manifest
-from vlmprep.store.recipes import loading_recipe
+from vlmprep.store.recipes import loadable_name, loading_recipe
 
 
 def card(manifest: Manifest) -> bytes:
     splits = manifest["splits"]
-    data_files = [{"split": name, "path": [_pattern(split["files"][0]["path"])]} for name, split in splits.items()]
-    header = {"configs": [{"config_name": "default", "data_files": data_files}], "tags": ["vlmprep"]}
+    header = {"configs": [_config(splits)], "tags": ["vlmprep"]}
     counts = manifest["counts"]
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
@@ -30,6 +31,19 @@ def card(manifest: Manifest) -> bytes:
         textwrap.indent(loading_recipe(manifest, "path/to/dataset"), "    "),
     ]
     return "\n".join(lines).encode() + b"\n"
+
+
+def _config(splits: dict[str, Any]) -> dict[str, Any]:
+    """`datasets` keys its cache on this and the folder's name, not on the files, so this must change when they do."""
+    checksums = "".join(file["sha256"] for split in splits.values() for file in split["files"])
+    return {
+        "config_name": "default",
+        "description": f"Content {hashlib.sha256(checksums.encode()).hexdigest()}",
+        "data_files": [
+            {"split": loadable_name(name), "path": [_pattern(split["files"][0]["path"])]}
+            for name, split in splits.items()
+        ],
+    }
 
 
 def _pattern(path: str) -> str:
