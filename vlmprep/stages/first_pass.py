@@ -36,6 +36,7 @@ class Spilled(Struct):
     digests: bytes
     kinds: set[Kind]
     media: set[MediaKind]
+    traits: set[str]
     notes: dict[str, int]
     has_inputs: bool
 
@@ -59,7 +60,9 @@ def spill_slice(job: Job, task: Slice) -> Spilled:
     if log.count:
         job.work.write(work_name(task.number, ".inputs"), log.finish(), scratch=True)
     arrays = bytes(writer.rows), bytes(writer.records), bytes(writer.digests)
-    result = Spilled(uuid.uuid4().hex, sink.size, *arrays, finisher.kinds, finisher.media, notes, log.count > 0)
+    result = Spilled(
+        uuid.uuid4().hex, sink.size, *arrays, finisher.kinds, finisher.media, finisher.traits, notes, log.count > 0
+    )
     mark_done(job.work, work_name(task.number), result)
     return result
 
@@ -81,6 +84,7 @@ class _Finisher:
         self._notes = notes
         self.kinds: set[Kind] = set()
         self.media: set[MediaKind] = set()
+        self.traits: set[str] = set()
 
     def finish(self, row: Row) -> None:
         value = row.value
@@ -104,6 +108,7 @@ class _Finisher:
             drop_linked_bytes(record)
         self._target.check(record)
         self.kinds.add(record.kind)
+        self.traits.update(self._target.traits(record))
         if has_media:
             self.media.update(kind for kind, items in record.media.items() if items)
 

@@ -30,6 +30,7 @@ class Index:
         self.contents = Contents(
             frozenset(kind for result in results for kind in result.kinds),
             frozenset(kind for result in results for kind in result.media),
+            frozenset(trait for result in results for trait in result.traits),
         )
 
     def first_records(self, rows: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from vlmprep.config.commands import Settings
 from vlmprep.filesystems import Folder
 from vlmprep.records import Kind, MediaKind, ModelInfo
 from vlmprep.store.files import File, write_parquet
@@ -20,6 +19,7 @@ class Contents:
 
     kinds: frozenset[Kind]
     media: frozenset[MediaKind]
+    traits: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,16 @@ class Part:
 class Target:
     """Writes parquet from `schema` and `table`, unless a subclass writes something else."""
 
-    def __init__(self, settings: Settings, model: ModelInfo | None) -> None:
-        self.settings: Any = settings
+    def __init__(self, settings: Any, model: ModelInfo | None) -> None:
+        self.settings = settings
         self.model = model
 
     def check(self, record: Any) -> None:
         """Raise `RowError` for a record that this target cannot express."""
+
+    def traits(self, record: Any) -> Iterable[str]:
+        """Names for whatever else about a record bears on the whole dataset. `Contents` gathers them."""
+        return ()
 
     def check_contents(self, contents: Contents) -> None:
         """Raise `DataError` for rows that cannot share a dataset."""
