@@ -1,19 +1,101 @@
 """`inspect`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vlmprep.cli.terminal import print_json
+from vlmprep.cli.terminal import Terminal, print_json, print_lines, screen_of
+from vlmprep.config.loading import read_config
+from vlmprep.errors import DataError, UsageError
+from vlmprep.filesystems import Folder, use_storage_options
+from vlmprep.report.text import counted, one_line
+
+if TYPE_CHECKING:
+    from vlmprep.store.manifest import Manifest
+
+
+def _option(*flags: str, metavar: str, help: str) -> Any:
+    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
 
 
 def inspect(
-    dataset: Annotated[str, typer.Argument(metavar="DATASET")],
-    json: Annotated[bool, typer.Option("--json", help="Print the manifest and statistics as JSON.")] = False,
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A folder or URL that vlmprep wrote.")],
+    row: Annotated[
+        int | None, _option("--row", metavar="N", help="Show this row decoded, with supervised text marked. From 0.")
+    ] = None,
+    split: Annotated[str | None, _option("--split", metavar="NAME", help="The split of --row. Else the first.")] = None,
+    html: Annotated[
+        str | None, _option("--html", metavar="FILE", help="Write a page with plots, samples and their pictures.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Picks the samples of --html.")] = 0,
+    verify: Annotated[bool, typer.Option("--verify", help="Read every file, and check it for damage.")] = False,
+    model: Annotated[
+        str | None, _option("-m", "--model", metavar="MODEL", help="Decode with this copy of the dataset's model.")
+    ] = None,
+    config: Annotated[
+        str | None, _option("-c", "--config", metavar="FILE", help="YAML with the store's storage_options.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the manifest and advice, or the row, as JSON.")] = False,
 ) -> None:
-    """Show what a dataset holds."""
-    from vlmprep.report.summary import summary
+    """Show what a dataset holds, and what the model will learn from it.
+
+    \b
+    Examples:
+      vlmprep inspect out
+      vlmprep inspect out --row 0 --split validation
+      vlmprep inspect s3://bucket/out --html report.html
+    """
     from vlmprep.store.manifest import read_manifest
 
-    manifest = read_manifest(dataset)
-    print_json(manifest) if json else print(summary(manifest, dataset))
+    if split is not None and row is None:
+        raise UsageError("--split names the split of --row. Add --row N.")
+    if html is not None and row is not None:
+        raise UsageError("--html picks its own samples. Give either --html or --row.")
+    use_storage_options(read_config(config).get("storage_options") or {})
+    manifest, terminal = read_manifest(dataset), Terminal()
+    place = terminal.place(dataset)
+    faults = _faults(dataset, manifest, terminal) if verify else []
+    if row is not None and not faults:
+        return _show_row(Folder(dataset), manifest, split or next(iter(manifest["splits"])), row, model, json)
+    if html is not None and not faults:
+        from vlmprep.report.page import write_page
+
+        write_page(html, dataset, manifest, model=model, seed=seed, warn=terminal.warn)
+        terminal.say(f"Wrote {terminal.place(html)}")
+    if json:
+        from vlmprep.report.advice import advise
+
+        print_json(manifest | {"advice": advise(manifest)} | ({"faults": faults} if verify else {}))
+    elif html is None and not verify:
+        from vlmprep.report.overview import overview
+
+        print_lines(overview(manifest, place, screen_of()))
+    if faults:
+        lines = [f"{place} has {counted(len(faults), 'fault')}. Build or copy it again.", *map(one_line, faults)]
+        raise DataError("\n  ".join(lines))
+
+
+def _faults(dataset: str, manifest: "Manifest", terminal: Terminal) -> list[str]:
+    from vlmprep.report.figures import total_bytes
+    from vlmprep.store.verify import verify
+
+    with terminal.phase("Verifying", total_bytes(manifest), "bytes") as advance:
+        faults = verify(dataset, advance)
+    if not faults:
+        terminal.say(f"{terminal.place(dataset)} is whole: every file is as the manifest lists it.")
+    return faults
+
+
+def _show_row(folder: Folder, manifest: "Manifest", split: str, row: int, model: str | None, json: bool) -> None:
+    from vlmprep.report.samples.decoding import load_decoder
+    from vlmprep.report.samples.reading import read_row
+    from vlmprep.report.samples.rows import samples_of, view_of
+    from vlmprep.report.transcript import row_json, row_transcript
+
+    samples = samples_of(read_row(folder, manifest, split, row))
+    decoder = load_decoder(manifest, model, Terminal().warn)
+    views = [view_of(sample, decoder) for sample in samples]
+    if json:
+        print_json(row_json(views, split, row))
+    else:
+        print_lines(row_transcript(views, split, row, screen_of()))

@@ -1,21 +1,37 @@
-"""Messages and progress on stderr, JSON on stdout."""
+"""Messages and progress on stderr; reports and JSON on stdout."""
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
+
+import msgspec
 
 from vlmprep.engine.progress import Reporter
 from vlmprep.filesystems import redact
-from vlmprep.report.text import byte_size, duration, printable
+from vlmprep.report.text import byte_size, counted, duration, printable
+
+if TYPE_CHECKING:
+    from vlmprep.report.screen import Screen
 
 _PLAIN_INTERVAL = 10  # Seconds between lines of progress in a log.
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2, default=msgspec.to_builtins), flush=True)
+
+
+def print_lines(lines: list[str]) -> None:
+    """Flushes, so that a closed pipe is met here, where the command ends quietly on it."""
+    print("\n".join(lines), flush=True)
+
+
+def screen_of(stream: TextIO | None = None) -> "Screen":
+    from vlmprep.report.screen import Screen
+
+    return Screen.of(stream or sys.stdout)
 
 
 def show_error(message: str) -> None:
@@ -35,7 +51,7 @@ class Terminal(Reporter):
     def summary(self, manifest: dict[str, Any], location: str) -> None:
         from vlmprep.report.summary import summary
 
-        self.say("\n" + summary(manifest, self.place(location)))
+        print("", *summary(manifest, self.place(location), screen_of(sys.stderr)), sep="\n", file=sys.stderr)
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
@@ -47,7 +63,7 @@ class Terminal(Reporter):
                 show()
 
             yield advance
-        if total > done and (unit != "files" or meter.elapsed > 1):
+        if total > done and (unit == "rows" or meter.elapsed > 1):
             self.say(f"{name}: {meter.final()}")
 
     @contextmanager
@@ -87,12 +103,15 @@ class _Meter:
     def __str__(self) -> str:
         text = f"{self.done / max(self.total, 1):.0%} of {self._amount(self.total)}"
         if rate := (self.done - self._done_before) / self.elapsed:
-            text += f", {self._amount(rate)}/s, {duration((self.total - self.done) / rate)} left"
+            text += self._rate(rate, ", {}") + f", {duration((self.total - self.done) / rate)} left"
         return text
 
     def final(self) -> str:
         amount = self.total - self._done_before
-        return f"{self._amount(amount)} in {duration(self.elapsed)} ({self._amount(amount / self.elapsed)}/s)"
+        return f"{self._amount(amount)} in {duration(self.elapsed)}" + self._rate(amount / self.elapsed, " ({})")
+
+    def _rate(self, rate: float, form: str) -> str:
+        return form.format(f"{self._amount(rate)}/s") if rate >= 2 else ""
 
     def _amount(self, amount: float) -> str:
-        return byte_size(amount) if self._unit == "bytes" else f"{amount:,.0f} {self._unit}"
+        return byte_size(amount) if self._unit == "bytes" else counted(round(amount), self._unit.removesuffix("s"))

@@ -12,7 +12,7 @@ from vlmprep.stages.job import Job
 from vlmprep.stages.plan import PartPlan
 from vlmprep.stages.second_pass import Written
 from vlmprep.stages.selection import Selection
-from vlmprep.stages.tally import MEDIA_TOTALS, TOTALS, Tally
+from vlmprep.stages.tally import TOTALS, Tally
 from vlmprep.store.manifest import FORMAT_VERSION, Manifest
 from vlmprep.version import VERSION
 
@@ -39,18 +39,14 @@ def describe(
         "splits": splits,
         "files": [file for _, done in parts for file in done.files if file.rows is None],
         "notes": dict(sorted(index.notes.items())),
-        "statistics": {
-            **tally.totals((*TOTALS, *MEDIA_TOTALS)),
-            "sources": dict(sorted(tally.sources.items())),
-            "rejected_examples": examples,
-        },
+        "statistics": {**statistics.contents(tally, job.model), "rejected_examples": examples},
     }
     if job.model:
         lengths = [index.records["length"][index.records_of(rows)] for rows in selection.splits.values()]
         manifest["statistics"]["lengths"] = statistics.length_statistics(np.concatenate(lengths))
         manifest["statistics"]["longer_limits"] = statistics.longer_limits(index, selection, job.settings.max_length)
     if job.stage == "packed":
-        manifest["packing"] = _packing(list(splits.values()), job.settings.max_length)
+        manifest["packing"] = packing(list(splits.values()), job.settings.max_length)
     return msgspec.json.decode(msgspec.json.encode(manifest))  # As it will read from the file.
 
 
@@ -60,7 +56,7 @@ def _split(written: list[Written]) -> dict[str, Any]:
     return {"rows": sum(file.rows or 0 for file in files), **totals, "files": files}
 
 
-def _packing(splits: list[dict[str, Any]], max_length: int) -> dict[str, Any]:
+def packing(splits: list[dict[str, Any]], max_length: int) -> dict[str, Any]:
     packs = sum(split["rows"] for split in splits)
     return {
         "max_length": max_length,

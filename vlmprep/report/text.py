@@ -2,13 +2,32 @@
 
 import re
 
-# Control characters but tab and newline, the overrides of writing direction, and halves of surrogate pairs.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but tab and newline, other line breaks, overrides of direction, and halves of surrogate pairs.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, most: int | None = None) -> str:
+    """For a name or a message that must not start a line of its own."""
+    if most and len(text) > most:
+        text = text[: most - 3] + "..."
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if not part or part == whole:
+        return "100%" if part else "0%"
+    share = part / whole
+    return "<0.1%" if share < 0.001 else f"{min(share, 0.999):.1%}"
 
 
 def byte_size(size: float) -> str:

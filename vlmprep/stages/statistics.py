@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from vlmprep.records import Reason
+from vlmprep.records import ModelInfo, Reason
 from vlmprep.stages.index import Index
 from vlmprep.stages.selection import DUPLICATE, Selection
 from vlmprep.stages.spill import KEPT, REASONS
+from vlmprep.stages.tally import MEDIA_TOTALS, TOTALS, Tally
 
 _PERCENTILES = (1, 10, 25, 50, 75, 90, 99)
 _BARS = 24
@@ -25,6 +26,19 @@ def accounts(selection: Selection) -> dict[str, dict[str, int]]:
         "duplicates": found[DUPLICATE],
     }
     return {"counts": counts, "rejected": rejected}
+
+
+def contents(tally: Tally, model: ModelInfo | None) -> dict[str, Any]:
+    """A saving is a floor: an image may come out well under the most that a cheaper setting allows."""
+    savings = [
+        {
+            "processor_args": saver.processor_args,
+            "tokens": sum(max(0, length - saver.image_tokens) * count for length, count in tally.image_lengths.items()),
+        }
+        for saver in (model.savers if model else [])
+    ]
+    sources = dict(sorted(tally.sources.items()))
+    return {**tally.totals((*TOTALS, *MEDIA_TOTALS)), "sources": sources, "savings": savings}
 
 
 def length_statistics(lengths: np.ndarray) -> dict[str, Any]:
@@ -49,15 +63,16 @@ def length_statistics(lengths: np.ndarray) -> dict[str, Any]:
     }
 
 
-def longer_limits(index: Index, selection: Selection, limit: int | None) -> list[dict[str, int]]:
-    """For each larger `--max-length` that would keep more of the too-long rows: how many of them."""
+def longer_limits(
+    index: Index, selection: Selection, limit: int | None, scales: np.ndarray | None = None
+) -> list[dict[str, int]]:
+    """For each larger `--max-length` that would keep more of the too-long rows: how many of them.
+
+    In a sample, each row stands for as many as `scales` says.
+    """
     rows = np.flatnonzero(selection.reasons == REASONS.index(Reason.TOO_LONG))
-    lengths = index.records["length"][index.first_records(rows)]
-    lengths = np.sort(lengths[lengths > (limit or np.inf)])
-    steps: list[dict[str, int]] = []
-    kept, larger = 0, 1 << (limit or 1).bit_length()
-    while kept < len(lengths):
-        if (fitting := int(np.searchsorted(lengths, larger, side="right"))) > kept:
-            steps.append({"max_length": larger, "rows": (kept := fitting)})
-        larger *= 2
-    return steps
+    lengths = index.records["length"][index.first_records(rows)].astype(np.int64)
+    over = lengths > (limit or np.inf)  # The others have too many images.
+    lengths, weights = lengths[over], np.ones(over.sum()) if scales is None else scales[rows[over]]
+    powers = np.unique(np.frexp(lengths - 1)[1]).tolist()
+    return [{"max_length": 2**power, "rows": round(weights[lengths <= 2**power].sum())} for power in powers]
