@@ -6,10 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from vlmprep.errors import VlmprepError
+from vlmprep.filesystems.patience import rewriting
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -30,6 +33,16 @@ def tick(amount: int) -> None:
     """Called inside a task: so much more of it is done."""
     if _listener:
         _listener(amount)
+
+
+def run_task(function: Callable[[Task], Result], task: Task, listener: Advance | None = None) -> Result:
+    """A task can be repeated, and is if one of its writes breaks off."""
+    global _listener
+    before, _listener = _listener, listener or _listener
+    try:
+        return rewriting(partial(function, task))
+    finally:
+        _listener = before
 
 
 class Executor(Protocol):
@@ -60,7 +73,9 @@ class LocalExecutor:
     ) -> Iterator[tuple[int, Result]]:
         if (size := min(self.workers, len(tasks))) > self._size:
             self._start(size)
-        return self._in_workers(function, tasks, advance) if self._pool else _inline(function, tasks, advance)
+        if self._pool:
+            return self._in_workers(function, tasks, advance)
+        return enumerate(run_task(function, task, advance) for task in tasks)
 
     def close(self) -> None:
         if self._pool:
@@ -86,7 +101,8 @@ class LocalExecutor:
         try:
             while True:
                 for position, task in islice(waiting, 2 * self._size - len(running)):
-                    running[self._pool.submit(function, task)] = position
+                    with _interrupts_held():
+                        running[self._pool.submit(run_task, function, task)] = position
                 if not running:
                     return
                 finished, _ = wait(running, timeout=0.2, return_when=FIRST_COMPLETED)
@@ -103,15 +119,14 @@ class LocalExecutor:
             ) from error
 
 
-def _inline(
-    function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None
-) -> Iterator[tuple[int, Result]]:
-    global _listener
-    _listener = advance
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Workers are spawned by `submit` and inherit the mask: Ctrl-C is the driver's to handle, even as they start."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
-        yield from enumerate(map(function, tasks))
+        yield
     finally:
-        _listener = None
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
@@ -122,7 +137,7 @@ def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
     # Else loky takes a loaded model for a leak and restarts the worker, or collects garbage every second.
     process_executor._USE_PSUTIL = False
     process_executor._MEMORY_LEAK_CHECK_DELAY = float("inf")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
     setup()
 

@@ -23,12 +23,18 @@ _PASSING_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreamin
 _thread = threading.local()
 
 
-class Silence(Exception):
+class Silence(TimeoutError):
     """The store neither answers nor fails."""
+
+    def __init__(self, waited: float) -> None:
+        super().__init__(f"the store does not answer. If it is only slow, raise {TIMEOUT_VARIABLE} from {timeout():g}")
+        self.waited = waited
 
 
 class BrokenWrite(StoreError):
     """A write met a fault that may pass. The file has to be written again from its start."""
+
+    waited = 0.0
 
 
 def timeout() -> float:
@@ -52,31 +58,30 @@ def tidying() -> Iterator[None]:
 
 def answered(call: Callable[[], Result], probe: Callable[[], object] | None = None) -> Result:
     """Raise `Silence` if `call` hangs. It may be slow, as a long listing is, while the store answers `probe`."""
-    pending = _Pending(call)
-    if _is_brief():
-        ended = pending.ends_within(min(_BRIEF_SECONDS, timeout()))
-    else:
-        half, probes = timeout() / 2, 0
-        while not (ended := pending.ends_within(half)):
-            deadline = time.monotonic() + half
-            if not probe or (probes := probes + 1) > _MOST_PROBES or not _Pending(probe).finds_life(half):
-                ended = pending.ends_within(deadline - time.monotonic())
-                break
+    pending, start, half = _Pending(call), time.monotonic(), timeout() / 2
+    ended = pending.ends_within(min(_BRIEF_SECONDS, half) if _is_brief() else half)
+    for _ in range(_MOST_PROBES):
+        if ended or not probe or _is_brief():
+            break
+        deadline = time.monotonic() + half
+        if not _Pending(probe).finds_life(half):
+            probe = None
+        ended = pending.ends_within(deadline - time.monotonic())
     if not ended:
-        raise Silence(f"no answer in {timeout():g} s (set {TIMEOUT_VARIABLE} to wait longer)")
+        raise Silence(time.monotonic() - start)
     if pending.error:
         raise pending.error
     return pending.result
 
 
 def retried(call: Callable[[], Result], passing: Callable[[Exception], bool]) -> Result:
-    """Try again after passing faults, for two thirds of the timeout from the first."""
+    """Try again after passing faults, until the store has been failing or silent for two thirds of the timeout."""
     pause, deadline = timeout() / 120, math.inf
     while True:
         try:
             return call()
         except Exception as error:
-            deadline = min(deadline, time.monotonic() + timeout() * 2 / 3)
+            deadline = min(deadline, time.monotonic() - getattr(error, "waited", 0) + timeout() * 2 / 3)
             if _is_brief() or not passing(error) or time.monotonic() + pause > deadline:
                 raise
         time.sleep(pause)
@@ -92,7 +97,7 @@ def rewriting(call: Callable[[], Result]) -> Result:
 
 
 def may_pass(error: BaseException) -> bool:
-    if isinstance(error, VlmprepError | Silence):
+    if isinstance(error, VlmprepError):
         return False
     if isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING_NUMBERS:
         return True

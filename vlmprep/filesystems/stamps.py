@@ -7,9 +7,13 @@ import xxhash
 from msgspec import Struct
 
 from vlmprep.filesystems.access import locate, store_errors
+from vlmprep.filesystems.threads import each
 from vlmprep.filesystems.urls import is_url, redact
 
-_VERSION_KEYS = ("size", "ETag", "etag", "blob_id", "mtime", "LastModified", "modificationTime", "updated", "created")
+_VERSION_KEYS = (
+    *("size", "ETag", "etag", "blob_id", "generation", "Last-Modified", "LastModified", "last_modified"),
+    *("mtime", "modification_time", "modificationTime", "updated", "created"),
+)
 _HASH_BUDGET = 2**30
 
 
@@ -49,8 +53,9 @@ def stamp_files(locations: Iterable[str]) -> list[Stamp]:
     """Local files are hashed too, up to a budget: beyond it, a touched file counts as changed."""
     stamps = []
     budget = _HASH_BUDGET
-    for location in dict.fromkeys(locations):
-        stamp = Stamp(location, state_of(location))
+    unique = list(dict.fromkeys(locations))
+    for location, state in zip(unique, each(state_of, unique, remote=any(map(is_url, unique))), strict=True):
+        stamp = Stamp(location, state)
         if os.path.isfile(location) and (size := os.path.getsize(location)) <= budget:
             budget -= size
             stamp.digest = _digest_file(location)

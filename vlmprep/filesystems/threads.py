@@ -15,6 +15,11 @@ class _Stopped(BaseException):
     """Another thread has failed."""
 
 
+def each(function: Callable[[Item], Result], items: Sequence[Item], *, remote: bool = True) -> list[Result]:
+    """Many small questions. To a remote store they are put side by side."""
+    return in_threads(lambda item, _: function(item), items, threads=16) if remote else list(map(function, items))
+
+
 def in_threads(
     function: Callable[[Item, Callable[[int], None]], Result],
     items: Sequence[Item],

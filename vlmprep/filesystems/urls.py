@@ -4,8 +4,10 @@ import os
 import re
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*(://|::)")
-_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]+")
+# A password may hold a slash, as AWS's keys do; but digits and then a slash are a port and a path.
+PASSWORD = re.compile(r"(?<=://)([^/\s:@\[]*):(?!:)((?:(?!\d*/)[^\s@:]*)?[^/\s]*)@")
+_TOKEN = re.compile(r"(https?://)[^/\s:@]+@")
+_QUERY = re.compile(r"(https?://[^\s?'\"]*|://[^\s?'\"]*(?=\?\w+=))\?[^\s'\"]+")
 
 
 def is_url(location: str) -> bool:
@@ -25,4 +27,6 @@ def join(folder: str, name: str) -> str:
 
 def redact(text: str) -> str:
     """Take passwords and query strings, which hold the signatures of signed links, out of the URLs in `text`."""
-    return _QUERY.sub(r"\1?***", _PASSWORD.sub(r"\1:***@", text))
+    if "://" not in text:
+        return text
+    return _QUERY.sub(r"\1?***", _TOKEN.sub(r"\1***@", PASSWORD.sub(r"\1:***@", text)))

@@ -11,7 +11,7 @@ from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, StoreError, UsageError
 from vlmprep.filesystems import Folder
 from vlmprep.filesystems.patience import rewriting, tidying
-from vlmprep.filesystems.threads import in_threads
+from vlmprep.filesystems.threads import each, in_threads
 from vlmprep.store.checksums import blocks, measured, mismatch
 from vlmprep.store.files import File, write_bytes
 from vlmprep.store.manifest import Manifest, listed_files, read_manifest
@@ -83,7 +83,7 @@ def _recipe(manifest: Manifest) -> object:
 
 def _right(folder: Folder, files: list[File], reporter: Reporter) -> set[str]:
     """The paths of those files that the folder holds already."""
-    sizes = in_threads(lambda file, _: folder.size(file.path), files)
+    sizes = each(folder.size, [file.path for file in files], remote=not folder.is_local)
     present = [file for file, size in zip(files, sizes, strict=True) if size == file.bytes]
     with reporter.phase("Checking earlier copies", sum(file.bytes for file in present), "bytes") as advance:
         faults = in_threads(partial(mismatch, folder), present, advance)

@@ -1,29 +1,46 @@
 """Where a run's tasks and work files go."""
 
 import os
+import socket
 from functools import partial
 from typing import Any
 
 from vlmprep.chat.loading import own_process
 from vlmprep.config.run import RunSettings
 from vlmprep.engine.executors import Executor, LocalExecutor
+from vlmprep.errors import UsageError
 from vlmprep.filesystems import Folder, use_storage_options
 from vlmprep.filesystems.stamps import digest
 from vlmprep.store.output import Output
 
 
 def open_executor(settings: RunSettings) -> Executor:
-    return LocalExecutor(settings.workers, partial(_set_up_worker, settings.storage_options))
+    if not settings.ray:
+        return LocalExecutor(settings.workers, partial(_set_up_worker, settings.storage_options))
+    from vlmprep.engine.cluster import RayExecutor
+
+    folders = [Output(settings.out).work, *([Folder(settings.work_dir)] if settings.work_dir else [])]
+    shared = [folder.url for folder in folders if folder.is_local and os.path.isdir(folder.url)]
+    return RayExecutor(settings.ray, settings.workers, partial(_set_up_node, settings.storage_options, shared))
 
 
 def scratch_folder(settings: RunSettings, output: Output) -> Folder:
     """Spills are read in small pieces, so they stay on a local disk unless other machines need them."""
     if not settings.work_dir and (output.folder.is_local or settings.ray):
         return output.work.child("spills")
-    root = settings.work_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Folder(root).child(f"vlmprep-work-{digest(str(output.folder).encode())[:16]}")
+    root = Folder(settings.work_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return root.child(f"vlmprep-work-{digest(str(output.folder).rstrip('/').encode())[:16]}")
 
 
 def _set_up_worker(storage_options: dict[str, dict[str, Any]]) -> None:
     own_process()
     use_storage_options(storage_options)
+
+
+def _set_up_node(storage_options: dict[str, dict[str, Any]], shared: list[str]) -> None:
+    if unseen := next((folder for folder in shared if not os.path.isdir(folder)), None):
+        raise UsageError(
+            f"the Ray node {socket.gethostname()} does not see {unseen}. "
+            "With --ray, -o and --work-dir must be URLs, or folders that every node has mounted."
+        )
+    _set_up_worker(storage_options)

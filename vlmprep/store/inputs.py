@@ -4,11 +4,15 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterable
+from itertools import islice
 
 import msgspec
 
-from vlmprep.filesystems import Folder, redact
+from vlmprep.filesystems import Folder, is_url, redact
 from vlmprep.filesystems.stamps import Stamp
+from vlmprep.filesystems.threads import each
+
+_BATCH = 1024
 
 
 class StampLog:
@@ -44,11 +48,12 @@ def inputs_hold(folder: Folder, name: str, key: str | None = None, known: Iterab
         try:
             if key is not None and lines.readline().strip() != key.encode():
                 return False
-            for stamp in map(decode, lines):
-                if "***" in stamp.location and stamp.location not in locations:
+            while stamps := list(map(decode, islice(lines, _BATCH))):
+                if any("***" in stamp.location and stamp.location not in locations for stamp in stamps):
                     return False
-                stamp.location = locations.get(stamp.location, stamp.location)
-                if not stamp.holds():
+                for stamp in stamps:
+                    stamp.location = locations.get(stamp.location, stamp.location)
+                if not all(each(Stamp.holds, stamps, remote=any(is_url(stamp.location) for stamp in stamps))):
                     return False
         except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
             return False
