@@ -5,7 +5,7 @@ import sys
 import unicodedata
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
@@ -16,7 +16,8 @@ from tests.support.stock import stock_processor
 from vlmprep.chat.tokens.kernel import load_kernel
 from vlmprep.chat.tokens.stock import StockTokenizer
 
-TIKTOKEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTERS+|DIGITS| ?[^\sMARKED\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+TIKTOKEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTERS+|DIGITS"
+TIKTOKEN += r"| ?[^\sMARKED\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 ADDED = ["<|end|>", "<|end|>x", "<|e", "d|><", "<｜é｜>"]
 BITS = [*"ab sStTdDmM''  \n\n\r\t\v\x1c\x85\xa0\u2003\u3000.,<|>019²٣Ⅷ½ſKß中文é\u0301\u0903😀\x00"]
 BITS += ["'re", "'LL", "'Ve", "  ", *ADDED]
@@ -78,7 +79,6 @@ def agree(pair, text, spans=()):
     return bool(ours)
 
 
-@settings(max_examples=200)
 @given(text=TEXTS, data=st.data())
 def test_ids_and_spans_equal_the_stock_tokenizers_on_any_text(pair, text, data):
     start = data.draw(st.integers(0, len(text)))

@@ -252,6 +252,19 @@ def test_a_pair_with_one_empty_side_is_rejected_whole(smollm):
     assert encode(smollm, chat(FRANCE[0], chosen=FRANCE[1:], rejected=[assistant("")])).reason == "no_labels"
 
 
+def test_a_pair_shares_its_prompts_image_and_can_have_none_in_an_answer(smolvlm):
+    pair = encode(smolvlm, chat(user(IMAGE, "Where?"), chosen=FRANCE[1:], rejected=TWO_TURNS[3:], images=[picture()]))
+    (span,) = pair.media_spans
+    assert pair.input_ids[: span.end].tolist() == pair.rejected_input_ids[: span.end].tolist()
+    assert (
+        encode(smolvlm, chat(FRANCE[0], chosen=[assistant(IMAGE)], rejected=FRANCE[1:])).reason == "unsupported_content"
+    )
+
+
+def test_a_chat_too_long_for_a_frame_is_labelled_alike(smollm):
+    assert learned(encode(smollm, chat(*FRANCE * 40))) == ["Paris.<|im_end|>"] * 40
+
+
 def test_a_lone_surrogate_rejects_its_row(smollm):
     assert encode(smollm, chat(user("\ud83d"), FRANCE[1])).reason == "unreadable"
 

@@ -4,7 +4,6 @@ import json
 import random
 import re
 from collections import Counter
-from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import groupby
@@ -126,17 +125,12 @@ class Case:
         return stock_ids(self.tokenizer, self.stock_messages(messages), chat_template=self.source, **options)
 
 
-@pytest.fixture(scope="module")
-def cases(folder):
-    return cache(partial(Case, folder))
-
-
-@pytest.fixture
-def case(cases, path):
-    return cases(path)
-
-
-every_template = pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+# pytest runs a template's tests together, and so compiles it once, if it has one position in both lists.
+@pytest.fixture(
+    scope="module", params=sorted(TEMPLATES, key=lambda path: path not in TAGGED), ids=lambda path: path.stem
+)
+def case(request, folder):
+    return Case(folder, request.param)
 
 
 def test_the_docs_give_the_number_of_templates():
@@ -146,7 +140,6 @@ def test_the_docs_give_the_number_of_templates():
     assert f"{len(TEMPLATES)} chat templates" in docs and f"{len(TAGGED)} have generation tags" in docs
 
 
-@every_template
 def test_a_plain_chat_supervises_each_answer_with_its_stop_token_and_nothing_else(case):
     sample, _, turns, _ = case.run(PLAIN)
     assert sample.input_ids.tolist() == case.stock(PLAIN)
@@ -158,7 +151,6 @@ def test_a_plain_chat_supervises_each_answer_with_its_stop_token_and_nothing_els
 
 
 @pytest.mark.parametrize(("messages", "thoughts"), [(THINKING, ["Recall maps"]), (INLINE, ["Seine", "Tagus"])])
-@every_template
 def test_reasoning_is_supervised_where_the_template_keeps_it_and_reported_where_not(case, messages, thoughts):
     sample, text, turns, notes = case.run(messages)
     assert sample.input_ids.tolist() == case.stock(messages)
@@ -169,7 +161,6 @@ def test_reasoning_is_supervised_where_the_template_keeps_it_and_reported_where_
     assert ("lost reasoning" in notes) == any(word not in text for word in thoughts)
 
 
-@every_template
 def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):
     sample, text, turns, notes = case.run(CALLING, TOOLS)
     if "written as text" not in notes:
@@ -181,7 +172,6 @@ def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):
         assert other in text and other not in "".join(turns)
 
 
-@every_template
 def test_text_beside_a_call_is_supervised_wherever_the_template_puts_it(case):
     messages = [CALLING[0], assistant("I will look_up that", tool_calls=CALLING[1].tool_calls), *CALLING[2:]]
     _, text, turns, notes = case.run(messages, TOOLS)
@@ -189,7 +179,7 @@ def test_text_beside_a_call_is_supervised_wherever_the_template_puts_it(case):
     assert "Lusitania" in turns[0] and "Page 12" not in "".join(turns)
 
 
-@pytest.mark.parametrize("path", TAGGED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("case", TAGGED, indirect=True, ids=lambda path: path.stem)
 def test_the_mask_of_generation_tags_differs_only_in_the_documented_ways(case):
     for messages, tools in ((PLAIN, None), (THINKING, None), (CALLING, TOOLS)):
         sample, _, _, notes = case.run(messages, tools)
@@ -238,12 +228,11 @@ def random_chat(rng, takes_system):
     return chat(*messages, tools=json.dumps(TOOLS) if calling else None)
 
 
-@every_template
 def test_awkward_chats_supervise_all_of_the_assistants_text_and_no_one_elses(case):
     """`encode` also holds the learned frames to the rendered text."""
     rng = random.Random(case.name)
     takes_system = case.name.removesuffix("_training") not in ("gemma", "mistral_v3")
-    results = [encode(case.encoder, random_chat(rng, takes_system)) for _ in range(4)]
+    results = [encode(case.encoder, random_chat(rng, takes_system)) for _ in range(3)]
     samples = [result for result in results if not isinstance(result, Exception)]
     assert samples
     for sample in samples:

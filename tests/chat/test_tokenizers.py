@@ -33,7 +33,7 @@ def build(folder, *, pieces=False, template=TEMPLATE, **options):
     add_bos = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     backend.post_processor = processors.Sequence([processors.ByteLevel(trim_offsets=not pieces), add_bos])
     backend.add_tokens([*(AddedToken(token, **{"normalized": False} | options) for token in ROLES)])
-    backend.add_tokens(["<think>", "</think>", "<call>", "<word>"])
+    backend.add_tokens(["<think>", "</think>", "<call>", "<word>", "content"])
     tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
@@ -62,8 +62,10 @@ def test_ids_labels_and_typed_control_tokens_are_right_on_each_sort_of_tokenizer
 
 def test_the_assistants_markup_is_a_token_only_in_its_own_turns_and_plain_words_always_are(tmp_path):
     tokenizer = build(tmp_path)
-    sample = encode(encoder_for(tmp_path), chat(user("Use <think> <word>"), assistant("<think>Hm</think><word>")))
-    assert [count(tokenizer, sample, token) for token in ("<think>", "</think>", "<word>")] == [1, 1, 2]
+    sample = encode(
+        encoder_for(tmp_path), chat(user("Use <think> <word> content"), assistant("<think>Hm</think><word>"))
+    )
+    assert [count(tokenizer, sample, token) for token in ("<think>", "</think>", "<word>", "content")] == [1, 1, 2, 1]
 
 
 def test_control_tokens_in_calls_and_results_stay_text_however_json_spells_them(tmp_path):

@@ -3,10 +3,10 @@
 import re
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Any
 
 from msgspec import Struct
 
+from vlmprep.chat.loading import Model
 from vlmprep.chat.marks import ESCAPE, Span
 from vlmprep.chat.template.dialect import ANSWER, Dialect
 from vlmprep.errors import RowError
@@ -27,7 +27,7 @@ def media_of(chat: Chat) -> dict[MediaKind, list[Media]]:
 
 
 class Drafter:
-    def __init__(self, model: Any, dialect: Dialect | None, control_tokens: set[str]) -> None:
+    def __init__(self, model: Model, dialect: Dialect | None, control_tokens: set[str]) -> None:
         self._model = model
         self._kinds = {placeholder: kind for kind, placeholder in model.placeholders.items()}
         self._edits = re.compile("|".join(map(re.escape, [ESCAPE, *sorted(self._kinds, key=len, reverse=True)])))
@@ -48,8 +48,9 @@ class Drafter:
     def draft(self, text: str, supervised: list[Span], expansions: dict[MediaKind, list[str]]) -> Draft:
         """Put each expansion in place of its placeholder, and move the spans along."""
         waiting = {kind: iter(texts) for kind, texts in expansions.items()}
-        draft = Draft("", [], [], [], [])
-        pieces, ends, growths = [], [], []
+        draft = Draft("", [])
+        pieces: list[str] = []
+        ends, growths = [], []
         done = length = 0
         for match in self._edits.finditer(text):
             length += match.start() - done

@@ -86,15 +86,19 @@ class Encoder:
         if kind == "text":
             return self._document(chat, shortcuts, notes)
         if kind == "preference":
-            chosen, rejected = (
-                self._side(chat, messages + (ending or []), len(messages), shortcuts, notes)
-                for ending in (chat.chosen, chat.rejected)
-            )
-            chosen.rejected_input_ids, chosen.rejected_labels = rejected.input_ids, rejected.labels
-            return chosen
+            return self._pair(chat, shortcuts, notes)
         if kind == "kto" or self._train_on == "last":
             return self._side(chat, messages, last_answer(messages), shortcuts, notes)
         return self._side(chat, messages, None if self._train_on == "all" else 0, shortcuts, notes)
+
+    def _pair(self, chat: Chat, shortcuts: Shortcuts, notes: set[str]) -> Sample:
+        endings = [chat.chosen or [], chat.rejected or []]
+        if any(part.type != "text" for ending in endings for message in ending for part in message.content):
+            raise RowError(Reason.UNSUPPORTED_CONTENT, "The answers of a pair cannot hold media; its prompt can.")
+        prompt = chat.messages
+        chosen, rejected = (self._side(chat, prompt + ending, len(prompt), shortcuts, notes) for ending in endings)
+        chosen.rejected_input_ids, chosen.rejected_labels = rejected.input_ids, rejected.labels
+        return chosen
 
     def _document(self, chat: Chat, shortcuts: Shortcuts, notes: set[str]) -> Sample:
         if not chat.text or chat.text.isspace():

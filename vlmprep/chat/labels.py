@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmprep.chat.loading import Model
 from vlmprep.chat.marks import Span
 from vlmprep.chat.skipped import SKIPPED_TOKENS
 from vlmprep.config.model import ModelSettings
@@ -29,7 +30,7 @@ def no_labels(messages: list[Message]) -> RowError:
 
 
 class Labeller:
-    def __init__(self, settings: ModelSettings, model: Any) -> None:
+    def __init__(self, settings: ModelSettings, model: Model) -> None:
         tokenizer = model.tokenizer
         masked = [_token_id(tokenizer, token) for token in settings.mask_token]
         self._masked = np.array(masked, np.int32)

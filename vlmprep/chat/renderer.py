@@ -5,12 +5,12 @@ from functools import cached_property
 from vlmprep.chat.marks import Span
 from vlmprep.chat.template.boundaries import learn_boundaries
 from vlmprep.chat.template.dialect import PLAIN_CHAT, Dialect
-from vlmprep.chat.template.fallback import spell_out_tools
 from vlmprep.chat.template.frames import Frames
 from vlmprep.chat.template.turns import Layout, lay_out
 from vlmprep.chat.tokens.control import ControlTokens
 from vlmprep.errors import RowError, UsageError
 from vlmprep.records import Message
+from vlmprep.tool_text import spell_out_tools
 
 _SPELLED_OUT = "chats had their tools written as text, as the template does not take them"
 
@@ -35,7 +35,15 @@ class Renderer:
         self, messages: list[Message], tools: str | None, first: int, use_frames: bool, notes: set[str]
     ) -> tuple[str, list[Span]]:
         """The text, with typed control tokens escaped, and the spans of the assistant's turns from `first` on."""
-        plain, tools = spell_out_tools(self._dialect, messages, tools)
+        dialect = self._dialect
+        plain, tools = spell_out_tools(
+            messages,
+            tools,
+            takes_tools=dialect.takes_tools,
+            takes_calls=dialect.takes_calls,
+            takes_results=dialect.takes_results,
+            takes_system=dialect.takes_system,
+        )
         if plain is not messages:
             notes.add(_SPELLED_OUT)
             first = _renumbered(messages, plain, first)

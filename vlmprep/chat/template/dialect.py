@@ -10,35 +10,26 @@ from msgspec.structs import replace
 
 from vlmprep.errors import RowError, UsageError
 from vlmprep.records import Message, Part, Reason, ToolCall
+from vlmprep.tool_text import parse_json
 
 
-def say(role: Any, text: str, **fields: Any) -> Message:
+def _say(role: Any, text: str, **fields: Any) -> Message:
     return Message(role, [Part("text", text)], **fields)
 
 
 # Probe chats are made of these. Their texts are words that no template holds.
-SYSTEM = say("system", "Sysq")
-ASK = say("user", "Askq")
-ANSWER = say("assistant", "Ansq")
-ASK_AGAIN = say("user", "Moreq")
-LAST_ANSWER = say("assistant", "Lastq")
-CALL = say("assistant", "", tool_calls=[ToolCall("toolq", '{"keyq": "Valueq"}')])
-RESULT = say("tool", "Resultq", name="toolq")
+SYSTEM = _say("system", "Sysq")
+ASK = _say("user", "Askq")
+ANSWER = _say("assistant", "Ansq")
+ASK_AGAIN = _say("user", "Moreq")
+LAST_ANSWER = _say("assistant", "Lastq")
+CALL = _say("assistant", "", tool_calls=[ToolCall("toolq", '{"keyq": "Valueq"}')])
+RESULT = _say("tool", "Resultq", name="toolq")
 PLAIN_CHAT = [ASK, ANSWER, ASK_AGAIN, LAST_ANSWER]
 _PARAMETERS = {"type": "object", "properties": {"keyq": {"type": "string", "description": "A key."}}}
 TOOLS = json.dumps(
     [{"type": "function", "function": {"name": "toolq", "description": "Aboutq", "parameters": _PARAMETERS}}]
 )
-
-
-dump_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode  # As a template's `tojson` writes.
-
-
-def parse_json(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RowError(Reason.BAD_CONVERSATION, f"{what} are not valid JSON: {error}.") from None
 
 
 class Dialect(Struct, frozen=True):

@@ -17,6 +17,7 @@ from vlmprep.errors import RowError
 from vlmprep.records import Message
 
 _SLOT = re.compile(SLOT_PATTERN)
+_MOST_MESSAGES = 32  # Longer chats seldom share a shape, and learning a frame costs more than rendering.
 
 
 class _Frame(Struct, gc=False):
@@ -46,6 +47,8 @@ class Frames:
 
     def lay_out(self, messages: list[Message], tools: str | None) -> Layout | None:
         """The same as rendering would give, or None where that is not proven."""
+        if len(messages) > _MOST_MESSAGES:
+            return None
         shape, cores = take_apart(messages, tools, self._dialect.text_arguments)
         frame = self._frame(shape)
         return frame.fill(cores) if frame else None

@@ -5,9 +5,9 @@ from itertools import count
 from typing import Any
 
 from vlmprep.chat.marks import split_cores
-from vlmprep.chat.template.dialect import dump_json, parse_json
 from vlmprep.chat.template.tracing import object_slot, slot
 from vlmprep.records import Message, Part, ToolCall
+from vlmprep.tool_text import dump_json, parse_json
 
 # The tools, then for each message: role, name, call id, calls, reasoning, and each part. A text is given by its
 # edges, media by their kind, and a JSON object by None.
@@ -27,7 +27,7 @@ def take_apart(messages: list[Message], tools: str | None, text_arguments: bool)
             message.tool_calls,
             message.reasoning_content,
         )
-        entry = [
+        entry: list[Any] = [
             message.role,
             name and _edges(name, cores),
             call_id and _edges(call_id, cores),

@@ -244,8 +244,8 @@ class _Watcher(NodeTransformer):
         if isinstance(node, nodes.Compare) and len(node.ops) == 1:
             return _through("_compare", node.expr, nodes.Const(node.ops[0].op), node.ops[0].expr)
         if isinstance(node, nodes.Compare):
-            for holder in (node, *node.ops):
-                holder.expr = _through("_unread", holder.expr)
+            node.expr = _through("_unread", node.expr)
+            node.ops = [nodes.Operand(operand.op, _through("_unread", operand.expr)) for operand in node.ops]
         elif isinstance(node, nodes.Mod):
             node.left, node.right = _through("_unread", node.left), _through("_unread", node.right)
         elif isinstance(node, nodes.Getitem):

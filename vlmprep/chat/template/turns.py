@@ -75,7 +75,8 @@ def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[l
     pieces = _MARK.split(marked)
     if "".join(pieces[::3]) != text:
         raise _unsupported("The chat template acts on this chat's wording, so its turns cannot be found safely.")
-    placed, whole = [], set()
+    placed: list[_Placed] = []
+    whole = set()
     position, opened = 0, None
     for before, side, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
         position += len(before)

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from vlmprep.chat.marks import ESCAPE, THINK_TAGS, rewrite
 from vlmprep.records import Message, Part, ToolCall
 
+_TAG = re.compile(r"[<\[].+[>\]]")
+
 
 class _Finder:
     def __init__(self, tokens: Iterable[str]) -> None:
@@ -33,7 +35,7 @@ class _Finder:
 
 
 class ControlTokens:
-    """Special tokens, media placeholders, and the added tokens that the template writes.
+    """Special tokens, media placeholders, and the added tags that the template writes.
 
     The assistant's own markup, such as `<think>` and `<tool_call>`, is a token in its turns and text in all others.
     """
@@ -41,8 +43,9 @@ class ControlTokens:
     def __init__(self, tokenizer: Any, placeholders: Iterable[str], template: str, plain_chat: str) -> None:
         added = tokenizer.added_tokens_decoder.values()
         always = {token.content for token in added if token.special}.union(placeholders)
-        structural = always | {token.content for token in added if token.content in plain_chat}
-        self.tokens = structural | {token.content for token in added if token.content in template}
+        tags = [token.content for token in added if _TAG.search(token.content)]  # Added words are only words.
+        structural = always | {tag for tag in tags if tag in plain_chat}
+        self.tokens = structural | {tag for tag in tags if tag in template}
         self._anywhere = _Finder(self.tokens)
         self._in_answers = _Finder(structural.difference(THINK_TAGS))
         self._in_documents = _Finder(always)
