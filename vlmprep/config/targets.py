@@ -8,7 +8,7 @@ from vlmprep.config.fields import Group, setting
 
 
 class ConvertTargetSettings(Group):
-    target: Literal["chat", "verl-rl", "verl-sft"] = setting("chat", "The layout to write.")
+    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset"] = setting("chat", "The layout to write.")
     data_source: str | None = setting(
         None, "verl-rl: the name by which verl picks its scorer. Else each row's source.", metavar="NAME", min_length=1
     )
@@ -24,4 +24,4 @@ class ConvertTargetSettings(Group):
 
 
 class PrepareTargetSettings(Group):
-    target: Literal["parquet"] = setting("parquet", "The layout to write.")
+    target: Literal["parquet", "llamafactory"] = setting("parquet", "The layout to write.")

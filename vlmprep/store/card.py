@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from vlmprep.store.manifest import Manifest
-from vlmprep.store.recipes import loadable_name, loading_recipe
+from vlmprep.store.recipes import loading_recipe
 
 
 def card(manifest: Manifest) -> bytes:
@@ -40,8 +40,7 @@ def _config(splits: dict[str, Any]) -> dict[str, Any]:
         "config_name": "default",
         "description": f"Content {hashlib.sha256(checksums.encode()).hexdigest()}",
         "data_files": [
-            {"split": loadable_name(name), "path": [_pattern(split["files"][0]["path"])]}
-            for name, split in splits.items()
+            {"split": name, "path": [_pattern(split["files"][0]["path"])]} for name, split in splits.items()
         ],
     }
 

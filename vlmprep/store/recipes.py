@@ -1,7 +1,6 @@
 """The few lines that load a dataset in its trainer."""
 
 import json
-import re
 import shlex
 
 from vlmprep.filesystems import is_url, join
@@ -12,16 +11,17 @@ _VERL_PROGRAMS = {
     "verl-rl": "python -m verl.trainer.main_ppo",
     "verl-sft": "torchrun --standalone -m verl.trainer.sft_trainer",
 }
-_TRL_METHODS = {"preference": "DPO", "kto": "KTO"}
+_METHODS = {"preference": "DPO", "kto": "KTO"}
+_ENERGON_SPLITS = {"validation": "val"}
 
 
 def loading_recipe(manifest: Manifest, location: str) -> str:
     return _RECIPES[manifest["settings"].get("target", "parquet")](manifest, location)
 
 
-def loadable_name(split: str) -> str:
-    """`datasets` takes only word characters in a split's name."""
-    return re.sub(r"\W", "_", split)
+def llamafactory_width(max_length: int) -> int:
+    """A pack ends in padding, as its own do. Its collator pads all but `position_ids` to a multiple of 8."""
+    return max_length // 8 * 8 + 8
 
 
 def verl_command(target: str, train: list[str], validation: list[str]) -> str:
@@ -56,7 +56,7 @@ def _chats(manifest: Manifest, location: str) -> str:
 
 def _tokens(manifest: Manifest, location: str) -> str:
     model = manifest["model"]
-    if _TRL_METHODS.keys() & manifest["kinds"]:
+    if _METHODS.keys() & manifest["kinds"]:
         return f"""\
 from datasets import load_dataset
 from torch.utils.data import DataLoader
@@ -88,20 +88,57 @@ rows = {rows}
 {method}Trainer({model}, args={method}Config('checkpoints', max_length=None), train_dataset=rows).train()"""
 
 
+def _trl(manifest: Manifest, location: str) -> str:
+    return _trl_lines(_METHODS.get(manifest["kinds"][0], "SFT"), "MODEL", _rows(manifest, location))
+
+
+def _energon(manifest: Manifest, location: str) -> str:
+    parts = " ".join(f"--split-parts '{_ENERGON_SPLITS.get(name, name)}:{name}/.*'" for name in manifest["splits"])
+    return f"""\
+energon prepare {shlex.quote(location)} --non-interactive --force-overwrite \\
+    --sample-type CrudeWebdataset {parts}"""
+
+
+def _llamafactory(manifest: Manifest, location: str) -> str:
+    settings = manifest["settings"]
+    lines = [
+        "# In LLaMA-Factory's YAML, beside the model's template:",
+        f"model_name_or_path: {json.dumps(manifest['model']['name'], ensure_ascii=False)}",
+        f"stage: {_METHODS.get(manifest['kinds'][0], 'SFT').lower()}",
+        f"tokenized_path: {json.dumps(location, ensure_ascii=False)}",
+        "dataset: unused  # It asks for a name.",
+    ]
+    if manifest["stage"] == "packed":
+        lines += ["neat_packing: true", f"cutoff_len: {llamafactory_width(settings['max_length'])}"]
+    if manifest["statistics"]["images"]:
+        lines += ["image_min_pixels: 1  # Resized images would not match their tokens.", f"image_max_pixels: {2**40}"]
+        if settings["processor_arg"]:
+            lines.append(f"# The model's saved processor must have these settings: {settings['processor_arg']!r}")
+    return "\n".join(lines)
+
+
 def _training_split(manifest: Manifest) -> str:
     return "train" if "train" in manifest["splits"] else next(iter(manifest["splits"]))
 
 
 def _rows(manifest: Manifest, location: str) -> str:
-    return f"{_load(manifest, location)}[{loadable_name(_training_split(manifest))!r}]"
+    return f"{_load(manifest, location)}[{_training_split(manifest)!r}]"
 
 
 def _load(manifest: Manifest, location: str) -> str:
     if not is_url(location):
         return f"load_dataset({location!r})"
     # `datasets` looks for a card only in local folders and on the Hub.
-    files = {loadable_name(split): join(location, f"{split}/*.parquet") for split in manifest["splits"]}
+    files = {split: join(location, f"{split}/*.parquet") for split in manifest["splits"]}
     return f"load_dataset('parquet', data_files={files!r})"
 
 
-_RECIPES = {"chat": _chats, "parquet": _tokens, "verl-rl": _verl, "verl-sft": _verl}
+_RECIPES = {
+    "chat": _chats,
+    "parquet": _tokens,
+    "verl-rl": _verl,
+    "verl-sft": _verl,
+    "trl": _trl,
+    "webdataset": _energon,
+    "llamafactory": _llamafactory,
+}

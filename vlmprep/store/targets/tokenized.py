@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from vlmprep.errors import DataError
 from vlmprep.records import Media, MediaSpan, Sample
 from vlmprep.store import schema
 from vlmprep.store.arrays import column, integers, list_views, lists
 from vlmprep.store.targets.base import Contents, Group, Part, Target
+from vlmprep.store.targets.limits import one_kind
 
 _CELLS: dict[str, Callable[[Sample], Any]] = {
     "chosen_input_ids": attrgetter("input_ids"),
@@ -23,11 +23,7 @@ _CELLS: dict[str, Callable[[Sample], Any]] = {
 
 class TokenizedTarget(Target):
     def check_contents(self, contents: Contents) -> None:
-        if len(contents.kinds) > 1 and contents.kinds & {"preference", "kto"}:
-            raise DataError(
-                f"the sources mix {' and '.join(sorted(contents.kinds))} rows, which different trainers read. "
-                "Write a dataset for each kind."
-            )
+        one_kind(contents.kinds, alike={"chat", "text"})
 
     def schema(self, contents: Contents) -> pa.Schema:
         if "preference" in contents.kinds:

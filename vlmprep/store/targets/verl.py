@@ -16,6 +16,7 @@ from vlmprep.store import schema
 from vlmprep.store.arrays import column
 from vlmprep.store.targets.base import Contents, Group, Part, Target
 from vlmprep.store.targets.limits import local_file, unsupported
+from vlmprep.store.targets.turns import Turn, marked_text
 from vlmprep.tool_text import spell_out_tools
 
 TURNS = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
@@ -25,11 +26,6 @@ _LINKS = {
     "audio": pa.list_(pa.string()),
     "video": pa.list_(pa.struct([("video", pa.string())])),
 }
-
-
-class Turn(NamedTuple):
-    role: str
-    content: str
 
 
 class _Link(NamedTuple):
@@ -72,7 +68,7 @@ def as_turns(messages: list[Message], tools: str | None) -> list[Turn]:
 
 
 def content_of(message: Message) -> str:
-    text = "".join(part.text or "" if part.type == "text" else f"<{part.type}>" for part in message.content)
+    text = marked_text(message)
     return f"<think>\n{message.reasoning_content}\n</think>\n\n{text}" if message.reasoning_content else text
 
 

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from vlmprep.records import Chat
-from vlmprep.store.targets.verl import TURNS, Turn, VerlTarget
-from vlmprep.store.targets.verl_rl import POSITION, ExtraInfo, ground_truth
+from vlmprep.store.targets.turns import Turn, marked_text
+from vlmprep.store.targets.verl import TURNS, VerlTarget
+from vlmprep.store.targets.verl_rl import POSITION, ExtraInfo
 
 
 class VerlAgentTarget(VerlTarget):
@@ -24,5 +25,5 @@ class VerlAgentTarget(VerlTarget):
             "prompt": [Turn("user", "<image>" * len(chat.images))],
             "ability": "agent",
             "extra_info": ExtraInfo(split, index),
-            "answer": ground_truth(chat),
+            "answer": marked_text(chat.messages[-1]),
         }

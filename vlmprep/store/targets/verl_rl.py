@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from vlmprep.errors import RowError
 from vlmprep.records import MEDIA_KINDS, Chat, Part, Reason
 from vlmprep.store.targets.limits import only_conversations, unsupported
-from vlmprep.store.targets.verl import TURNS, Turn, VerlTarget, as_turns, check_chat, content_of
+from vlmprep.store.targets.turns import Turn, marked_text
+from vlmprep.store.targets.verl import TURNS, VerlTarget, as_turns, check_chat, content_of
 
 POSITION = [("split", pa.string()), ("index", pa.int64())]
 
@@ -40,7 +41,7 @@ class VerlRlTarget(VerlTarget):
         *prompt, answer = record.messages
         if answer.tool_calls or (answer.role == "assistant" and any(part.type != "text" for part in answer.content)):
             raise unsupported("the last answer holds a tool call or media, but a ground truth is text; try verl-sft")
-        if answer.role != "assistant" or not answer.weight or not ground_truth(record).strip():
+        if answer.role != "assistant" or not answer.weight or not marked_text(answer).strip():
             raise RowError(Reason.NO_LABELS, "the chat does not end with an answer, so there is no ground truth")
         if not any(message.role == "user" for message in prompt):
             raise RowError(Reason.BAD_CONVERSATION, "no user turn comes before the answer, so there is no prompt")
@@ -53,7 +54,7 @@ class VerlRlTarget(VerlTarget):
             "data_source": self.settings.data_source or chat.source,
             "prompt": self._prompt(chat),
             "ability": self.settings.ability or "general",
-            "reward_model": _Reward("rule", ground_truth(chat)),
+            "reward_model": _Reward("rule", marked_text(chat.messages[-1])),
             "extra_info": ExtraInfo(split, index, content_of(chat.messages[-1]), content_of(question)),
         }
 
@@ -64,7 +65,3 @@ class VerlRlTarget(VerlTarget):
             suffix = instruction if instruction[0].isspace() else f" {instruction}"
             messages[last] = replace(messages[last], content=[*messages[last].content, Part("text", suffix)])
         return as_turns(messages, chat.tools)
-
-
-def ground_truth(chat: Chat) -> str:
-    return "".join(part.text or "" for part in chat.messages[-1].content)
