@@ -1,6 +1,6 @@
 """`vlmprep.knapsack` beside LLaMA-Factory's greedy packer: packs over the lower bound, and CPU time.
 
-    python scripts/bench/packing.py DATASET... [--all]
+    python -m scripts.bench.packing DATASET... [--all]
 
 Each DATASET is the folder of a tokenized, unpacked vlmprep dataset; its lengths are the real ones.
 """
@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from scripts.bench.process import table
 from vlmprep import knapsack
 
 BATCH = 1000  # LLaMA-Factory's default `preprocessing_batch_size`: it packs each batch on its own.
@@ -60,6 +61,18 @@ def measure(real_lengths: Sequence[int], *, items: int = 1_000_000, everything: 
     return results
 
 
+def report(results: list[dict[str, Any]]) -> str:
+    rows = [
+        [result["case"], f"{result['items']:,}", f"{result['capacity']:,}"]
+        + [
+            f"{result[f'{name}_percent_over']:.3f}% in {result[f'{name}_cpu_seconds']:.2f} s"
+            for name in ("vlmprep", "peer")
+        ]
+        for result in results
+    ]
+    return table("lengths|items|capacity|vlmprep|LLaMA-Factory's greedy", rows)
+
+
 def _cases(real: np.ndarray, items: int, everything: bool) -> Iterator[tuple[str, np.ndarray, int]]:
     random = np.random.default_rng(0)
 
@@ -97,7 +110,7 @@ def _run(packer: Packer, lengths: list[int], capacity: int) -> tuple[int, float]
     return len(packs), min(times)
 
 
-def _lengths(datasets: list[Path]) -> list[int]:
+def lengths_of(datasets: list[Path]) -> list[int]:
     import pyarrow.compute as pc
     import pyarrow.parquet as pq
 
@@ -111,16 +124,10 @@ def main() -> None:
     parser.add_argument("datasets", nargs="+", type=Path, metavar="DATASET")
     parser.add_argument("--all", action="store_true", help="also other capacities and distributions")
     arguments = parser.parse_args()
-    lengths = _lengths(arguments.datasets)
+    lengths = lengths_of(arguments.datasets)
     if not lengths:
         parser.error("these folders hold no parquet rows; make them with `vlmprep tokenize`")
-    print(f"{'lengths':20}{'items':>9}{'capacity':>10}{'vlmprep':>19}{'LLaMA-Factory':>19}")
-    for result in measure(lengths, everything=arguments.all):
-        cells = "".join(
-            f"{result[f'{name}_percent_over']:10.3f}%{result[f'{name}_cpu_seconds']:6.2f} s"
-            for name in ("vlmprep", "peer")
-        )
-        print(f"{result['case']:20}{result['items']:9}{result['capacity']:10}{cells}")
+    print(report(measure(lengths, everything=arguments.all)))
 
 
 if __name__ == "__main__":

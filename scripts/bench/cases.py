@@ -1,0 +1,80 @@
+"""The inputs and models that vlmprep and a peer both get."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import transformers as tf
+import trl
+
+from scripts.bench import inputs
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    peer: str
+    source: Callable[[], Path]
+    model: Callable[[], str]
+    rows: int
+    peer_rows: int  # The stock processor gets the first rows only: all of them would take it most of an hour.
+    max_length: int  # Enough for every row.
+
+
+def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
+    def text(title: str, name: str, read: Callable, rows: int, model: Callable[[], str], max_length: int) -> Case:
+        rows = int(rows * scale)
+        file = work / f"{name}-{rows}.jsonl"
+        chats = read(data / f"llamafactory/{name}_demo.json")
+        return Case(
+            title, "trl", lambda: inputs.written(file, inputs.grown_chats(chats, rows)), model, rows, rows, max_length
+        )
+
+    def images(title: str, model: Callable[[], str], peer_rows: int, max_length: int) -> Case:
+        rows = int(30 * 1014 * scale)
+        problems = inputs.grown_problems(data / "mathv/problems.jsonl", work / "pictures", rows)
+        file = work / f"mathv-{rows}.jsonl"
+        return Case(
+            title, "stock", lambda: inputs.written(file, problems), model, rows, int(peer_rows * scale), max_length
+        )
+
+    return {
+        "english": text("English chats", "alpaca_en", inputs.alpaca, 250_000, lambda: _fetched(SMOLLM), 4096),
+        "chinese": text("Chinese chats", "alpaca_zh", inputs.alpaca, 150_000, lambda: _fetched(SMOLLM), 4096),
+        "tools": text(
+            "Tool-call chats", "glaive_toolcall_en", inputs.tool_calls, 45_000, lambda: _with_tools(work), 16384
+        ),
+        "smolvlm": images("Images, SmolVLM", lambda: _fetched(SMOLVLM), 1014, 4096),
+        "qwen2-vl": images("Images, Qwen2-VL", lambda: _qwen2_vl(work), 3 * 1014, 8192),
+    }
+
+
+def _fetched(model: str) -> str:
+    tf.AutoProcessor.from_pretrained(model)
+    tf.AutoConfig.from_pretrained(model)
+    return model
+
+
+def _with_tools(work: Path) -> str:
+    """SmolLM2's tokenizer with Qwen2.5's template, as its own ignores tools."""
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.chat_template = (TEMPLATES / "qwen2_5.jinja").read_text()
+    tokenizer.save_pretrained(work / "with-tools")
+    return str(work / "with-tools")
+
+
+def _qwen2_vl(work: Path) -> str:
+    """The stock processor class at its default sizes, over SmolLM2's vocabulary."""
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM, chat_template=None)
+    tokenizer.add_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"], special_tokens=True)
+    tf.Qwen2VLProcessor(
+        image_processor=tf.Qwen2VLImageProcessor(),
+        video_processor=tf.Qwen2VLVideoProcessor(),
+        tokenizer=tokenizer,
+        chat_template=(TEMPLATES / "qwen2_5_vl.jinja").read_text(),
+    ).save_pretrained(work / "qwen2-vl")
+    return str(work / "qwen2-vl")
