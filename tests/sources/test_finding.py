@@ -91,9 +91,19 @@ def test_a_wrong_source_gets_a_clear_message(path, message, here):
 
 
 def test_what_a_folder_holds_beside_its_data_is_passed_over_aloud(here):
-    here(*(f"d/{name}" for name in ["train.jsonl", "test.jsonl", "all.jsonl", "notes.txt", "config.json", "make.py", "a.png"]))
+    here("d/train.jsonl", "d/test.jsonl", "d/all.jsonl", "d/notes.txt", "d/config.json", "d/make.py", "d/a.png")
     assert listed("d") == [("d/test.jsonl", "test"), ("d/train.jsonl", "train")]
     assert source_of("d").ignored == ["d/all.jsonl", "d/config.json", "d/make.py", "d/notes.txt"]
+
+
+def test_a_name_that_says_train_hides_no_other_file_where_nothing_is_held_out(here):
+    here("d/alpaca_train.jsonl", "d/maths.jsonl")
+    assert [split for _, split in listed("d")] == ["train", "train"]
+
+
+def test_shards_outrank_their_indexes_but_an_archive_of_images_does_not_outrank_its_table(here):
+    here("a/000.tar", "a/000.parquet", "a/000_stats.json", "b/chats.json", "b/train_images.tar.gz")
+    assert listed("a") + listed("b") == [("a/000.tar", "train"), ("b/chats.json", "train")]
 
 
 def test_one_table_in_two_formats_is_not_read_twice(here):
@@ -142,6 +152,7 @@ def test_a_vlmprep_folder_without_chats_says_what_it_is(change, message, tmp_pat
         ("metadata.jsonl", jsonl([{"file_name": "x/a.png", "text": "A cat."}])),
         ("metadata.csv", "file_name,text\nx/a.png,A cat.\n"),
         ("x/a.txt", "A cat.\r\n"),
+        ("x/a.json", '{"caption": "A cat.", "image": "its/old/name.png"}'),
     ],
 )
 def test_an_image_folder_gives_captioned_images(name, content, tmp_path):

@@ -74,6 +74,7 @@ def test_a_bad_first_line_costs_only_itself(name, line, cause, tmp_path):
         f"[{GOOD},\n{GOOD},\n]",
         f"{GOOD}\n\ufeff{GOOD}\n",
         f"{GOOD}{GOOD}",
+        '{"question": "q", "answer": "a", "tags": [1,],}\n' * 2,
         f"{GOOD},\n{GOOD},\n",
         '{"question": ["q", "q"], "answer": ["a", "a"]}',
         '{"columns": ["question", "answer"], "index": [0, 1], "data": [["q", "a"], ["q", "a"]]}',
@@ -95,6 +96,10 @@ def test_json_as_scripts_and_editors_leave_it_is_read(text, tmp_path):
 )
 def test_a_file_may_hold_a_single_row(value, indent, tmp_path):
     assert texts(write(tmp_path / "a.json", json.dumps(value, indent=indent))) == [("q", "a")]
+
+
+def test_forgiving_a_last_comma_leaves_text_alone(tmp_path):
+    assert texts(write(tmp_path / "a.jsonl", '{"question": "\\",]", "answer": "[1,]",}')) == [('",]', "[1,]")]
 
 
 def test_several_lists_of_rows_need_a_key(tmp_path):

@@ -41,6 +41,12 @@ def test_any_text_comes_back_from_csv(tmp_path, cells, delimiter, quoting):
     assert texts(write(tmp_path / "a.csv", delimited(rows, delimiter=delimiter, quoting=quoting))) == texts_of(rows)
 
 
+@pytest.mark.parametrize("end", ["\r", "\r\r\n"])
+def test_a_cell_keeps_its_line_break_whatever_ends_the_rows(end, tmp_path):
+    text = end.join(["question,answer", '"q\nq",a', "r,b", ""])
+    assert texts(write(tmp_path / "a.csv", text)) == [("q\nq", "a"), ("r", "b")]
+
+
 def test_rows_are_numbered_by_their_first_line_and_skipped_lines_are_counted(tmp_path):
     notes = Counter()
     found = numbered(write(tmp_path / "a.csv", 'Title\n\nquestion,answer\n"q\n\nq",a\n\nq,a\n'), notes)

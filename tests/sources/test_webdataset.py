@@ -64,8 +64,8 @@ def test_text_members_are_captions_or_columns(tmp_path):
     members = [("./v1.0/a.JPG", b"i"), ("./v1.0/a.txt", "A cat.\n"), ("./v1.0/._a.JPG", b"x"), ("LICENSE", "x")]
     (chat,) = chats(write(tmp_path / "a.tar", tar_bytes(members)))
     assert (chat.id, turns(chat)[1], chat.images[0].data) == ("v1.0/a", "A cat.", b"i")
-    members = [("a.png", b"i"), ("a.question.txt", "q"), ("a.answer.txt", "a")]
-    assert texts(write(tmp_path / "b.tar", tar_bytes(members))) == [("[image]q", "a")]
+    members = [("a.png", b"i"), ("a.question.txt", "q"), ("a.answer", "à"), ("a.npy", b"\x93NUMPY")]
+    assert texts(write(tmp_path / "b.tar", tar_bytes(members))) == [("[image]q", "à")]
 
 
 def test_bad_samples_are_rejected_by_key_and_unused_media_are_counted(tmp_path):

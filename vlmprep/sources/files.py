@@ -11,7 +11,7 @@ class SourceFile(Struct):
     format: str  # A key of `formats.FORMATS`.
     split: str = "train"
     members: list[str] = []  # Where each row is a file of its own, `url` is their folder and these are their URLs.
-    stored: bool = False  # Whether it holds vlmprep's own chat rows.
+    stored: str = ""  # If vlmprep wrote it with nothing lost: for which target.
 
 
 class Source(Struct):

@@ -14,6 +14,7 @@ from vlmprep.sources import layouts
 from vlmprep.sources.files import Source, SourceFile
 from vlmprep.sources.formats import FORMATS, reader_of
 from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, Row
+from vlmprep.sources.layouts.exported import ExportedLayout
 from vlmprep.sources.names import parent
 
 _TEXT_SHARD = (8192, 16 * 10**6)  # Rows and bytes.
@@ -76,7 +77,8 @@ def read(shard: Shard, first: int, notes: Counter[str]) -> Iterator[tuple[int, C
 
 def _layout(sample: list[Row], file: SourceFile, settings: SourceSettings) -> layouts.Layout:
     if file.stored:
-        layout = layouts.STORED.with_system(settings.system)
+        system = settings.system
+        layout = layouts.STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
         layout.has_media = any(row.get(f"{kind}s") for row in sample for kind in MEDIA_KINDS)
         return layout
     columnar = file.format in ("parquet", "arrow")

@@ -7,7 +7,7 @@ from vlmprep.errors import UsageError
 from vlmprep.filesystems import absolute, redact
 from vlmprep.sources.files import SourceFile
 from vlmprep.sources.formats import FORMATS, format_of
-from vlmprep.sources.formats.sidecars import caption_of
+from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
 from vlmprep.sources.names import base_name, child, media_kind, parent, split_of
 
 
@@ -20,7 +20,7 @@ class Found:
         self.version = ""
         self.is_pinned = False  # Whether `version` stands for the content of all files.
 
-    def add_file(self, path: str, split: str | None = None, format: str | None = None, *, stored: bool = False) -> None:
+    def add_file(self, path: str, split: str | None = None, format: str | None = None, *, stored: str = "") -> None:
         format = format or self.settings.format or format_of(path)
         if format is None:
             known = ", ".join(name for name, format in FORMATS.items() if format.suffixes)
@@ -43,8 +43,8 @@ class Found:
         """The files to watch for the rows of `file`."""
         if self.is_pinned:
             return []
-        if file.format == "captions":
-            return [caption_of(url) for url in file.members]
+        if file.format in SIDECARS:
+            return [sidecar_of(url, file.format) for url in file.members]
         return file.members or [file.url]
 
 

@@ -11,6 +11,7 @@ from vlmprep.sources.formats import format_of
 from vlmprep.sources.names import base_name, split_of, usual_split
 
 _FORMAT_VERSION = 1
+_LOSSLESS = ("chat", "trl", "webdataset")
 
 
 def add_vlmprep(found: Found, folder: str, names: dict[str, bool]) -> bool:
@@ -27,7 +28,8 @@ def add_vlmprep(found: Found, folder: str, names: dict[str, bool]) -> bool:
             "Give its sources instead, or use `vlmprep pack` to pack a tokenized dataset."
         )
     with _listing(found, under(folder, "manifest.json")):
-        stored = (manifest["settings"].get("target") or "chat") == "chat"
+        target = manifest["settings"].get("target") or "chat"
+        stored = target if target in _LOSSLESS else ""
         for split, content in manifest["splits"].items():
             for file in content["files"]:
                 if format := format_of(file["path"]):

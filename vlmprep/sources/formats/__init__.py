@@ -34,6 +34,7 @@ FORMATS = {
     "text": Format("text", ("txt", "text")),
     "webdataset": Format("webdataset", ("tar", "tgz"), ragged=True),
     "captions": Format("sidecars"),
+    "annotations": Format("sidecars", ragged=True),
     "geometry3k": Format("problems"),
     "demo": Format("drawn"),
 }

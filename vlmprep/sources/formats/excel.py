@@ -14,7 +14,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from vlmprep.errors import DataError, UsageError
 from vlmprep.sources.formats import tables
 from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, too_large
-from vlmprep.sources.formats.streams import BLOCK, damaged, open_bytes
+from vlmprep.sources.formats.streams import BLOCK, damaged, open_bytes, read_up_to
 
 _UNPACKED_ROWS = 2  # A workbook is loaded whole. Unpacked, it may be as large as this many of the largest rows.
 _LEAST_LIMIT = 256 * 10**6
@@ -92,7 +92,7 @@ def _text(value: object) -> str:
 def _open(reading: Reading) -> Iterator[CalamineWorkbook]:
     limit = max(reading.settings.max_row_size, _LEAST_LIMIT) * _UNPACKED_ROWS
     with open_bytes(reading) as (data, _):
-        content = data.read(limit + 1)
+        content = read_up_to(data, limit + 1)
     try:
         if len(content) > limit or (content.startswith(b"PK") and _needs_more_than(limit, content)):
             raise DataError(

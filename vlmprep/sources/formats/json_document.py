@@ -10,7 +10,7 @@ from vlmprep.sources.formats.json_scan import Items, skip_space, values, where
 from vlmprep.sources.formats.json_survey import Shape, survey
 from vlmprep.sources.formats.json_values import Malformed, parse_row, split_member
 from vlmprep.sources.formats.pieces import PIECE_BYTES, Numbered, Piece, Reading, Row, gather, too_large
-from vlmprep.sources.formats.streams import open_text
+from vlmprep.sources.formats.streams import open_text, read_up_to
 
 _split_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -95,7 +95,7 @@ def _keyed_row(member: bytes, reading: Reading) -> Row | RowError:
 
 def _transposed(data: io.BufferedReader, reading: Reading) -> list[Row]:
     """Rows from an object of columns, as pandas writes it by default or with `orient="split"`."""
-    table = parse_row(data.read(reading.settings.max_row_size + 1), reading.settings)
+    table = parse_row(read_up_to(data, reading.settings.max_row_size + 1), reading.settings)
     if isinstance(table, RowError):
         raise DataError(f"{reading.file.label} holds columns, so it is read as one row: {table}")
     if "columns" in table and "data" in table:

@@ -40,7 +40,7 @@ def _line_rows(reading: Reading, first: Piece) -> Iterator[Numbered]:
 
 def _has_a_value_a_line(head: bytes, reading: Reading) -> bool:
     found = list(islice(filter(None, map(bytes.strip, head.split(b"\n", 200))), 20))
-    if not found:
+    if not found or reading.settings.format == "jsonl":
         return reading.file.format == "jsonl"
     whole = [line[:1] in b"{[" and not isinstance(parse_row(line, reading.settings), Malformed) for line in found]
     if len(found) > 1 and whole[0]:

@@ -14,6 +14,7 @@ from vlmprep.sources.formats.pieces import Row, too_deep, too_large, unreadable
 from vlmprep.sources.layouts import Number
 
 _MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
+_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*+[\]}])', re.DOTALL)  # Or a string, which is kept.
 _decode = msgspec.json.Decoder(float_hook=Number).decode
 # What Python and pandas write beyond the standard: NaN for a missing value, Infinity, and raw control characters.
 _decode_leniently = json.JSONDecoder(
@@ -77,7 +78,7 @@ def _is_turn(value: Any) -> bool:
 
 def _parse_leniently(text: bytes) -> Any:
     try:
-        value = _decode_leniently(text.removeprefix(codecs.BOM_UTF8).decode())
+        value = _decode_leniently(_LAST_COMMA.sub(_blanked, text.removeprefix(codecs.BOM_UTF8).decode()))
         msgspec.json.encode(value, enc_hook=str)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -96,6 +97,10 @@ def _parse_leniently(text: bytes) -> Any:
     except ValueError:
         raise unreadable("a number has thousands of digits. Put it in quotes.") from None
     return value
+
+
+def _blanked(match: re.Match[str]) -> str:
+    return " " if match[0] == "," else match[0]
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

@@ -1,6 +1,7 @@
 """Parquet, cut by row group and read a few megabytes at a time."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,20 +13,22 @@ from vlmprep.sources.formats.pieces import PIECE_BYTES, PIECE_ROWS, Numbered, Pi
 from vlmprep.sources.formats.streams import open_stored
 
 # Reading from inside a row group decodes all of it that comes before, so a group is cut only so many times.
-_MOST_CUTS = 8
+_MOST_CUTS, _MOST_CUTS_WITH_MEDIA = 4, 8
 _SAFE_TO_DECODE = 256 * 10**6
 
 
 def pieces(reading: Reading) -> Iterator[Piece]:
     with _open(reading) as file:
         most_bytes = max(Rows(file.schema_arrow, reading).most_bytes, _SAFE_TO_DECODE)
+        has_media = re.search("image|audio|video|binary", str(file.schema_arrow.remove_metadata()), re.IGNORECASE)
+        most_cuts = _MOST_CUTS_WITH_MEDIA if has_media else _MOST_CUTS
         position = 0
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             count = group.num_rows
             if count > 0 and group.total_byte_size > most_bytes * count:
                 raise DataError(f"{reading.file.label}, row {position}: {too_large(reading.settings)}")
-            step = max(-(-count // _MOST_CUTS), min(PIECE_ROWS, _batch_rows(group) * 16))
+            step = max(-(-count // most_cuts), min(PIECE_ROWS, _batch_rows(group) * 16))
             for start in range(0, count, step):
                 stop = min(start + step, count)
                 size = group.total_byte_size * (stop - start) // count

@@ -42,15 +42,14 @@ def _columns(key: str, files: dict[str, bytes], reading: Reading) -> Row:
                 if isinstance(columns, RowError):
                     raise columns
                 row.update(columns)
-            elif extension in _TEXT or (
-                not name and not media_kind(suffix) and extension.isalpha() and content.isascii()
-            ):
+            elif not media_kind(suffix) and (extension in _TEXT or (not name and b"\0" not in content)):
                 plain = "caption" if any(map(media_kind, files)) else "text"
                 row[name or (plain if extension in ("txt", "text") else extension)] = content.decode(
                     "utf-8-sig"
                 ).strip()
         except UnicodeDecodeError:
-            raise unreadable(f"{key}.{suffix} is not UTF-8 text. Write it as UTF-8.") from None
+            if extension in _TEXT:  # Else it is some binary file, such as an embedding.
+                raise unreadable(f"{key}.{suffix} is not UTF-8 text. Write it as UTF-8.") from None
         except RowError as error:
             raise unreadable(f"{key}.{suffix}: {error}") from None
     return row

@@ -66,19 +66,23 @@ class _Forward(io.RawIOBase):
 class _Stored(io.RawIOBase):
     """A store's file, whose failures are told apart from damage in its content."""
 
-    def __init__(self, file: BinaryIO, label: str) -> None:
+    def __init__(self, file: BinaryIO, label: str, seekable: bool) -> None:
         self._file = file
+        self._seekable = seekable
         self._label = label
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return self._file.seekable()
+        return self._seekable
 
     def readinto(self, buffer: Any) -> int:
         with store_errors("read", self._label):
             data = self._file.read(len(buffer))
+            # A socket gives what has arrived, and how a file is sniffed must not depend on that.
+            while not self._seekable and len(data) < len(buffer) and (more := self._file.read(len(buffer) - len(data))):
+                data += more
         buffer[: len(data)] = data
         return len(data)
 
@@ -90,9 +94,13 @@ class _Stored(io.RawIOBase):
 def open_stored(url: str, label: str) -> Iterator[io.BufferedReader]:
     filesystem, path = locate(url)
     with store_errors("read", label):
-        file = filesystem.open(path, "rb")
+        if url.startswith(("http://", "https://")) and not _serves_ranges(filesystem, path):
+            file, seekable = filesystem.open(path, "rb", block_size=0), False
+        else:
+            file = filesystem.open(path, "rb")
+            seekable = file.seekable()
     with file:
-        data: io.BufferedReader = io.BufferedReader(_Stored(file, label), BLOCK)
+        data: io.BufferedReader = io.BufferedReader(_Stored(file, label, seekable), BLOCK)
         if data.peek().startswith(b"version https://git-lfs"):
             raise DataError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         yield data
@@ -118,7 +126,7 @@ def open_text(reading: Reading) -> Iterator[Stream]:
             stream = _forward(partial(_transcode, stream.data, decoder, encoding, reading.file.label))
         if (head := stream.data.peek()).startswith(codecs.BOM_UTF8):
             stream.data.read(len(codecs.BOM_UTF8))
-        if b"\r" in head[:-1] and b"\n" not in head:
+        if _lines_end_in_cr(head):
             lines_with_cr = stream.data
             stream = _forward(lambda size: lines_with_cr.read(size).replace(b"\r", b"\n"))
         yield stream
@@ -142,6 +150,14 @@ def lines(data: io.BufferedReader, reading: Reading, number: int = 1) -> Iterato
         number += 1
 
 
+def read_up_to(data: io.BufferedReader, size: int) -> bytes:
+    """Like `data.read(size)`, which would set aside all of `size` for however small a file."""
+    content = io.BytesIO()
+    while block := data.read(min(BLOCK, size - content.tell())):
+        content.write(block)
+    return content.getvalue()
+
+
 def check_ending(size: int, reading: Reading, where: str) -> None:
     """Give up on a row that goes on and on."""
     if size > reading.settings.max_row_size + _ENDLESS:
@@ -163,6 +179,12 @@ def damaged(label: str, kind: str, cause: object) -> DataError:
     return DataError(
         f"{label} is cut off, damaged or not {kind}: {cause}. Fetch or write it again, or give its --format."
     )
+
+
+def _serves_ranges(filesystem: Any, url: str) -> bool:
+    headers = filesystem.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
+    with filesystem.open(url, "rb", block_size=0, headers=headers) as probe:
+        return bool(probe.r.status == 206)
 
 
 def _forward(read: Callable[[int], bytes]) -> Stream:
@@ -203,6 +225,12 @@ def _encoding(head: bytes, named: str | None) -> str:
     if max(even, odd) > len(head[:64]) // 4 and min(even, odd) < 3:
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
+
+
+def _lines_end_in_cr(head: bytes) -> bool:
+    """As Excel on a Mac saves them. Inside quoted cells it still writes LF."""
+    first, found, _ = head[:-1].partition(b"\r")
+    return bool(found) and b"\n" not in first and first.count(b'"') % 2 == 0 and b"\r\n" not in head
 
 
 def _transcode(data: io.BufferedReader, decoder: codecs.IncrementalDecoder, name: str, label: str, size: int) -> bytes:

@@ -19,7 +19,7 @@ def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
             if text is None:
                 yield number, too_large(reading.settings)
             else:
-                yield number, {"text": decode_line(text, reading, number).replace("\r\n", "\n").rstrip("\r\n")}
+                yield number, {"text": decode_line(text, reading, number).replace("\r\n", "\n").rstrip(" \t\r\n")}
 
 
 def _passages(data: io.BufferedReader, reading: Reading, number: int) -> Iterator[Line]:
