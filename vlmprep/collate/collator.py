@@ -19,10 +19,13 @@ from vlmprep.store.manifest import Manifest, read_manifest
 class Batch(dict[str, Any]):
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """Move the tensors to a device."""
-        move = {
-            key: value.to(device, non_blocking=non_blocking) for key, value in self.items() if torch.is_tensor(value)
-        }
-        return Batch(self | move)
+        return Batch({key: _moved(value, device, non_blocking) for key, value in self.items()})
+
+
+def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
+    if isinstance(value, dict):
+        return dict(Batch(value).to(device, non_blocking))
+    return value.to(device, non_blocking=non_blocking) if torch.is_tensor(value) else value
 
 
 class Collator:
@@ -96,10 +99,10 @@ class Collator:
         return Batch(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
 
     def _separation(self, batch: Batch, lengths: list[list[int]]) -> dict[str, Any]:
-        """transformers masks between samples where positions restart, but only with no mask and no cache."""
+        """A row's padding counts as one more sample."""
         width = batch["input_ids"].shape[1]
         padded = [[*row, width - sum(row)] if sum(row) < width else row for row in lengths]
-        return {"position_ids": self._model.family.positions(batch, padded), "use_cache": False}
+        return self._model.family.separation(batch, padded)
 
     def _cast(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Flat tensors hold times, not features, and keep their precision."""
@@ -128,12 +131,12 @@ def _matching_model(manifest: Manifest, processor: Any, dataset: object) -> Mode
     elif isinstance(processor, str | os.PathLike):
         model = load_model(os.fspath(processor), args)
     else:
-        model = adopt_processor(processor, args)
+        model = adopt_processor(processor, args if hasattr(processor, "tokenizer") else {})
     if model.info.fingerprint != stored["fingerprint"]:
         raise UsageError(
             f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "
             f"{stored['fingerprint']}), and the {model.info.processor} of {model.info.name} has fingerprint "
-            f"{model.info.fingerprint}: its vocabulary, chat template or media settings differ. "
+            f"{model.info.fingerprint}: its class, vocabulary, chat template or media settings differ. "
             "Give the collator that processor unchanged, or prepare the dataset again with this one."
         )
     return model

@@ -14,9 +14,21 @@ Sources = Path | Sequence[Path | Mapping[str, Any]]
 
 
 def prepare(
-    sources: Sources | None = None, out: Path | None = None, *, config: Path | None = None, **settings: Any
+    sources: Sources | None = None,
+    out: Path | None = None,
+    *,
+    config: Path | None = None,
+    dry_run: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
-    """Convert, tokenize and pack in one go. A source is a path, or a mapping with `path` and its own settings."""
+    """Convert, tokenize and pack in one go. A source is a path, or a mapping with `path` and its own settings.
+
+    With `dry_run`, write nothing, and return estimates in the manifest's shape.
+    """
+    if dry_run:
+        from vlmprep.pipeline.dry_run import estimate
+
+        return estimate(config, {"sources": sources, **settings}, Reporter())
     return _run(PrepareSettings, config, sources=sources, out=out, **settings)
 
 

@@ -9,7 +9,7 @@ from vlmprep.chat.loading import own_process
 from vlmprep.config.run import RunSettings
 from vlmprep.engine.executors import Executor, LocalExecutor
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import Folder, use_storage_options
+from vlmprep.filesystems import Folder, absolute, use_storage_options
 from vlmprep.filesystems.stamps import digest
 from vlmprep.store.output import Output
 
@@ -19,8 +19,12 @@ def open_executor(settings: RunSettings) -> Executor:
         return LocalExecutor(settings.workers, partial(_set_up_worker, settings.storage_options))
     from vlmprep.engine.cluster import RayExecutor
 
-    folders = [Output(settings.out).work, *([Folder(settings.work_dir)] if settings.work_dir else [])]
-    shared = [folder.url for folder in folders if folder.is_local and os.path.isdir(folder.url)]
+    # A node that lacked a media root would reject good rows as missing their media.
+    media_roots = [source.media_root for source in getattr(settings, "sources", [])]
+    folders = [
+        absolute(folder) for folder in (Output(settings.out).work.url, settings.work_dir, *media_roots) if folder
+    ]
+    shared = list(filter(os.path.isdir, folders))
     return RayExecutor(settings.ray, settings.workers, partial(_set_up_node, settings.storage_options, shared))
 
 
@@ -41,6 +45,6 @@ def _set_up_node(storage_options: dict[str, dict[str, Any]], shared: list[str]) 
     if unseen := next((folder for folder in shared if not os.path.isdir(folder)), None):
         raise UsageError(
             f"the Ray node {socket.gethostname()} does not see {unseen}. "
-            "With --ray, -o and --work-dir must be URLs, or folders that every node has mounted."
+            "With --ray, sources, media, -o and --work-dir must be URLs, or folders that every node has mounted."
         )
     _set_up_worker(storage_options)

@@ -11,9 +11,9 @@ _MEDIA_NOUNS = {"image": "image", "audio": "audio clip", "video": "video"}
 
 def description(manifest: Manifest) -> str:
     """Such as "packed dataset for MODEL"."""
-    special = [{"kto": "KTO"}.get(kind, kind) for kind in manifest["kinds"] if kind in ("preference", "kto")]
+    kind = {("preference",): " preference", ("kto",): " KTO"}.get(tuple(manifest["kinds"]), "")
     target = manifest["settings"].get("target", "parquet")
-    text = " ".join([manifest["stage"], *special, "dataset"])
+    text = f"{manifest['stage']}{kind} dataset"
     text += "" if target in ("chat", "parquet") else f" in the {target} layout"
     return text + (f" for {manifest['model']['name']}" if manifest["model"]["name"] else "")
 
@@ -57,3 +57,9 @@ def left_out(manifest: Manifest) -> dict[str, int]:
     """Rows by reason, duplicates included, the commonest first."""
     counts = manifest["rejected"] | {"duplicate": manifest["counts"]["duplicates"]}
     return {reason: count for reason, count in sorted(counts.items(), key=lambda item: -item[1]) if count}
+
+
+def noted(manifest: Manifest) -> list[str]:
+    """The commonest first. A note is worded to follow a number above one."""
+    notes = sorted(manifest["notes"].items(), key=lambda item: -item[1])
+    return [f"once: {note}" if count == 1 else f"{count:,} {note}" for note, count in notes]

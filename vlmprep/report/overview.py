@@ -2,10 +2,18 @@
 
 from typing import Any
 
-from vlmprep.report.figures import description, length_marks, media_counts, ranked_sources, token_shares, total_bytes
+from vlmprep.report.figures import (
+    description,
+    left_out,
+    length_marks,
+    media_counts,
+    ranked_sources,
+    token_shares,
+    total_bytes,
+)
 from vlmprep.report.screen import Screen
 from vlmprep.report.summary import advice_lines, note_lines, pack_lines, row_lines
-from vlmprep.report.text import byte_size, one_line, percent
+from vlmprep.report.text import byte_size, one_line, percent, short_names
 from vlmprep.store.manifest import Manifest
 
 _MOST_SOURCES = 20
@@ -18,7 +26,7 @@ def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
     about = [f"{place} ({byte_size(total_bytes(manifest))})", description(manifest), media_counts(statistics)]
     sections = [
         screen.section("dataset", filter(None, about)),
-        row_lines(manifest, screen) + pack_lines(manifest, screen) + note_lines(manifest, screen),
+        row_lines(manifest, screen, left_out(manifest)) + pack_lines(manifest, screen) + note_lines(manifest, screen),
         screen.beside("splits", _splits(manifest, screen)),
         screen.beside("sources", _sources(statistics, screen)),
     ]
@@ -43,8 +51,9 @@ def _sources(statistics: dict[str, Any], screen: Screen) -> list[str]:
     columns = {"samples": "samples"} | ({"supervised_tokens": "supervised"} if statistics["tokens"] else {})
     room = screen.width and max(12, screen.width - _FIGURES_WIDTH)
     rows = []
+    short = short_names(statistics["sources"])
     for name, counts in ranked_sources(statistics, _MOST_SOURCES):
-        name = one_line(name)
+        name = one_line(short.get(name, name))
         rows.append(["..." + name[3 - room :] if room and len(name) > room else name])  # Paths differ at their end.
         for key in columns:
             rows[-1] += [f"{counts[key]:,}", percent(counts[key], statistics[key])]

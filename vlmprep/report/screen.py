@@ -17,6 +17,7 @@ _CODES = {"bold": "1", "dim": "2", "green": "32", "yellow": "33", "magenta": "35
 _WORDS = re.compile(r"[^ ]+ ?| ")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 _LABEL_WIDTH = 9
+_HANG = "  "
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ class Screen:
         return ["".join(self.paint(*span) for span in line) for line in lines]
 
     def section(self, label: str, entries: Iterable[str]) -> list[str]:
-        """Sentences beside a label. One that starts with spaces stays indented."""
+        """Sentences beside a label. One that starts with spaces stays indented, and one that wraps hangs."""
         lines = []
         for entry in entries:
             indent = " " * (len(entry) - len(entry.lstrip(" ")))
-            wrapped = self.wrap([(entry.lstrip(" "), "")], _LABEL_WIDTH + len(indent))
-            lines += [indent + line.rstrip(" ") for line in wrapped]
+            first, *rest = self.wrap([(entry.lstrip(" "), "")], _LABEL_WIDTH + len(indent) + len(_HANG))
+            lines += [indent + first, *(indent + _HANG + line for line in rest)]
         return self.beside(label, lines)
 
     def beside(self, label: str, lines: Iterable[str]) -> list[str]:

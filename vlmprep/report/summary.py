@@ -3,14 +3,14 @@
 import shlex
 
 from vlmprep.report.advice import advise
-from vlmprep.report.figures import left_out, media_counts, token_shares, total_bytes
+from vlmprep.report.figures import media_counts, noted, token_shares, total_bytes
 from vlmprep.report.screen import Screen
 from vlmprep.report.text import byte_size, counted, duration, one_line, percent
 from vlmprep.store.manifest import Manifest
 from vlmprep.store.recipes import loading_recipe
 
 _MOST_NOTES = 5
-_MESSAGE_LENGTH = 240
+_MESSAGE_LENGTH = 400
 
 
 def summary(manifest: Manifest, place: str, screen: Screen) -> list[str]:
@@ -38,11 +38,12 @@ def estimate_summary(estimate: Manifest, screen: Screen) -> list[str]:
     ]
 
 
-def row_lines(manifest: Manifest, screen: Screen) -> list[str]:
+def row_lines(manifest: Manifest, screen: Screen, reasons: dict[str, int]) -> list[str]:
+    """The account of the rows, and an example for each of these reasons."""
     counts, examples = manifest["counts"], manifest["statistics"]["rejected_examples"]
     line = f"{counts['read']:,} read, {counts['written']:,} written, {counts['rejected']:,} rejected"
     entries = [line + (f", {counted(counts['duplicates'], 'duplicate')}" if counts["duplicates"] else "")]
-    for reason, count in left_out(manifest).items():
+    for reason, count in reasons.items():
         first = examples[reason]
         message = one_line(first["message"], _MESSAGE_LENGTH)
         entries.append(f"  {reason}: {count:,}, such as {first['source']} row {first['row']}: {message}")
@@ -58,7 +59,7 @@ def pack_lines(manifest: Manifest, screen: Screen) -> list[str]:
 
 
 def note_lines(manifest: Manifest, screen: Screen, most: int | None = None) -> list[str]:
-    notes = [f"{count:,} {note}" for note, count in sorted(manifest["notes"].items(), key=lambda item: -item[1])]
+    notes = noted(manifest)
     if most and len(notes) > most:
         notes[most - 1 :] = [f"and {len(notes) - most + 1} more, which `vlmprep inspect` lists"]
     return screen.section("notes", notes)
@@ -74,7 +75,7 @@ def advice_lines(manifest: Manifest, screen: Screen) -> list[str]:
 
 def _totals(manifest: Manifest, screen: Screen) -> list[str]:
     statistics, splits = manifest["statistics"], manifest["splits"]
-    lines = row_lines(manifest, screen)
+    lines = row_lines(manifest, screen, manifest["rejected"])
     if list(splits) != ["train"] or statistics["samples"] != manifest["counts"]["written"]:
         sizes = ", ".join(f"{split['samples']:,} in {name}" for name, split in splits.items())
         lines += screen.section("samples", [sizes])

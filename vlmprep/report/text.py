@@ -1,9 +1,12 @@
 """Making values fit to show."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 
 # Control characters but tab and newline, other line breaks, overrides of direction, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SHORT_NAME = 32
 
 
 def printable(text: str) -> str:
@@ -16,6 +19,16 @@ def one_line(text: str, most: int | None = None) -> str:
     if most and len(text) > most:
         text = text[: most - 3] + "..."
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """For each long path, the fewest last parts that tell it from the others."""
+    endings = {name: [name.split("/", cut)[-1] for cut in range(name.count("/"), -1, -1)] for name in names}
+    uses = Counter(ending for own in endings.values() for ending in own)
+    return {
+        name: next((ending for ending in own if ending and uses[ending] == 1 and len(name) > _SHORT_NAME), name)
+        for name, own in endings.items()
+    }
 
 
 def counted(count: int, noun: str) -> str:

@@ -57,7 +57,7 @@ def length_statistics(lengths: np.ndarray) -> dict[str, Any]:
             str(rank): int(values[np.searchsorted(below[1:], len(lengths) * rank / 100)]) for rank in _PERCENTILES
         },
         "histogram": [
-            {"first": first, "last": end - 1, "samples": samples}
+            {"first": first, "last": min(end - 1, high), "samples": samples}
             for (first, end), samples in zip(pairwise(edges), bars, strict=True)
         ],
     }

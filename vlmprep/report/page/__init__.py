@@ -1,9 +1,11 @@
-"""`inspect --html`: one file that needs no network. Jinja escapes every value, and the page's policy runs one script."""
+"""`inspect --html`: one file that needs no network. Jinja escapes every value, and only our script may run."""
 
 import base64
 import hashlib
+import json
 import posixpath
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from random import Random
 from typing import Any
@@ -58,12 +60,14 @@ def _render(manifest: Manifest, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(number="{:,}".format, percent=text.percent, counted=text.counted, size=text.byte_size)
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
     script = _asset("page.js")
     return environment.get_template("page.html").render(
         values,
         manifest=manifest,
         statistics=manifest["statistics"],
         figures=figures,
+        short=text.short_names([*manifest["statistics"]["sources"], *(row.source for row in values["rejections"])]),
         advice=advise(manifest),
         style=Markup(_asset("page.css")),
         script=Markup(script),

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 from random import Random
-from typing import Any
 
 import msgspec
 
@@ -74,7 +73,7 @@ def pack_bars(rows: list[Picked], shown: list[Card], media_ids: list[int]) -> li
 
 
 def rejections(folder: Folder, manifest: Manifest) -> list[Rejection]:
-    """Some from the start of the file for each source and reason, and the first for each reason wherever it is."""
+    """The first for each reason, wherever it is; then some from the start of the file, for each source and reason."""
     firsts = msgspec.convert(list(manifest["statistics"]["rejected_examples"].values()), list[Rejection])
     if not firsts:
         return []
@@ -84,13 +83,13 @@ def rejections(folder: Folder, manifest: Manifest) -> list[Rejection]:
         early = msgspec.json.Decoder(Rejection).decode_lines(whole_lines)
     except ValueError as error:
         raise DataError(f"{folder.child(REJECTED)} is damaged ({error}). Build or copy the dataset again.") from None
-    seen: Counter[Any] = Counter()
-    kept = []
+    seen: Counter[tuple[str, str]] = Counter()
+    later = []
     for rejection in early:
         seen[key := (rejection.source, rejection.reason)] += 1
-        if seen[key] <= _REJECTED_EACH and len(kept) < _MOST_REJECTED:
-            kept.append(rejection)
-    return kept + [first for first in firsts if first not in kept]
+        if seen[key] <= _REJECTED_EACH and len(later) < _MOST_REJECTED and rejection not in firsts:
+            later.append(rejection)
+    return firsts + later
 
 
 def _anchor(rows: list[Picked], picked: Picked, at: int) -> str:

@@ -1,0 +1,73 @@
+"""Small datasets for the collator's tests, with the same chats in the form that transformers takes."""
+
+import json
+
+import datasets
+import torch
+
+import vlmprep
+from tests.support.clips import picture, sound_file, tone, write_video
+
+SIZES = [(90, 60), (50, 170), (120, 120), (200, 64)]
+
+
+def media_part(kind, number, folder):
+    """A file for vlmprep, and a part of a message for transformers."""
+    path = folder / f"{number}.{ {'image': 'png', 'audio': 'wav', 'video': 'mp4'}[kind] }"
+    if kind == "image":
+        item = picture(*SIZES[number % len(SIZES)], number)
+        item.save(path)
+    elif kind == "audio":
+        item = tone(4000 + 3000 * number, pitch=200 + 90 * number)
+        path.write_bytes(sound_file(item, subtype="FLOAT"))
+    else:
+        item = str(write_video(path, 8 + 2 * number, fps=4))
+    return str(path), {"type": kind, kind: item}
+
+
+def write_chats(folder, shapes):
+    """One chat for each list of media kinds. Gives the file, and the chats by id."""
+    lines, chats, number = [], {}, 0
+    for index, kinds in enumerate(shapes):
+        question, answer = f"What is {'very ' * index}odd here?", f"Thing {index} is odd."
+        row, parts = {"id": str(index), "images": [], "audios": [], "videos": []}, []
+        for kind in kinds:
+            path, part = media_part(kind, number := number + 1, folder)
+            row[f"{kind}s"].append(path)
+            parts.append(part)
+        marks = "".join(f"<{kind}>" for kind in kinds)
+        row["messages"] = [{"role": "user", "content": marks + question}, {"role": "assistant", "content": answer}]
+        lines.append(json.dumps(row))
+        chats[row["id"]] = [
+            {"role": "user", "content": [*parts, {"type": "text", "text": question}]},
+            {"role": "assistant", "content": [{"type": "text", "text": answer}]},
+        ]
+    (folder / "chats.jsonl").write_text("\n".join(lines))
+    return str(folder / "chats.jsonl"), chats
+
+
+def build(command, source, out, model, **settings):
+    """Run a command, and read its rows back as a user would."""
+    getattr(vlmprep, command)([str(source)], out=str(out), model=model, workers=1, max_rejected=0, **settings)
+    return list(datasets.load_dataset(str(out), split="train", cache_dir=str(out.parent / "cache")))
+
+
+@torch.no_grad()
+def logits(model, batch):
+    return model(**{key: value for key, value in batch.items() if key != "labels"}).logits
+
+
+def samples_of(tensor, rows):
+    """A packed batch's tensor, cut into its samples, by id."""
+    if len(tensor) < len(rows):  # The rows were joined into one.
+        tensor = tensor[0].split([len(row["input_ids"]) for row in rows])
+    return {
+        name: piece
+        for row, line in zip(rows, tensor, strict=True)
+        for name, piece in zip(row["ids"], line[: len(row["input_ids"])].split(row["seq_lengths"]), strict=True)
+    }
+
+
+def largest_gap(found, expected):
+    assert found.keys() == expected.keys()
+    return max((found[name] - expected[name]).abs().max().item() for name in expected)
