@@ -67,7 +67,11 @@ def _command(kind: type[Settings], help: str) -> Callable[..., None]:
             return _dry_run(config, given, json)
         settings = load_settings(kind, config, given)
         terminal = Terminal()
-        outcome = run(settings, terminal)
+        try:
+            outcome = run(settings, terminal)
+        except KeyboardInterrupt:
+            terminal.say("Interrupted. The same command carries on from the finished tasks.")
+            raise
         if outcome.up_to_date:
             terminal.say(f"{terminal.place(settings.out)} is up to date.")
         else:

@@ -1,26 +1,26 @@
 """Building a dataset: scan, first pass, plan, second pass, commit."""
 
 import json
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from vlmprep.chat import Shortcuts
-from vlmprep.config.commands import PackSettings, Settings
-from vlmprep.config.model import ModelSettings
+from vlmprep.config.commands import Settings
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError
 from vlmprep.filesystems import Folder, redact
 from vlmprep.filesystems.stamps import Stamp, digest, stamp_files
 from vlmprep.pipeline.describe import describe
+from vlmprep.pipeline.opening import open_job
 from vlmprep.pipeline.origin import Origin, packing_obstacle
+from vlmprep.pipeline.resuming import finish_tasks, start_over_unless
 from vlmprep.pipeline.verdict import inputs_key, refusal
 from vlmprep.pipeline.workers import open_executor, scratch_folder
 from vlmprep.records import ModelInfo
@@ -31,19 +31,13 @@ from vlmprep.stages.job import Job, Slice
 from vlmprep.stages.rejections import LeftOut, left_out, write_rejections
 from vlmprep.stages.second_pass import Written, earlier_part, write_part
 from vlmprep.stages.selection import select
-from vlmprep.stages.slicing import source_slices
 from vlmprep.stages.spill import work_name
-from vlmprep.stages.stored import stored_slices
-from vlmprep.stages.tokenize import LoadedModel, load_model, probes
 from vlmprep.store.card import card
 from vlmprep.store.files import write_bytes
 from vlmprep.store.inputs import StampLog, key_line
 from vlmprep.store.manifest import CARD, REJECTED, Manifest
 from vlmprep.store.output import FAILED_REJECTED, INPUTS, Output
 from vlmprep.store.targets import target_for
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 _STAGES = {"convert": "chat", "tokenize": "tokenized", "prepare": "packed", "pack": "packed"}
 _FIRST_PASS = {"convert": "Converting", "tokenize": "Tokenizing", "prepare": "Tokenizing", "pack": "Reading"}
@@ -54,29 +48,7 @@ def build(settings: Settings, origin: Origin, output: Output, reporter: Reporter
     with closing(open_executor(settings)) as executor:
         manifest = _Build(settings, origin, output, executor, reporter).run(scratch)
     output.commit(manifest)
-    scratch.remove()
     return manifest
-
-
-def open_job(
-    settings: Any, origin: Origin, executor: Executor, reporter: Reporter
-) -> tuple[list[Slice], str, LoadedModel | None]:
-    """Cut the input into tasks and load the model. Returns the tasks, the run's id and the model."""
-    run = uuid.uuid4().hex
-    if isinstance(settings, PackSettings):
-        assert origin.tokenized
-        model = LoadedModel(msgspec.convert(origin.tokenized["model"], ModelInfo), [], Shortcuts())
-        return stored_slices(Folder(settings.dataset), origin.tokenized), run, model
-    slices = source_slices(origin.resolved, executor, reporter)
-    if not isinstance(settings, ModelSettings):
-        return slices, run, None
-    reporter.say(f"Loading {settings.model}")
-    tasks = [probes(slices), *[None] * (min(executor.workers, len(slices)) - 1)]
-    loaded = dict(executor.map(partial(load_model, run, settings), tasks))[0]
-    assert loaded
-    for warning in loaded.shortcuts.warnings:
-        reporter.warn(warning)
-    return slices, run, loaded
 
 
 class _Build:
@@ -94,7 +66,7 @@ class _Build:
         slices, run, model = open_job(settings, self._origin, self._executor, self._reporter)
         stamps += model.stamps if model else []
         info, shortcuts = (model.info, model.shortcuts) if model else (None, Shortcuts())
-        _start_over_unless(scratch, self._work_key(stamps, info))
+        start_over_unless(scratch, self._work_key(stamps, info))
         job = Job(run, settings, _STAGES[settings.command], info, shortcuts, scratch, staged)
 
         spills = self._spill(job, slices)
@@ -110,7 +82,7 @@ class _Build:
         job = self._final_stage(job, index)
         target = target_for(job.stage, settings, info)
         target.check_contents(index.contents)
-        _start_over_unless(staged, digest("".join(spill.attempt for spill in spills).encode()))
+        start_over_unless(staged, digest("".join(spill.attempt for spill in spills).encode()))
         parts = [part for split, rows in selection.splits.items() for part in self._plan(job, index, split, rows)]
         written = self._write(job, parts)
         [(_, (rejected, examples))] = self._executor.map(partial(write_rejections, staged, REJECTED), [rejections])
@@ -130,31 +102,27 @@ class _Build:
     def _spill(self, job: Job, slices: list[Slice]) -> list[Spilled]:
         earlier = [earlier_spill(job.work, task.number) for task in slices]
         name = _FIRST_PASS[self._settings.command]
-        return self._finish_tasks(name, partial(spill_slice, job), slices, [task.rows for task in slices], earlier)
+        return finish_tasks(
+            self._executor,
+            self._reporter,
+            name,
+            partial(spill_slice, job),
+            slices,
+            [task.rows for task in slices],
+            earlier,
+        )
 
     def _write(self, job: Job, parts: list[plan.PartPlan]) -> list[Written]:
         earlier = [earlier_part(job.staged, part) for part in parts]
-        return self._finish_tasks(
-            "Writing", partial(write_part, job), parts, [len(part.places) for part in parts], earlier
+        return finish_tasks(
+            self._executor,
+            self._reporter,
+            "Writing",
+            partial(write_part, job),
+            parts,
+            [len(part.places) for part in parts],
+            earlier,
         )
-
-    def _finish_tasks(
-        self,
-        name: str,
-        function: Callable[[Task], Result],
-        tasks: Sequence[Task],
-        rows: list[int],
-        earlier: list[Result | None],
-    ) -> list[Result]:
-        """Run the tasks that have no earlier result."""
-        results = {position: result for position, result in enumerate(earlier) if result is not None}
-        todo = [position for position in range(len(tasks)) if position not in results]
-        if results:
-            self._reporter.say(f"{name}: resuming, with {len(results):,} of {len(tasks):,} tasks done already")
-        with self._reporter.phase(name, sum(rows), "rows", sum(rows[position] for position in results)) as advance:
-            for position, result in self._executor.map(function, [tasks[position] for position in todo], advance):
-                results[todo[position]] = result
-        return [results[position] for position in range(len(tasks))]
 
     def _check_unchanged(self, stamps: list[Stamp]) -> None:
         watched = set(self._origin.watched)
@@ -201,11 +169,3 @@ class _Build:
         for number, spill in enumerate(spills):
             if spill.has_inputs:
                 yield work.read(work_name(number, ".inputs"))
-
-
-def _start_over_unless(folder: Folder, key: str) -> None:
-    """Keep the work in `folder` only if it was done under this key."""
-    if folder.size(".key") is None or folder.read(".key") != key.encode():
-        folder.remove(".key")
-        folder.remove()
-        folder.write(".key", key.encode())

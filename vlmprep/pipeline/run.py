@@ -11,6 +11,7 @@ from vlmprep.filesystems import join, use_storage_options
 from vlmprep.pipeline.copying import copy_dataset
 from vlmprep.pipeline.origin import Origin, find_origin
 from vlmprep.pipeline.verdict import inputs_key, refusal
+from vlmprep.pipeline.workers import scratch_folder
 from vlmprep.store.inputs import inputs_hold
 from vlmprep.store.manifest import MANIFEST, Manifest, listed_files
 from vlmprep.store.output import INPUTS, Output
@@ -34,6 +35,7 @@ def run(settings: Settings, reporter: Reporter) -> Outcome:
                 from vlmprep.pipeline.build import build  # NumPy and Arrow: only now worth their import.
 
                 manifest, up_to_date = build(settings, origin, output, reporter), False
+            scratch_folder(settings, output).remove()
     if output.folder.is_local:
         with suppress(OSError):  # A read-only dataset is no less up to date.
             os.utime(join(output.folder.url, MANIFEST))

@@ -20,8 +20,12 @@ def converted_rows(settings: ReadingSettings, task: Slice, notes: Counter[str], 
     shard = task.shard
     attacher = Attacher(shard.settings, shard.file.url, settings.media == "link", notes, log)
     compared = settings.dedup != "off" or settings.val_size > 0
-    chats = islice(sources.read(shard, task.first, notes), task.rows)
+    noted: Counter[str] = Counter()  # Of one row, which may turn out not to be used.
+    chats = islice(sources.read(shard, task.first, noted), task.rows)
     for (number, chat), copies in zip(chats, _copies(task, settings.seed), strict=True):
+        if noted:
+            notes.update(noted if copies else ())
+            noted.clear()
         if not copies:
             yield None
             continue

@@ -1,5 +1,6 @@
 """Holding a sample to the limits on length and on images."""
 
+import shlex
 from collections import Counter
 from itertools import pairwise
 
@@ -33,7 +34,7 @@ def _too_long(sample: Sample, limit: int, model: ModelInfo) -> str:
     for saver in model.savers if images else ():
         length = sample.length - sum(max(0, tokens - saver.image_tokens) for tokens in images)
         if length <= limit:
-            flags = " ".join(f"--processor-arg {argument}" for argument in saver.processor_args)
+            flags = " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in saver.processor_args)
             return message + f"with {flags} it would take at most {length}"
     return message + "raise that, or pass --too-long truncate"
 

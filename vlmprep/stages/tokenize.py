@@ -1,5 +1,6 @@
 """From chats to samples, with the model that each worker loads once."""
 
+import socket
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ from msgspec import structs
 
 from vlmprep import chat
 from vlmprep.config.commands import PrepareSettings, TokenizeSettings
-from vlmprep.errors import RowError
+from vlmprep.errors import RowError, UsageError
 from vlmprep.filesystems.stamps import Stamp, stamp_files
 from vlmprep.records import Chat, ModelInfo
 from vlmprep.stages.convert import converted_rows
@@ -55,7 +56,13 @@ def load_model(
 
 def tokenize_rows(job: Job, rows: list[Row], notes: Counter[str]) -> None:
     pending = [(row, row.value) for row in rows if isinstance(row.value, Chat)]
-    samples = _encoder(job.run, job.settings).encode([value for _, value in pending], job.shortcuts, notes)
+    encoder = _encoder(job.run, job.settings)
+    if job.model and encoder.info.fingerprint != job.model.fingerprint:
+        raise UsageError(
+            f"{socket.gethostname()} has another version of the model {job.settings.model} than the run began with. "
+            "Give every node the same one, and run again."
+        )
+    samples = encoder.encode([value for _, value in pending], job.shortcuts, notes)
     for (row, _), sample in zip(pending, samples, strict=True):
         row.value = sample if isinstance(sample, RowError) else [sample]
 

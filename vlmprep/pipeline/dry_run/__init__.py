@@ -14,9 +14,9 @@ from vlmprep.config.commands import PrepareSettings
 from vlmprep.config.loading import load_settings
 from vlmprep.engine.progress import Reporter
 from vlmprep.filesystems import Folder, use_storage_options
-from vlmprep.pipeline.build import open_job
 from vlmprep.pipeline.dry_run.scaling import scaled_figures
 from vlmprep.pipeline.dry_run.trial import Trial, run_trial
+from vlmprep.pipeline.opening import open_job
 from vlmprep.pipeline.origin import find_origin
 from vlmprep.pipeline.verdict import refusal
 from vlmprep.pipeline.workers import open_executor
@@ -51,17 +51,22 @@ def estimate(config: str | os.PathLike[str] | None, flags: Mapping[str, Any], re
         "bytes": round(size),
         "seconds": round(start_up + seconds, 1),
         "workers": workers,
-        "caveats": _caveats(settings, figures["counts"]),
+        "caveats": _caveats(trial, figures["counts"]),
         "example": _example(trial),
     }
     head = {"stage": trial.job.stage, "kinds": sorted(trial.index.contents.kinds), "settings": origin.recipe}
     return msgspec.json.decode(msgspec.json.encode({**head, "model": model.info, **figures, "dry_run": dry_run}))
 
 
-def _caveats(settings: PrepareSettings, counts: dict[str, int]) -> list[str]:
-    caveats = []
+def _caveats(trial: Trial, counts: dict[str, int]) -> list[str]:
+    settings, caveats = trial.job.settings, []
     if cause := refusal(counts, settings.max_rejected):
         caveats.append(f"The run is likely to fail: {cause}.")
+    total = sum(group.size for group in trial.groups)
+    for task in trial.tasks:
+        if task.shard.rows > max(2 * task.rows, total / 10) and not task.shard.settings.limit:
+            caveats.append(f"{task.shard.label} cannot be read from the middle, so its sample leans to early rows.")
+            break
     if settings.dedup != "off":
         caveats.append("A sample cannot tell how many rows --dedup drops, so they are counted in.")
     if settings.val_size:

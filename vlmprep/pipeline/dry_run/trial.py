@@ -66,6 +66,7 @@ class Group:
 class Trial:
     job: Job
     groups: list[Group]
+    tasks: list[Slice]
     index: Index
     selection: Selection
     rejected_examples: dict[str, Rejection]
@@ -92,7 +93,8 @@ def run_trial(job: Job, slices: list[Slice], executor: Executor, reporter: Repor
     rejections = left_out(job.work, [task.shard.label for task in tasks], index, selection)
     first = index.places(index.first_records(np.flatnonzero(selection.reasons == KEPT)[:1]))
     example = next(iter(decode_samples(fetch(job.work, first))), None)
-    trial = Trial(job, groups, index, selection, write_rejections(job.staged, REJECTED, rejections)[1], example)
+    _, rejected_examples = write_rejections(job.staged, REJECTED, rejections)
+    trial = Trial(job, groups, tasks, index, selection, rejected_examples, example)
     for group in groups:
         _second_pass(trial, group)
     return trial
@@ -108,28 +110,26 @@ def _first_pass(
     with reporter.phase("Sampling", sum(task.rows for own in chosen for task in own), "rows") as advance:
         for group, own in zip(groups, chosen, strict=True):
             own = [structs.replace(task, number=len(tasks) + at) for at, task in enumerate(own)]
-            # Some rows are read only to be passed over. What reading alone costs and notes has a scale of its own.
+            # Some rows are read only to be passed over. What reading alone costs has a scale of its own.
             thinned = any(task.weight < 1 for task in own)
             passed = [structs.replace(task, weight=0) for task in own if thinned]
-            _, reading, read_notes = _spill(job, passed, executor, None)
-            done, seconds, notes = _spill(job, own, executor, advance)
+            _, reading = _spill(job, passed, executor, None)
+            done, seconds = _spill(job, own, executor, advance)
             group.rows = range(_row_count(spills), _row_count(spills + done))
             read_scale = group.size / sum(task.rows for task in own)
             group.tokenizing = reading * read_scale + max(0, seconds - reading) * group.row_scale
-            for note, count in notes.items():
-                group.notes[note] = round(read_notes[note] * read_scale + (count - read_notes[note]) * group.row_scale)
+            for note, count in sum((Counter(spill.notes) for spill in done), Counter[str]()).items():
+                group.notes[note] = round(count * group.row_scale)
             tasks += own
             spills += done
     return tasks, spills
 
 
-def _spill(
-    job: Job, tasks: list[Slice], executor: Executor, advance: Advance | None
-) -> tuple[list[Spilled], float, Counter[str]]:
-    """The tasks' results, the seconds that they took, and their notes."""
+def _spill(job: Job, tasks: list[Slice], executor: Executor, advance: Advance | None) -> tuple[list[Spilled], float]:
+    """The tasks' results, and the seconds that they took."""
     started = perf_counter()
     done = [spill for _, spill in executor.map(partial(spill_slice, job), tasks, advance)]
-    return done, perf_counter() - started, sum((Counter(spill.notes) for spill in done), Counter[str]())
+    return done, perf_counter() - started
 
 
 def _row_count(spills: list[Spilled]) -> int:
@@ -140,7 +140,7 @@ def _wanted(job: Job, group: Group, share: float) -> int:
     """How many rows to sample. A first few tell how heavy they are."""
     first = group.slices[0]
     pilot = spill_slice(job, structs.replace(first, rows=min(first.rows, _PILOT_ROWS), weight=1))
-    kinds = pilot.media or {"image" if first.shard.layout.has_media else "text"}
+    kinds = [*pilot.media, "image" if first.shard.layout.has_media else "text"]
     fitting = _MOST_BYTES * _PILOT_ROWS // pilot.size
     most = min(fitting, *(_MOST_ROWS[kind] for kind in kinds))
     return max(round(most * share), min(fitting, _FEWEST_ROWS), _PILOT_ROWS)
