@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
-SOURCES := pyproject.toml setup.py $(wildcard vlmprep/*/*/*.c)
+SOURCES := pyproject.toml setup.py $(wildcard vlmprep/*/*/*.[ch])
 
 .PHONY: demo test test-faults test-trainers test-package lint bench
 

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -34,7 +36,7 @@ def test_length_is_judged_after_images_expand_and_the_advice_works(prepare):
     _, _, [line] = prepare(rows, max_length=512)
     assert (line["reason"], line["row"], line["id"]) == ("too_long", 1, "0")
     assert int(line["message"].split()[0]) > 1100
-    setting = line["message"].split("--processor-arg ")[1].split()[0]
+    setting = shlex.split(line["message"].split("--processor-arg ")[1])[0]
     assert prepare(rows, max_length=512, processor_arg=[setting])[2] == []
 
 
