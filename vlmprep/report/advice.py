@@ -63,9 +63,10 @@ def _few_supervised(manifest: Manifest) -> Advice | None:
     tokens, supervised = statistics["tokens"], statistics["supervised_tokens"]
     if supervised >= _FEW_SUPERVISED * tokens:
         return None
+    each = supervised / max(1, statistics["samples"])
     text = (
-        f"Only {percent(supervised, tokens)} of the tokens are supervised, {supervised / statistics['samples']:,.1f} "
-        "a sample. Unless the answers are meant to be short, check which column is the response."
+        f"Only {percent(supervised, tokens)} of the tokens are supervised, {each:,.1f} a sample. "
+        "Unless the answers are meant to be short, check which column is the response."
     )
     last_only = manifest["settings"].get("train_on") == "last"
     return Advice("supervised", text, [Option("--train-on assistant", "supervises every answer")] if last_only else [])

@@ -42,7 +42,7 @@ def row_json(views: list[View], split: str, row: int) -> dict[str, Any]:
 
 def transcript(view: View, label: str, screen: Screen) -> list[str]:
     name = " ".join(filter(None, [view.id and f"id {view.id}", view.source and f"from {view.source}"]))
-    size = view.tokens and f"{counted(view.tokens, 'token')}, {view.supervised_tokens:,} supervised"
+    size = f"{counted(view.tokens, 'token')}, {view.supervised_tokens:,} supervised" if view.tokens else ""
     about = [", ".join(filter(None, [name, size])), *(f"{kind} {media_name(item)}" for kind, item in view.media)]
     lines = screen.section(label, about)
     for block in view.blocks:

@@ -84,7 +84,7 @@ def rejections(folder: Folder, manifest: Manifest) -> list[Rejection]:
     except ValueError as error:
         raise DataError(f"{folder.child(REJECTED)} is damaged ({error}). Build or copy the dataset again.") from None
     seen: Counter[tuple[str, str]] = Counter()
-    later = []
+    later: list[Rejection] = []
     for rejection in early:
         seen[key := (rejection.source, rejection.reason)] += 1
         if seen[key] <= _REJECTED_EACH and len(later) < _MOST_REJECTED and rejection not in firsts:

@@ -43,7 +43,8 @@ def read_row(folder: Folder, manifest: Manifest, split: str, row: int) -> Row:
         raise UsageError(obstacle)
     if split not in manifest["splits"]:
         raise UsageError(f"{folder} has no split {split!r}. Give --split one of: {', '.join(manifest['splits'])}.")
-    if not 0 <= row < (rows := manifest["splits"][split]["rows"]):
+    rows = manifest["splits"][split]["rows"]
+    if not 0 <= row < rows:
         raise UsageError(f"{split} has {counted(rows, 'row')}, so give --row a number from 0 to {rows - 1}.")
     with group_at(folder, manifest, split, row) as group:
         return row_of(group.read(), row - group.first_row)

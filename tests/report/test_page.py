@@ -1,0 +1,152 @@
+"""The page, in real Chromium. `opened` fails any test whose page makes a request or logs an error."""
+
+import re
+import shutil
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.browser import chromium, opened
+from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.models import SMOLVLM
+from tests.support.reports import command, manifest_of, sums
+from tests.support.stock import supervised
+from vlmprep import convert
+
+BOXES = "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def report(mixed, tmp_path_factory):
+    return written(mixed, tmp_path_factory.mktemp("page"))
+
+
+@pytest.fixture
+def page(browser, report):
+    with opened(browser, report) as page:
+        yield page
+
+
+def written(dataset, folder, *flags):
+    command("inspect", dataset, "--html", folder / "report.html", *flags)
+    return folder / "report.html"
+
+
+def test_pictures_are_drawn_and_enlarge_by_keyboard(page):
+    widths = page.locator("article img").evaluate_all("images => images.map(image => image.naturalWidth)")
+    assert len(widths) == 8 and min(widths) > 100
+    small = page.locator("article img").first.bounding_box()
+    page.locator("article button").first.press("Enter")
+    page.locator("dialog img").evaluate("image => image.decode()")
+    assert page.locator("dialog img").bounding_box()["width"] > small["width"]
+    page.keyboard.press("Escape")
+    assert not page.locator("dialog").is_visible()
+
+
+def test_plots_are_drawn_to_scale(page, mixed):
+    counts = [bar["samples"] for bar in manifest_of(mixed)["statistics"]["lengths"]["histogram"] if bar["samples"]]
+    heights = [box["height"] for box in page.locator(".histogram i").evaluate_all(BOXES)]
+    assert max(heights) > 80 and heights == pytest.approx([max(heights) * n / max(counts) for n in counts], abs=1)
+    packs = read_rows(mixed) + read_rows(mixed, "validation")
+    for bar, pack in zip(page.locator(".packs li").all(), packs, strict=True):
+        widths, full = [box["width"] for box in bar.locator("a").evaluate_all(BOXES)], bar.bounding_box()["width"]
+        assert widths == pytest.approx([full * length / 2000 for length in pack["seq_lengths"]], abs=1)
+
+
+def test_the_marked_text_is_the_supervised_text(page, mixed):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLVLM)
+    packs = read_rows(mixed) + read_rows(mixed, "validation")
+    answers = [text for pack in packs for text in supervised(tokenizer, pack["input_ids"], pack["labels"])]
+    marks = page.locator("article mark").all_text_contents()
+    assert sorted(text for text in marks if "script" not in text) == sorted(a for a in answers if "script" not in a)
+    assert "underline" in page.locator("article mark").first.evaluate("mark => getComputedStyle(mark).textDecoration")
+
+
+def test_markup_in_samples_ids_sources_and_messages_shows_as_text(page):
+    card = page.locator("article", has_text="alert(1)")
+    for shown in (card.locator("h3"), card.locator("mark")):
+        assert "</script><script>alert(1)</script><img src='pixel.png'>{{ 7 * 7 }}[red]\\x1b[31m" in shown.inner_text()
+    assert "<img src=x onerror=alert(2)>" in page.locator("#left-out").inner_text()
+    assert page.locator("script").count() == 1 and page.locator("img:not([src^='data:'])").count() == 0
+    page.select_option("#samples [name=source]", index=1)
+    assert page.locator("article:visible h3").all_inner_texts() == [card.locator("h3").inner_text()]
+
+
+def test_samples_filter_by_source_split_and_words(page, mixed):
+    visible = page.locator("article:visible")
+    assert visible.count() == 29
+    page.select_option("#samples [name=source]", "sums")
+    assert (visible.count(), page.locator("#samples output").inner_text()) == (20, "20 of 29 shown")
+    page.select_option("#samples [name=split]", "validation")
+    assert visible.count() == sum(pack["sources"].count("sums") for pack in read_rows(mixed, "validation"))
+    page.select_option("#samples [name=split]", "")
+    page.fill("#samples input", "WHAT is 17 +")
+    assert visible.locator("mark").all_text_contents() == [" It is 34.<end_of_utterance>"]
+    page.locator(".packs a[href]").first.click()
+    assert page.locator("article:target").is_visible()
+
+
+def test_rejected_rows_filter_by_reason_and_file_from_the_keyboard(page, mixed):
+    reasons = page.locator("#left-out li:visible .reason")
+    assert sorted(reasons.all_inner_texts()) == sorted(row["reason"] for row in read_rejected(mixed))
+    page.locator("#left-out [name=reason]").press("ArrowDown")
+    assert reasons.all_inner_texts() == ["duplicate"] * 2
+    for key in ("ArrowUp", "Tab", "ArrowDown"):
+        page.keyboard.press(key)
+    assert sorted(reasons.all_inner_texts()) == ["missing_media", "too_long"]
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(340, "light"), (375, "dark"), (1280, "light"), (1280, "dark")])
+def test_it_fits_the_screen_and_all_text_has_contrast(browser, report, width, scheme):
+    colours = """() => [...document.querySelectorAll('body *')]
+        .filter(node => node.checkVisibility() && [...node.childNodes].some(child => child.data?.trim()))
+        .map(node => {
+            let under = node;
+            while (getComputedStyle(under).backgroundColor === 'rgba(0, 0, 0, 0)') under = under.parentElement;
+            return [getComputedStyle(node).color, getComputedStyle(under).backgroundColor];
+        })"""
+    with opened(browser, report, viewport={"width": width, "height": 800}, color_scheme=scheme) as page:
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        for pair in set(map(tuple, page.evaluate(colours))):
+            ink, paper = map(luminance, pair)
+            assert (ink > paper) == (scheme == "dark")
+            assert (max(ink, paper) + 0.05) / (min(ink, paper) + 0.05) >= 4.5, pair
+
+
+def luminance(colour):
+    """As WCAG defines it."""
+    channels = [int(value) / 255 for value in re.findall(r"\d+", colour)[:3]]
+    linear = [value / 12.92 if value <= 0.04045 else ((value + 0.055) / 1.055) ** 2.4 for value in channels]
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+
+def test_linked_clips_play_and_a_lost_one_costs_only_itself(browser, real_data, tmp_path):
+    shutil.copytree(real_data / "llamafactory" / "mllm_demo_data", tmp_path / "mllm_demo_data")
+    sources = [real_data / "llamafactory" / name for name in ("mllm_video_audio_demo.json", "mllm_demo.json")]
+    convert(sources, tmp_path / "out", media="link", media_root=tmp_path, limit=1, workers=1)
+    (tmp_path / "mllm_demo_data" / "1.jpg").unlink()
+    with opened(browser, written(tmp_path / "out", tmp_path)) as page:
+        duration = "clip => new Promise(done => { clip.onloadedmetadata = () => done(clip.duration); clip.load(); })"
+        assert page.locator("audio").evaluate(duration) > 1
+        assert page.locator(".video img").evaluate("image => image.naturalWidth") > 100
+        assert "not shown: No such file" in page.locator("figure.image").first.inner_text()
+
+
+def test_the_seed_picks_the_samples_from_all_over_the_dataset(many_files, tmp_path):
+    first, again, other = (written(many_files, tmp_path, "--seed", seed).read_text() for seed in (0, 0, 1))
+    rows, others = ([int(row) for row in re.findall(r"What is (\d+) \+", page)] for page in (first, other))
+    assert first == again and set(rows) != set(others)
+    assert len(set(rows)) == 48 and {row // 500 for row in rows} == {0, 1, 2, 3}
+
+
+def test_a_rare_source_is_shown_and_a_long_text_is_cut_aloud(tmp_path):
+    rare = write_jsonl(tmp_path / "rare.jsonl", [{"question": "Rare?", "answer": "start " + "word " * 10**5 + "end"}])
+    convert([write_jsonl(tmp_path / "sums.jsonl", sums(3000)), rare], tmp_path / "out", workers=1)
+    page = written(tmp_path / "out", tmp_path).read_text()
+    assert "Rare?" in page and "492,009 characters more" in page and "word end" in page and len(page) < 200_000

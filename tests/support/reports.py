@@ -1,0 +1,34 @@
+"""Running the reporting commands in this process, and reading what they print."""
+
+import json
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from vlmprep.cli import app
+
+HOSTILE = (
+    "</script><script>alert(1)</script><img src='pixel.png'>{{ 7 * 7 }}[red]\x1b[31m\x1b]0;title\x07\r\u202e"
+    "\n LEARN ┃ forged\u2028 LEARN ┃ forged"
+)
+
+
+def sums(count):
+    return [{"question": f"What is {n} + {n}?", "answer": f"It is {2 * n}."} for n in range(count)]
+
+
+def command(*arguments):
+    """Raises the command's own errors."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def manifest_of(dataset):
+    return json.loads(Path(dataset, "manifest.json").read_text())
+
+
+def marked(output, word="LEARN"):
+    """The text on the lines that have this word in the margin."""
+    lines = [line[9:] for line in output.splitlines() if line[:6].strip() == word]
+    return "".join(lines).replace("↵", "\n")
