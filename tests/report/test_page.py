@@ -8,10 +8,10 @@ from transformers import AutoTokenizer
 
 from tests.support.browser import chromium, opened
 from tests.support.cli import read_rejected, read_rows, write_jsonl
-from tests.support.models import SMOLVLM
+from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reports import command, manifest_of, sums
 from tests.support.stock import supervised
-from vlmprep import convert
+from vlmprep import convert, tokenize
 
 BOXES = "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
 
@@ -136,6 +136,15 @@ def test_linked_clips_play_and_a_lost_one_costs_only_itself(browser, real_data, 
         assert page.locator("audio").evaluate(duration) > 1
         assert page.locator(".video img").evaluate("image => image.naturalWidth") > 100
         assert "not shown: No such file" in page.locator("figure.image").first.inner_text()
+
+
+def test_both_sides_of_a_long_pair_are_in_sight(browser, tmp_path):
+    pair = {"prompt": "Talk.", "chosen": "Gladly.\n" * 200, "rejected": "No."}
+    tokenize(write_jsonl(tmp_path / "pair.jsonl", [pair]), tmp_path / "out", model=SMOLLM, workers=1)
+    with opened(browser, written(tmp_path / "out", tmp_path)) as page:
+        assert page.locator("h4").all_inner_texts() == ["chosen", "rejected"]
+        card, answer = page.locator("article").bounding_box(), page.locator("article mark").last.bounding_box()
+        assert answer["y"] < card["y"] + card["height"] < card["y"] + 720
 
 
 def test_the_seed_picks_the_samples_from_all_over_the_dataset(many_files, tmp_path):
