@@ -36,9 +36,14 @@ def by_sequence_lengths(module, query, key, value, attention_mask, scaling=None,
     return output.transpose(1, 2), None
 
 
-def assert_separated(model, batch, rows, alone):
+def each_alone(model, inputs):
+    return {key: logits(model, one)[0] for key, one in inputs.items()}
+
+
+def assert_separated(model, batch, rows, inputs):
     for attention in ("eager", "sdpa"):
         model.set_attn_implementation(attention)
+        alone = each_alone(model, inputs)  # The two kernels round differently, so each is compared with itself.
         assert largest_gap(samples_of(logits(model, batch), rows), alone) < TOLERANCE, attention
     assert largest_gap(samples_of(logits(model, without_separation(batch)), rows), alone) > 100 * TOLERANCE
 
@@ -49,11 +54,11 @@ def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_f
     source, chats = write_chats(tmp_path, SHAPES[name])
     model = tiny_model(folder)
     inputs = {key: stock_inputs(stock_processor(folder), chat) for key, chat in chats.items()}
-    alone = {key: logits(model, one)[0] for key, one in inputs.items()}
+    alone = each_alone(model, inputs)
     lengths = [len(one) for one in alone.values()]
     rows = build("prepare", source, tmp_path / "out", folder, max_length=max(*lengths, sum(lengths) * 2 // 3))
     assert 1 < len(rows) < len(chats)
-    assert_separated(model, Collator(tmp_path / "out", stock_processor(folder))(rows), rows, alone)
+    assert_separated(model, Collator(tmp_path / "out", stock_processor(folder))(rows), rows, inputs)
 
     joined = Collator(tmp_path / "out", stock_processor(folder), flash_attention=True)(rows)
     assert largest_gap(samples_of(logits(model, joined), rows), alone) < TOLERANCE
@@ -70,9 +75,9 @@ def test_real_smolvlm_gives_each_samples_own_logits(tmp_path):
     rows = build("prepare", source, tmp_path / "out", SMOLVLM, processor_arg=settings)
     model = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, **settings)
-    alone = {key: logits(model, stock_inputs(processor, chat))[0] for key, chat in chats.items()}
+    inputs = {key: stock_inputs(processor, chat) for key, chat in chats.items()}
     assert len(rows) == 1
-    assert_separated(model, Collator(tmp_path / "out")(rows), rows, alone)
+    assert_separated(model, Collator(tmp_path / "out")(rows), rows, inputs)
 
 
 @pytest.fixture(scope="module")
@@ -82,16 +87,14 @@ def text_packs(tmp_path_factory):
     return rows, Collator(folder / "out")(rows)
 
 
-def each_alone(model, batch, rows):
-    return {
-        key: logits(model, {"input_ids": ids[None]})[0] for key, ids in samples_of(batch["input_ids"], rows).items()
-    }
+def text_inputs(batch, rows):
+    return {key: {"input_ids": ids[None]} for key, ids in samples_of(batch["input_ids"], rows).items()}
 
 
 def test_real_smollm_gives_each_samples_own_logits(text_packs):
     rows, batch = text_packs
     model = tf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    assert_separated(model, batch, rows, each_alone(model, batch, rows))
+    assert_separated(model, batch, rows, text_inputs(batch, rows))
 
 
 def tiny_text_model(model_type):
@@ -111,7 +114,7 @@ def tiny_text_model(model_type):
 
 def gap_of_text_model(model, rows, batch):
     batch = batch | {"input_ids": batch["input_ids"] % 97}
-    return largest_gap(samples_of(logits(model, batch), rows), each_alone(model, batch, rows))
+    return largest_gap(samples_of(logits(model, batch), rows), each_alone(model, text_inputs(batch, rows)))
 
 
 @pytest.mark.parametrize("model_type", sorted(TEXT_MODELS))
@@ -151,24 +154,13 @@ def test_mllama_is_not_packed_and_gets_the_stock_batch(tmp_path, tmp_path_factor
     rows = build("prepare", source, tmp_path / "out", folder)
     assert len(rows) == len(chats)
     rows.sort(key=lambda row: row["id"])
-    collator, model = Collator(tmp_path / "out"), tiny_model(folder)
-    mixed = collator(rows)
-    assert model(**mixed).loss.isfinite()
-    assert not mixed["cross_attention_mask"][[1, 4]].any()
-    with_images = [0, 2, 3]
-    stock = stock_processor(folder).apply_chat_template(
-        [chats[str(index)] for index in with_images],
-        tokenize=True,
-        return_dict=True,
-        return_tensors="pt",
-        processor_kwargs={"padding": True},
-    )
-    batch = collator([rows[index] for index in with_images])
+    collator = Collator(tmp_path / "out")
+    assert tiny_model(folder)(**collator(rows)).loss.isfinite()
+    # The stock processor leaves out a last row that has no image.
+    batch, stock = collator(rows[:-1]), stock_inputs(stock_processor(folder), list(chats.values())[:-1], padding=True)
     assert batch.keys() == {*stock, "labels"}
     for key in stock:
         assert torch.equal(batch[key], stock[key]), key
-    for key in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask"):
-        assert torch.equal(mixed[key][with_images], stock[key]), key
 
 
 def test_smolvlm_gets_images_and_frames_in_the_order_of_their_tokens(tmp_path, tmp_path_factory):

@@ -28,6 +28,9 @@ def prepare_geometry3k(
         str | None,
         typer.Option(metavar="TEXT", help="verl-rl: text after each question. Else a request for what verl scores."),
     ] = None,
+    config: Annotated[
+        str | None, typer.Option("-c", "--config", metavar="FILE", help="YAML, of which storage_options is used.")
+    ] = None,
 ) -> None:
     """Write Geometry3K for verl or verl-agent.
 
@@ -36,10 +39,13 @@ def prepare_geometry3k(
       vlmprep prepare-geometry3k --mode text --train_data_size 16 --val_data_size 128
       vlmprep prepare-geometry3k --target verl-rl --train_data_size 2101 --hdfs_dir hdfs://cluster/data
     """
+    from vlmprep.config.loading import read_config
+    from vlmprep.filesystems import use_storage_options
     from vlmprep.pipeline.geometry3k import write_geometry3k
 
     if instruction is not None and target != "verl-rl":
         raise UsageError("only --target verl-rl takes --instruction")
     instruction = INSTRUCTION if instruction is None else instruction
     settings = Geometry3kSettings(source, mode, target, train_data_size, val_data_size, instruction)
+    use_storage_options(read_config(config).get("storage_options") or {})
     write_geometry3k(settings, local_dir, hdfs_dir, Terminal())

@@ -7,6 +7,7 @@ from typing import IO, Any
 class Disk:
     makedirs = staticmethod(os.makedirs)
     mv = staticmethod(os.replace)
+    rm_file = staticmethod(os.unlink)
     rmdir = staticmethod(os.rmdir)
 
     def info(self, path: str) -> dict[str, int]:
@@ -18,7 +19,7 @@ class Disk:
     def open(self, path: str, mode: str) -> IO[Any]:
         return open(path, mode)
 
-    def rm(self, path: str, recursive: bool = False) -> None:
+    def rm(self, path: str, recursive: bool) -> None:
         if recursive and os.path.isdir(path) and not os.path.islink(path):
             import shutil
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from vlmprep.errors import StoreError, UsageError
 from vlmprep.filesystems.access import HADOOP, S3, locate, store_errors
 from vlmprep.filesystems.disk import Disk
-from vlmprep.filesystems.patience import rewriting, tidying
+from vlmprep.filesystems.patience import BrokenWrite, rewriting, tidying
 from vlmprep.filesystems.threads import each
 from vlmprep.filesystems.urls import absolute, is_url, join, redact
 
@@ -119,27 +119,34 @@ class Folder:
 
     @contextmanager
     def create(self, name: str, *, scratch: bool = False) -> Iterator[Sink]:
-        """The file gets its name once it is whole. A `scratch` file is neither hashed nor synced to disk."""
+        """The file gets its name once it is whole, and on a remote store once it has been read back.
+
+        A local `scratch` file is neither hashed nor synced to disk.
+        """
         with self._at("write", name) as (fs, path):
             parent, base = posixpath.split(path)
             temporary = path if self._is_bucket else f"{parent}/.{base}.{os.urandom(4).hex()}.tmp"
             self._prepare(fs, parent)
+            exists = not self._is_bucket
             try:
                 with fs.open(temporary, "wb") as file:
-                    sink = Sink(file, hashed=not scratch)
+                    sink = Sink(file, hashed=not (scratch and self.is_local))
                     yield sink
                     if self.is_local and not scratch:
                         file.flush()
                         os.fsync(file.fileno())
                     self._check_changeable(path)
+                exists = True
+                if not self.is_local and sink.size and _checksum(fs, temporary) != sink.sha256:
+                    raise BrokenWrite(f"{self.child(name)} came back damaged. Check the store and the network.")
                 if temporary != path:
                     _rename(fs, temporary, path)
             except BaseException:
-                if temporary != path:
+                if exists:
                     with tidying():
-                        fs.rm(temporary)
+                        fs.rm_file(temporary)
                 raise
-        if self.size(name) != sink.size:  # Some drivers pass over a failed rename.
+        if not self._is_bucket and self.size(name) != sink.size:  # Some drivers pass over a failed rename.
             raise StoreError(f"{self.child(name)} does not hold the {sink.size:,} bytes that were written to it")
 
     def write(self, name: str, data: bytes, *, scratch: bool = False) -> None:
@@ -184,6 +191,14 @@ class Folder:
             raise UsageError(f"this store would take the *, ? or [ in {self} for a pattern. Name another folder.")
         if self.lease and Folder(self.lease).size("") is None:
             raise StoreError(f"this run has lost its lock on {self}: it stalled, and another vlmprep took over.")
+
+
+def _checksum(fs: Any, path: str) -> str:
+    digest = hashlib.sha256()
+    with fs.open(path, "rb") as file:
+        while block := file.read(_LONGEST_RANGE):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _rename(fs: Any, path: str, new_path: str) -> None:

@@ -61,7 +61,8 @@ class Guarded:
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         if self._transfer_probe:
-            return patiently("read", self._location, partial(self._filesystem.cat_file, path, start, end), self._probe)
+            call = partial(self._filesystem.cat_file, path, start=start, end=end)
+            return patiently("read", self._location, call, self._probe)
         with self.open(path, block_size=0) as file:
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))

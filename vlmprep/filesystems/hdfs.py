@@ -72,8 +72,7 @@ class Hdfs(AbstractFileSystem):
         with _translated():
             self._client.delete(path, recursive)
 
-    def rmdir(self, path: str) -> None:
-        self.rm(path)
+    rm_file = rmdir = rm
 
     def open(self, path: str, mode: str = "rb", block_size: int = _READ_AHEAD, **_: Any) -> Any:
         with _translated():

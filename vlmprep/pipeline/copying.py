@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 
 from vlmprep.engine.progress import Reporter
-from vlmprep.errors import DataError, StoreError, UsageError
+from vlmprep.errors import DataError, StoreError, UsageError, VlmprepError
 from vlmprep.filesystems import Folder
 from vlmprep.filesystems.patience import rewriting, tidying
 from vlmprep.filesystems.threads import each, in_threads
@@ -17,7 +16,7 @@ from vlmprep.store.files import File, write_bytes
 from vlmprep.store.manifest import Manifest, listed_files, read_manifest
 from vlmprep.store.output import Output
 
-_UPLOADS = 3
+_TRIES = 2
 
 Advance = Callable[[int], None]
 
@@ -93,19 +92,18 @@ def _right(folder: Folder, files: list[File], reporter: Reporter) -> set[str]:
 def _transfer(source: Folder, file: File, destination: Folder, path: str, advance: Advance) -> None:
     if source.size(file.path) is None:
         raise _damaged(source, file, "is missing")
-    for _ in range(_UPLOADS):
+    for _ in range(_TRIES):
         sent = rewriting(lambda: write_bytes(destination, path, blocks(source, file.path, advance)))
-        if not (fault := mismatch(destination, replace(file, path=path), lambda _: advance(0))):
+        if sent.sha256 != file.sha256:
+            failure: VlmprepError = _damaged(source, file, "does not have its checksum")
+        # A remote file has been read back as part of writing it.
+        elif destination.is_local and mismatch(destination, sent, lambda _: advance(0)):
+            failure = StoreError(f"{destination.child(path)} came back damaged. Check the disk.")
+        else:
             return
         with tidying():
             destination.remove(path)
-        # If the source reads right a second time, the damage was done on the way.
-        if sent.sha256 != file.sha256 and (damage := mismatch(source, file, lambda _: advance(0))):
-            raise _damaged(source, file, damage)
-    raise StoreError(
-        f"{destination.child(path)} came back damaged from {_UPLOADS} uploads: it {fault}. "
-        "Check the store and the network, and run the same command again."
-    )
+    raise failure
 
 
 def _damaged(source: Folder, file: File, fault: str) -> DataError:

@@ -119,7 +119,8 @@ def _drop(leases: Folder, holder: str) -> None:
 
 def _witness(holder: str) -> str:
     """A local file that the holder keeps locked, so that a run on the same machine need not wait for a beat."""
-    return os.path.join(tempfile.gettempdir(), f"vlmprep-{holder}.lock")
+    folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # Schedulers give each job its own TMPDIR.
+    return os.path.join(folder, f"vlmprep-{holder}.lock")
 
 
 def _host() -> str:

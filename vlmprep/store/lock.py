@@ -12,6 +12,7 @@ from vlmprep.filesystems import Folder, store_errors
 LOCK = "lock"
 LEASES = "leases"
 
+_TRIES = 20
 _NO_FLOCK = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -37,27 +38,30 @@ def _flock(folder: str, dataset: str) -> int | None:
     """None where the file system has no locks."""
     path = os.path.join(folder, LOCK)
     with store_errors("write to", dataset):
-        while True:
-            os.makedirs(folder, exist_ok=True)
-            try:
-                descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
-            except FileNotFoundError:
-                if os.path.islink(path):
-                    raise
-                continue  # The last holder has just removed the folder.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Its holder unlinks the file before letting go, and a lock on an unlinked file keeps nobody out.
-                if os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                    return descriptor
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                os.close(descriptor)
-                if error.errno in _NO_FLOCK:
-                    os.unlink(path)
-                    return None
-                if isinstance(error, BlockingIOError):
-                    raise StoreError(f"another vlmprep is writing {dataset}. Wait for it to end.") from None
+        try:
+            for _ in range(_TRIES):
+                with suppress(FileExistsError, FileNotFoundError):  # The last holder has just tidied up.
+                    return _try_flock(path)
+            return _try_flock(path)
+        except BlockingIOError:
+            raise StoreError(f"another vlmprep is writing {dataset}. Wait for it to end.") from None
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
                 raise
-            os.close(descriptor)
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+            return None
+
+
+def _try_flock(path: str) -> int:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A holder unlinks the file before it lets go, and a lock on an unlinked file keeps nobody out.
+        if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
+            raise FileNotFoundError(path)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -47,7 +47,10 @@ def _verl(manifest: Manifest, location: str) -> str:
     train = _training_split(manifest)
     held_out = next((name for name in ("validation", "test") if name in splits), None)
     # The RL trainer does not start without validation files.
-    return verl_command(target, files(train), files(held_out or (train if target == "verl-rl" else None)))
+    command = verl_command(target, files(train), files(held_out or (train if target == "verl-rl" else None)))
+    if target == "verl-rl" and not manifest["settings"]["data_source"]:
+        return f"# verl picks its scorer by name: convert with --data-source, or give it a reward function.\n{command}"
+    return command
 
 
 def _chats(manifest: Manifest, location: str) -> str:

@@ -5,12 +5,11 @@ rows' keys as nulls, and verl would hand those to the chat template.
 """
 
 import base64
-import re
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from vlmprep.filesystems import is_url
+from vlmprep.media.loading import is_web
 from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message
 from vlmprep.store import schema
 from vlmprep.store.arrays import column
@@ -79,7 +78,7 @@ def check_chat(chat: Chat, turns: list[Turn], marks: tuple[MediaKind, ...]) -> N
             raise unsupported(f"the text holds a literal <{kind}>, which verl would take for a media mark; reword it")
     for kind, items in chat.media.items():
         for item in items:
-            if kind != "image" or (item.data is None and not _is_readable_link(item)):
+            if kind != "image" or (item.data is None and not is_web(item.path or "")):
                 local_file(item, kind, "verl")
     if any(message.name and message.role != "tool" for message in chat.messages):
         raise unsupported("a turn names its speaker, and verl's turns have only a role and content; remove `name`")
@@ -88,21 +87,16 @@ def check_chat(chat: Chat, turns: list[Turn], marks: tuple[MediaKind, ...]) -> N
 
 def _check_results_follow_calls(messages: list[Message]) -> None:
     """Text has no call ids, so only their order pairs a result with its call."""
-    waiting: list[str | None] = []
+    ids: list[str | None] = []
+    position = 0
     for message in messages:
         if message.role != "tool":
-            waiting = [call.id for call in message.tool_calls or ()]
-        elif (
-            waiting
-            and waiting.pop(0) != message.tool_call_id
-            and message.tool_call_id
-            and message.tool_call_id in waiting
-        ):
+            ids, position = [call.id for call in message.tool_calls or ()], 0
+            continue
+        own = message.tool_call_id
+        if own and own in ids and ids[position : position + 1] != [own]:
             raise unsupported("tool results are not in the order of their calls, and verl keeps no call ids; sort them")
-
-
-def _is_readable_link(item: Media) -> bool:
-    return not is_url(item.path or "") or bool(re.match("https?://", item.path or ""))
+        position += 1
 
 
 def _image_url(item: Media) -> str | None:
