@@ -14,7 +14,7 @@ from vlmprep.sources.layouts.values import json_text
 Row = dict[str, Any]
 
 _MARK = re.compile("<(image|audio|video)>")
-_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ROLES = {"system": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 class ExportedLayout(StoredLayout):
@@ -58,7 +58,7 @@ def _from_webdataset(row: Row) -> Row:
 
 
 def _spoken(turn: Row) -> Row:
-    role, content = _ROLES.get(turn["from"], turn["from"]), turn["value"]
+    role, content = _ROLES[turn["from"]], turn["value"]
     if isinstance(content, str) and role != "assistant" and len(pieces := _MARK.split(content)) > 1:
         content = [{"type": x} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
     return _message(turn, role, content, str)
