@@ -108,12 +108,15 @@ def test_media_that_do_not_match_the_tokens_raise(packs):
             collator([row | changes])
 
 
-def test_wrong_use_gets_a_clear_message(packs, tmp_path):
+def test_wrong_use_gets_a_clear_message(packs, folder, tmp_path):
     out, rows, collator = packs
-    vlmprep.convert([write_chats(tmp_path, [[]])[0]], out=str(tmp_path / "chat"), workers=1)
+    sources = [write_chats(tmp_path, [[]])[0]]
+    vlmprep.convert(sources, out=str(tmp_path / "chat"), workers=1)
+    vlmprep.prepare(sources, out=str(tmp_path / "other"), model=folder, target="llamafactory", workers=1)
     row = next(row for row in rows if row["images"])
     for wrong, message in [
         (lambda: Collator(tmp_path / "chat"), "holds no tokens"),
+        (lambda: Collator(tmp_path / "other"), "llamafactory's own collator"),
         (lambda: Collator(out, dtype="int8"), "floating-point"),
         (lambda: collator(rows[0]), "a list of one or more rows"),
         (lambda: collator([row | {"images": [torch.zeros(3, 9, 9)] * len(row["images"])}]), "not as a Tensor"),
@@ -142,6 +145,14 @@ def test_linked_images_get_the_pixels_of_embedded_ones(folder, tmp_path):
         rows = build("tokenize", source, tmp_path / media, folder, media=media)
         batches.append(dict(Collator(tmp_path / media, stock_processor(folder))(rows)))
     torch.testing.assert_close(*batches)
+
+
+def test_llavas_feature_strategy_reaches_the_model(tmp_path, tmp_path_factory):
+    folder, settings = shared_processor("llava", tmp_path_factory), {"vision_feature_select_strategy": "full"}
+    rows = build("prepare", write_chats(tmp_path, [["image"]])[0], tmp_path / "out", folder, processor_arg=settings)
+    batch = Collator(tmp_path / "out")(rows)
+    assert (batch["input_ids"] == stock_processor(folder).image_token_id).sum() == 4 * 4 + 1
+    assert tiny_model(folder)(**batch).loss.isfinite()
 
 
 def test_n_pairs_give_2n_sequences_with_the_chosen_first(folder, tmp_path):

@@ -146,6 +146,8 @@ def test_unpacked_rows_with_and_without_media_give_their_own_logits(name, tmp_pa
             row["id"]: line[: row["length"]] for row, line in zip(some, logits(model, collator(some)), strict=True)
         }
         assert largest_gap(found, {key: alone[key] for key in found}) < TOLERANCE
+    joined = logits(model, Collator(tmp_path / "out", stock_processor(folder), flash_attention=True)(rows))
+    assert (joined[0] - torch.cat(list(alone.values()))).abs().max() < TOLERANCE
 
 
 def test_mllama_is_not_packed_and_gets_the_stock_batch(tmp_path, tmp_path_factory):

@@ -1,11 +1,15 @@
-"""Real processor classes, built offline over SmolLM2's vocabulary, and tiny random models to go with them.
+"""Real processor classes, built offline over part of SmolLM2's vocabulary, and tiny random models to go with them.
 
 Images are kept small, so that the stock processors, which are the tests' oracle, stay quick.
 """
 
+import json
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import transformers as tf
+from transformers.video_utils import load_video
 
 from tests.support.models import SMOLLM
 
@@ -29,11 +33,18 @@ def template(marks, opening, closing, start=""):
     )
 
 
-def vocabulary(*tokens, bos=None, eos=None, **named):
-    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM, extra_special_tokens=named, chat_template=None)
-    tokenizer.add_special_tokens({key: token for key, token in (("bos_token", bos), ("eos_token", eos)) if token})
-    tokenizer.add_tokens(list(tokens), special_tokens=True)
-    tokenizer.chat_template = None
+@cache
+def small_bpe(size=4096):
+    """The commonest of SmolLM2's tokens: loading a tokenizer and computing logits take time for each one."""
+    whole = json.loads(tf.AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer.to_str())["model"]
+    vocab = {token: id for token, id in whole["vocab"].items() if id < size}
+    return {"vocab": vocab, "merges": [(a, b) for a, b in whole["merges"] if {a, b, a + b} <= vocab.keys()]}
+
+
+def vocabulary(*tokens, bos="<|im_start|>", eos="<|im_end|>", **named):
+    tokenizer = tf.GPT2Tokenizer(**small_bpe(), pad_token="<|im_end|>", extra_special_tokens=named)
+    tokenizer.add_special_tokens({"bos_token": bos, "eos_token": eos})
+    tokenizer.add_tokens(["<|im_start|>", *tokens], special_tokens=True)
     return tokenizer
 
 
@@ -231,3 +242,28 @@ def tiny_model(path, attention="sdpa"):
         if not parameter.any():  # Gates and projections that start at zero would hide the media.
             torch.nn.init.normal_(parameter, std=0.2)
     return model
+
+
+def shared_processor(name, tmp_path_factory):
+    """The folder of a family that is built once for the whole test run. Do not change it."""
+    return str(build_processor(name, tmp_path_factory.getbasetemp() / "families"))
+
+
+@cache
+def stock_processor(path):
+    return tf.AutoProcessor.from_pretrained(path)
+
+
+def stock_inputs(processor, messages, **settings):
+    """The oracle: transformers' own route from a chat, whose media parts hold a PIL image, samples or a path."""
+    with patch.object(tf.BaseVideoProcessor, "fetch_videos", _fetch_with_pyav):
+        return processor.apply_chat_template(
+            messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=settings
+        )
+
+
+def _fetch_with_pyav(self, paths, sample_indices_fn=None):
+    """transformers' own PyAV reader, where it would take torchcodec."""
+    return list(
+        zip(*(load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths), strict=True)
+    )

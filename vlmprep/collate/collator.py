@@ -50,6 +50,8 @@ class Collator:
         manifest = read_manifest(dataset)
         if manifest["stage"] not in ("tokenized", "packed"):
             raise UsageError(f"{dataset} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
+        if (target := manifest["settings"].get("target") or "parquet") != "parquet":
+            raise UsageError(f"{dataset} is for {target}'s own collator. For this one, leave out --target.")
         self._dtype = _float_type(dtype)
         self._flash_attention = flash_attention
         self._packed = manifest["stage"] == "packed"

@@ -7,11 +7,10 @@ from vlmprep.chat.families.gemma3 import Gemma3
 from vlmprep.chat.families.idefics3 import Idefics3, SmolVLM
 from vlmprep.chat.families.llava import Llava, LlavaNext
 from vlmprep.chat.families.mllama import Mllama
-from vlmprep.chat.families.packable import why_unpackable
 from vlmprep.chat.families.qwen2_audio import Qwen2Audio
 from vlmprep.chat.families.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
 
-__all__ = ["FAMILIES", "Decoded", "Family", "Segment", "effective_settings", "family_of", "why_unpackable"]
+__all__ = ["FAMILIES", "Decoded", "Family", "Segment", "effective_settings", "family_of"]
 
 # By the processor's exact class: a subclass may count its tokens in another way.
 FAMILIES: dict[str, type[Family]] = {

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from vlmprep.chat.families.packable import why_unproven
 from vlmprep.errors import DataError
 from vlmprep.records import MediaKind, Saver, Tokens
 
@@ -45,7 +46,6 @@ def effective_settings(part: Any, passed: dict[str, Any]) -> dict[str, Any]:
 
 class Family:
     model_type: str | None = None  # The usual model, assumed where a processor comes with no config.json.
-    unpackable: str | None = None
     takes_hollow_video = False  # Whether the video processor runs on tensors that have only a shape.
 
     def __init__(self, processor: Any, config: dict[str, Any]) -> None:
@@ -60,6 +60,16 @@ class Family:
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The user's settings for the video part, with those that they imply."""
         return {"do_sample_frames": True} | given if given.get("fps") or given.get("num_frames") else given
+
+    def unpackable(self) -> str | None:
+        """Why samples cannot share a row, if they cannot."""
+        return why_unproven(
+            self.config, self.model_type or (type(self.processor).__name__ if self.placeholders() else None)
+        )
+
+    def chat_template(self, own: str | None) -> str | None:
+        """The template that the stock processor applies, given the one in the model's files."""
+        return own
 
     def placeholders(self) -> dict[MediaKind, str]:
         """The text that a rendered template holds for one item, for each kind that the model takes."""
@@ -97,8 +107,12 @@ class Family:
         """The batch's media inputs. `segments` are the samples that have media, in the order of `input_ids`."""
         return featurize(segments)
 
-    def positions(self, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
-        """The `position_ids` of a packed batch, from each row's sample lengths."""
+    def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
+        """The inputs that keep a packed batch's samples apart, from the lengths of those in each row.
+
+        transformers masks between samples where positions restart, but only with no mask and no cache.
+        """
         import torch
 
-        return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
+        positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
+        return {"position_ids": positions, "use_cache": False}

@@ -10,6 +10,12 @@ from typing import Any
 from vlmprep.chat.families.base import Family, Featurize, Segment
 from vlmprep.records import Saver
 
+_IF_VIDEO = (
+    "{% set seen = namespace(video=false) %}{% for message in messages if message.content is not string %}"
+    "{% for part in message.content or [] if part.type == 'video' %}{% set seen.video = true %}{% endfor %}"
+    "{% endfor %}{% if seen.video %}"
+)
+
 
 class Idefics3(Family):
     model_type = "idefics3"
@@ -83,6 +89,15 @@ class SmolVLM(Idefics3):
     @classmethod
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {"do_sample_frames": True} | given  # As its `apply_chat_template` does.
+
+    def chat_template(self, own: str | None) -> str | None:
+        """For a chat with a video, the processor sets the model's template aside for one of its own."""
+        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+        if own is None:
+            return None
+        own = own.removesuffix("\n")  # Jinja drops one newline at the end of a template, but not within it.
+        return _IF_VIDEO + DEFAULT_CHAT_TEMPLATE + "{% else +%}" + own + "{%+ endif %}"
 
     def media_token_ids(self) -> list[int]:
         return [self.processor.image_token_id]

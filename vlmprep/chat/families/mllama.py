@@ -6,8 +6,8 @@ from vlmprep.chat.families.base import Family, Featurize, Segment
 
 
 class Mllama(Family):
-    model_type = "mllama"
-    unpackable = "in Mllama, text that comes before an image attends to every image of its row"
+    def unpackable(self) -> str | None:
+        return "in Mllama, text that comes before an image attends to every image of its row"
 
     def image_text(self, width: int, height: int) -> str | None:
         return str(self.processor.image_token)

@@ -5,7 +5,7 @@ convolutional layers, ALiBi and older mask code all let one sample see the last,
 architectures that the tests prove are packed.
 """
 
-from vlmprep.chat.families.base import Family
+from typing import Any
 
 TEXT_MODELS = frozenset(
     """apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe gpt2
@@ -19,18 +19,11 @@ MEDIA_MODELS = frozenset(
 )
 
 
-def why_unpackable(family: Family) -> str | None:
-    if family.unpackable:
-        return family.unpackable
-    outer = family.config.get("model_type") or family.model_type
-    if outer is None:
-        # A tokenizer saved alone says nothing of its model; an unknown processor alone hints at an unknown one.
-        return _unproven(type(family.processor).__name__) if family.placeholders() else None
-    if outer not in TEXT_MODELS | MEDIA_MODELS:
-        return _unproven(outer)
-    inner = (family.config.get("text_config") or {}).get("model_type", outer)
-    return None if inner in TEXT_MODELS or inner in (outer, f"{outer}_text") else _unproven(inner)
-
-
-def _unproven(name: str) -> str:
+def why_unproven(config: dict[str, Any], assumed: str | None) -> str | None:
+    """`assumed` stands in where there is no config. It is None for a tokenizer alone, which says nothing."""
+    outer = config.get("model_type") or assumed
+    inner = (config.get("text_config") or {}).get("model_type", outer)
+    if outer is None or (outer in TEXT_MODELS | MEDIA_MODELS and inner in {*TEXT_MODELS, outer, f"{outer}_text"}):
+        return None
+    name = inner if outer in MEDIA_MODELS else outer
     return f"{name} is not among the architectures that are proven to keep packed samples apart"

@@ -37,12 +37,15 @@ class Qwen2VL(Family):
             if images.size["shortest_edge"] < tokens * cell < images.size["longest_edge"]
         ]
 
-    def positions(self, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
+    def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
+        inputs = super().separation(batch, lengths)
+        return inputs | {"position_ids": self._positions(inputs["position_ids"], batch, lengths)}
+
+    def _positions(self, text: Any, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
         """Text positions, which keep the samples apart, above the model's own time, height and width."""
         import torch
         from torch.nn.utils.rnn import pad_sequence
 
-        text = super().positions(batch, lengths)
         if "mm_token_type_ids" not in batch:
             return text.expand(4, -1, -1).contiguous()
         flat = [length for row in lengths for length in row]

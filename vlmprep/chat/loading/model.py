@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlmprep.chat.families import Decoded, family_of, why_unpackable
+from vlmprep.chat.families import Decoded, family_of
 from vlmprep.chat.loading import stock
 from vlmprep.chat.loading.arguments import bad_values
 from vlmprep.chat.loading.fingerprint import fingerprint
@@ -36,8 +36,9 @@ class Model:
         self.files = files
         self.tokenizer = getattr(processor, "tokenizer", processor)
         template = processor.chat_template or self.tokenizer.chat_template
-        self.chat_template: str | None = template.get("default") if isinstance(template, dict) else template
+        template = template.get("default") if isinstance(template, dict) else template
         self.family = family_of(processor)(processor, config)
+        self.chat_template = self.family.chat_template(template)
         self.placeholders = self.family.placeholders()
         self.kinds = tuple(self.placeholders)
         self._image_text = lru_cache(_REMEMBERED_SIZES)(self.family.image_text)
@@ -50,12 +51,12 @@ class Model:
             self._try_plain_media()
         self.info = ModelInfo(
             name=name,
-            fingerprint=fingerprint(processor, self.tokenizer, self.chat_template),
+            fingerprint=fingerprint(processor, self.tokenizer, template),
             processor=type(processor).__name__,
             pad_token_id=_pad_token_id(self.tokenizer),
             media_token_ids=self.family.media_token_ids(),
             savers=savers,
-            unpackable=why_unpackable(self.family),
+            unpackable=self.family.unpackable(),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
