@@ -48,7 +48,9 @@ def test_the_demo_works_with_no_extra(tmp_path, programs, route):
     run(programs / "vlmprep", "inspect", "out", "--html", "report.html", cwd=tmp_path)
     assert "data:image/" in (tmp_path / "report.html").read_text()
     assert next(tmp_path.glob("env/lib/*/site-packages/vlmprep/py.typed"))
-    refused = subprocess.run([programs / "vlmprep", "copy", "out", "hdfs://127.0.0.1:9/x"], cwd=tmp_path, capture_output=True)
+    refused = subprocess.run(
+        [programs / "vlmprep", "copy", "out", "hdfs://127.0.0.1:9/x"], cwd=tmp_path, capture_output=True
+    )
     assert (refused.returncode, b"[hdfs]" in refused.stderr) == (1, True)
 
 

@@ -1,0 +1,127 @@
+"""The manual's commands, run as they stand. Those of the trainers' and stores' pages are run beside their servers."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import vlmprep
+from tests.support.cli import read_rows, write_jsonl
+from tests.support.clips import write_video
+from tests.support.families import shared_processor
+from tests.support.models import SMOLLM
+from tests.support.rows import questions
+from tests.support.servers import new_store
+from vlmprep.cli import app
+from vlmprep.config.commands import COMMANDS
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    for name in ("MAKEFLAGS", "MAKELEVEL"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def blocks(page, language):
+    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    assert found
+    return found
+
+
+def shell(script):
+    done = subprocess.run(["bash", "-ec", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout + done.stderr
+
+
+def python(page, **names):
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+def test_the_readme_prints_what_it_shows_and_inspect_goes_on_from_it():
+    printed = shell(*blocks("README.md", "sh")).splitlines()
+    assert set(blocks("README.md", "text")[0].splitlines()) <= set(printed)
+    assert python("README.md")["batch"]["pixel_values"].ndim == 5
+    assert "LEARN" in shell(blocks("docs/inspect.md", "sh")[0])
+
+
+def test_the_readmes_makefile_builds_rests_and_rebuilds(monkeypatch):
+    store = new_store("hdfs", monkeypatch)
+    Path("Makefile").write_text(*blocks("README.md", "make"))
+    for rows in (100, 150):
+        write_jsonl("chats.jsonl", questions(rows))
+        shell(f"make HDFS={store.url}/support")
+        assert json.loads(store.files("support")["manifest.json"])["counts"]["written"] == rows
+        assert "vlmprep" not in shell(f"make HDFS={store.url}/support")
+
+
+def test_the_commands_page():
+    shell(*blocks("docs/commands.md", "sh"))
+    assert sum(len(pack["ids"]) for pack in read_rows("packed")) == 36
+    Path("c.yaml").write_text(*blocks("docs/commands.md", "yaml"))
+    assert vlmprep.convert(config="c.yaml", workers=1)["splits"]["train"]["samples"] == 40
+    python("docs/commands.md")
+
+
+def test_the_layouts_page(real_data):
+    quiz, named = blocks("docs/layouts.md", "sh")
+    write_jsonl("quiz.jsonl", [{"question": "Which is red?", "choices": ["Grass", "Blood"], "answer": 1}])
+    shell(quiz)
+    assert [turn["content"][0]["text"] for turn in read_rows("out")[0]["messages"]] == [
+        "Which is red?\nA. Grass\nB. Blood",
+        "B",
+    ]
+    shutil.rmtree("out")
+    os.symlink(real_data / "llamafactory", "data")
+    shell(named)
+    assert {row["source"] for row in read_rows("out")} == {"alpaca_en_demo", "mllm_demo"}
+
+
+def test_the_models_page(tmp_path_factory):
+    shutil.copytree(shared_processor("qwen2_5_vl", tmp_path_factory), "Qwen/Qwen2.5-VL-3B-Instruct")
+    write_video("a.mp4", 20)
+    Path("clips.json").write_text('[{"question": "What moves?", "answer": "Noise.", "video": "a.mp4"}]')
+    shell(*blocks("docs/models.md", "sh"))
+    assert read_rows("out")[0]["video_counts"] == [1]
+
+
+def test_the_collator_and_packing_pages():
+    vlmprep.prepare([write_jsonl("a.jsonl", questions(4))], "out", model=SMOLLM, max_length=100, workers=1)
+    assert python("docs/collator.md", model=AutoModelForCausalLM.from_pretrained(SMOLLM))["loss"].isfinite()
+    calls = re.findall(r"^(knapsack.*?) +# (.*)", *blocks("docs/packing.md", "python"), re.M)
+    assert (
+        [repr(eval(call, {"knapsack": vlmprep.knapsack})) for call, _ in calls] == [shown for _, shown in calls] != []
+    )
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles], (
+                    page.name,
+                    anchor,
+                )
+
+
+def test_every_command_and_setting_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES).replace("_", "-")
+    names = {name for command in COMMANDS for name in command.model_fields}
+    names |= {command.callback.__name__ for command in app.registered_commands}
+    assert [name for name in names if name.replace("_", "-") not in manual] == []
