@@ -7,6 +7,8 @@ import pytest
 
 import vlmprep
 from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.clips import sound_file, tone
+from tests.support.families import shared_processor
 from tests.support.rows import picture
 from vlmprep.media import loading
 
@@ -88,3 +90,12 @@ def test_downloads_are_retried_capped_and_timed_out(convert, server, monkeypatch
     assert [line["reason"] for line in lines] == ["missing_media", "bad_media", "missing_media", "missing_media"]
     assert (asked.count("gone"), asked.count("short")) == (1, 3)
     assert "hunter2" not in str(lines)
+
+
+def test_clips_that_the_processor_cuts_are_counted(tmp_path, tmp_path_factory):
+    for seconds in (1, 40):
+        (tmp_path / f"{seconds}.wav").write_bytes(sound_file(tone(16_000 * seconds)))
+    rows = [{"question": "What is said?", "answer": "Nothing.", "audio": name} for name in ("1.wav", "40.wav")]
+    model = shared_processor("qwen2_audio", tmp_path_factory)
+    notes = vlmprep.tokenize([write_jsonl(tmp_path / "a.jsonl", rows)], tmp_path / "out", model=model)["notes"]
+    assert [count for note, count in notes.items() if "hears nothing past" in note] == [1]

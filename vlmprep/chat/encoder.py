@@ -163,6 +163,7 @@ class Encoder:
             else model.expand(kind, items, kind in shortcuts.sized_media)
             for kind, items in media.items()
         }
+        notes.update(model.family.remarks(expansions))
         draft = self._drafter.draft(text, spans, expansions)
         ids, found = self._tokenize_chat(draft, shortcuts, notes)
         spans, places = found[: len(spans)], found[len(spans) :]

@@ -100,6 +100,10 @@ class Family:
     def check_expansion(self, kind: MediaKind, text: str) -> None:
         """Raise a `RowError` for an item that the processor takes but the model cannot."""
 
+    def remarks(self, expansions: dict[MediaKind, list[str]]) -> list[str]:
+        """What the summary should tell of a row whose media expand so."""
+        return []
+
     def savers(self) -> list[Saver]:
         return []
 
