@@ -1,6 +1,7 @@
 """A digest of what decides tokens and pixels, the same wherever and however the processor was loaded."""
 
 import hashlib
+import inspect
 import json
 from typing import Any
 
@@ -19,13 +20,23 @@ def fingerprint(processor: Any, tokenizer: Any, chat_template: str | None) -> st
         "template": chat_template,
     }
     if processor is not tokenizer:
-        own = {key: getattr(processor, key, None) for key in setting_names(processor)}
-        facts["processor"] = [type(processor).__name__, _plain(own)]
+        facts["processor"] = [type(processor).__name__, _chosen(processor, {})]
         for name, passed in (("image_processor", "images_kwargs"), ("feature_extractor", "audio_kwargs")):
             if part := getattr(processor, name, None):
-                settings = effective_settings(part, getattr(processor, passed, {}))
-                facts[name] = _plain({key: settings.get(key, getattr(part, key, None)) for key in setting_names(part)})
+                facts[name] = _chosen(part, effective_settings(part, getattr(processor, passed, {})))
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _chosen(part: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings at their default are left out, so that one which a later transformers adds changes nothing."""
+    kind = type(part)
+    defaults = {name: parameter.default for name, parameter in inspect.signature(kind.__init__).parameters.items()}
+    values = {key: _plain(settings.get(key, getattr(part, key, None))) for key in setting_names(part)}
+    return {
+        key: value
+        for key, value in values.items()
+        if value not in (None, _plain(getattr(kind, key, defaults.get(key))))
+    }
 
 
 def _plain(value: Any) -> Any:
