@@ -66,6 +66,9 @@ def test_a_dead_server_is_not_taken_for_a_missing_file(folder, monkeypatch):
     failing(monkeypatch, Faulty, "info", missing)
     with pytest.raises(StoreError, match="Connection refused"):
         folder.size("a")
+    filesystem, path = locate(folder.url)
+    with pytest.raises(StoreError, match="Connection refused"):
+        filesystem.isdir(path)
 
 
 def test_a_store_that_hangs_is_given_up(folder, monkeypatch):

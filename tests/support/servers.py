@@ -239,7 +239,7 @@ class Ray:
         return node
 
     def start(self, *command):
-        self._stack.enter_context(background([*self.prefix, *command]))
+        return self._stack.enter_context(background([*self.prefix, *command]))
 
 
 @contextmanager

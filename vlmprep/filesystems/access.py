@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from vlmprep.errors import StoreError, UsageError, require
-from vlmprep.filesystems.guard import Guarded, patiently
+from vlmprep.filesystems.guard import Guarded, insisting
 from vlmprep.filesystems.options import cause_of, options_for
 from vlmprep.filesystems.urls import absolute, is_url, redact
 
@@ -39,7 +39,8 @@ def locate(location: str) -> tuple[Any, str]:
             f"{redact(location)}: S3 takes no keys in a URL. "
             "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or storage_options in the YAML."
         )
-    filesystem, path = patiently("open", location, partial(_connect, location, protocols))
+    # On the caller's thread, as fsspec gives each thread a connection of its own where drivers cannot share one.
+    filesystem, path = insisting("open", location, partial(_connect, location, protocols))
     return Guarded(filesystem, location, path, probed=protocols[-1] not in HADOOP), path
 
 

@@ -17,16 +17,20 @@ _ACTIONS = {"ls": "list", "makedirs": "write", "mv": "move", "cp_file": "move", 
 Probe = Callable[[], object] | None
 
 
-def patiently(action: str, location: str, call: Callable[[], Any], probe: Probe = None) -> Any:
+def insisting(action: str, location: str, call: Callable[[], Any]) -> Any:
     """That a path is missing is an answer, and is raised as it is. Any other failure is a `StoreError`."""
     try:
-        return retried(partial(answered, call, probe), may_pass)
+        return retried(call, may_pass)
     except VlmprepError:
         raise
     except Exception as error:
         if isinstance(error, _ANSWERS) and not may_pass(error):
             raise
         raise StoreError(_message(action, location, error)) from None  # The driver's own text may hold secrets.
+
+
+def _patiently(action: str, location: str, call: Callable[[], Any], probe: Probe) -> Any:
+    return insisting(action, location, partial(answered, call, probe))
 
 
 def _message(action: str, location: str, error: Exception) -> str:
@@ -50,11 +54,24 @@ class Guarded:
         if not callable(member) or name == "invalidate_cache":
             return member
         action = _ACTIONS.get(name, "read")
-        return lambda *args, **kwargs: patiently(action, self._location, partial(member, *args, **kwargs), self._probe)
+        return lambda *args, **kwargs: _patiently(action, self._location, partial(member, *args, **kwargs), self._probe)
+
+    def isfile(self, path: str) -> bool:
+        return self._kind(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._kind(path) == "directory"
+
+    def _kind(self, path: str) -> str | None:
+        """fsspec's own `isfile` and `isdir` take a store that is down for a missing file."""
+        try:
+            return self.info(path)["type"]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         opener = partial(self._filesystem.open, path, mode, **options)
-        file = patiently("read" if mode == "rb" else "write", self._location, opener, self._probe)
+        file = _patiently("read" if mode == "rb" else "write", self._location, opener, self._probe)
         if mode == "rb":
             return _Reader(file, opener, self._location, self._transfer_probe)
         return _Writer(file, self._location, self._transfer_probe)
@@ -62,7 +79,7 @@ class Guarded:
     def cat_file(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         if self._transfer_probe:
             call = partial(self._filesystem.cat_file, path, start=start, end=end)
-            return patiently("read", self._location, call, self._probe)
+            return _patiently("read", self._location, call, self._probe)
         with self.open(path, block_size=0) as file:
             file.seek(start or 0)
             return file.read(-1 if end is None else end - (start or 0))
@@ -134,7 +151,7 @@ class _Reader(io.RawIOBase):
                     file.seek(self._position)
             return file, function(file)
 
-        self._file, result = patiently("read", self._location, attempt, self._probe)
+        self._file, result = _patiently("read", self._location, attempt, self._probe)
         self._suspect = False
         return result
 

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import os
 import posixpath
 import re
 from collections.abc import Iterator
@@ -23,18 +24,25 @@ _ERRORS = {
     "Invalid(Path|Argument)|AlreadyExists|Unsupported|UrlParse": errno.EINVAL,
 }
 
+# Never emptied. fsspec's own cache is, after a fork, and a forked process hangs when it drops its parent's client.
+_connections: dict[object, "Hdfs"] = {}
+
 
 def connect(url: str, options: dict[str, Any]) -> tuple["Hdfs", str]:
     """The URL is not parsed as one: `#`, `?` and `;` may be part of a file's name."""
     protocol, _, rest = url.partition("://")
     server, _, path = rest.partition("/")
-    return Hdfs(f"{protocol}://{server}", **options), posixpath.normpath("/" + path.lstrip("/"))
+    key = (os.getpid(), protocol, server, repr(options))
+    if key not in _connections:
+        _connections.setdefault(key, Hdfs(f"{protocol}://{server}", **options))
+    return _connections[key], posixpath.normpath("/" + path.lstrip("/"))
 
 
 class Hdfs(AbstractFileSystem):
     """Reads HADOOP_CONF_DIR as Hadoop does. Options are Hadoop's settings, or the client's `_ARGUMENTS`."""
 
     root_marker = "/"
+    cachable = False
 
     def __init__(self, server: str, **options: Any) -> None:
         super().__init__()
@@ -52,13 +60,6 @@ class Hdfs(AbstractFileSystem):
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         with _translated():
             return [_described(status) if detail else status.path for status in self._client.list_status(path)]
-
-    def isfile(self, path: str) -> bool:
-        """fsspec's own takes a dead server for a missing file."""
-        try:
-            return self.info(path)["type"] == "file"
-        except FileNotFoundError:
-            return False
 
     def makedirs(self, path: str, exist_ok: bool = True) -> None:
         with _translated():

@@ -1,5 +1,6 @@
 """How long we wait for a remote store, and which of its faults are worth another try."""
 
+import atexit
 import errno
 import math
 import os
@@ -21,6 +22,8 @@ _MOST_PROBES = 60
 _PASSING_NUMBERS = (errno.EIO, errno.EBUSY, errno.EAGAIN)
 _PASSING_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming|RemoteProtocol|HTTPClientError")
 _thread = threading.local()
+_exiting = threading.Event()
+_unended: set["_Pending"] = set()
 
 
 class Silence(TimeoutError):
@@ -127,6 +130,9 @@ class _Pending:
         self.result: Any = None
         self.error: BaseException | None = None
         self._ended = threading.Event()
+        if _exiting.is_set() and threading.current_thread().daemon:
+            raise SystemExit
+        _unended.add(self)
         threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
     def ends_within(self, seconds: float) -> bool:
@@ -140,4 +146,14 @@ class _Pending:
             self.result = call()
         except BaseException as error:
             self.error = error
+        _unended.discard(self)
         self._ended.set()
+
+
+@atexit.register
+def _settle() -> None:
+    """A call that returns from native code while Python shuts down aborts the process, so let those end that will."""
+    _exiting.set()
+    deadline = time.monotonic() + 2 * _BRIEF_SECONDS
+    for pending in _unended.copy():
+        pending.ends_within(deadline - time.monotonic())

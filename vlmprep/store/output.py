@@ -83,7 +83,10 @@ class Output:
         self._check_whole(self.staged, [file for file in files if file["path"] not in kept])
         old = find_manifest(self.folder)
         paths = {file["path"] for file in files}
-        stale = [file["path"] for file in listed_files(old) if file["path"] not in paths] if old else []
+        replaced = [file["path"] for file in listed_files(old) if file["path"] not in kept] if old else []
+        stale = [path for path in replaced if path not in paths]
+        # Energon leaves byte offsets beside each tar, and would read a new tar by them.
+        stale += [f"{path}.idx" for path in replaced if path.endswith(".tar") and f"{path}.idx" not in paths]
         moved = [*sorted(paths.difference(kept)), INPUTS]
         self.work.write(_JOURNAL, json.dumps({"manifest": manifest, "stale": stale, "moved": moved}).encode())
         self._replace()

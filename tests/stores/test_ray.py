@@ -1,0 +1,109 @@
+import os
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from scripts.hdfs import free_ports
+from tests.support.cli import vlmprep
+from tests.support.models import SMOLVLM
+from tests.support.runs import checksums, done_markers, ends_with, make_sources, reach, running
+from tests.support.servers import S3_KEYS, kill_tree, new_ray, wait_until
+from vlmprep import VlmprepError, convert, prepare
+
+TASKS = 50
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A command that lacks its `-o`, and the checksums that one local worker gives."""
+    root = tmp_path_factory.mktemp("ray")
+    sources = make_sources(root / "in", files=TASKS, rows=250)
+    prepare(
+        sources, root / "out", model=SMOLVLM, processor_arg=["do_image_splitting=false"], shard_size="2MB", workers=1
+    )
+    flags = ("-m", SMOLVLM, "--processor-arg", "do_image_splitting=false", "--shard-size", "2MB")
+    return ("prepare", sources, *flags), checksums(root / "out")
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with new_ray() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def node(ray):
+    """A second node."""
+    yield (node := ray.add_node())
+    kill_tree(node)
+
+
+def is_spilling(node):
+    with suppress(psutil.Error):
+        workers = [child for child in psutil.Process(node.pid).children(True) if child.name().startswith("ray::")]
+        return any(".spill." in file.path for worker in workers for file in worker.open_files())
+
+
+def on(ray, *command):
+    return running(*command, "--ray", ray.address, prefix=ray.prefix)
+
+
+def test_a_missing_ray_names_its_extra(sources, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(VlmprepError, match=r"pip install '\.\[ray\]'"):
+        convert(sources, tmp_path / "out", ray="auto")
+
+
+def test_a_cluster_that_is_not_there_is_named(sources, tmp_path):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    done = vlmprep("convert", sources, "-o", tmp_path / "out", "--ray", address, status=1)
+    assert f"cannot join the Ray cluster at {address}" in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.faults
+def test_two_nodes_write_the_bytes_that_one_worker_does(ray, node, prepared, tmp_path):
+    (command, expected), out = prepared, tmp_path / "out"
+    with on(ray, *command, "-o", out) as run:
+        for each in (node, ray.head):
+            reach(run, lambda each=each: is_spilling(each))
+        ends_with(0, run)
+    assert checksums(out) == expected
+
+
+@pytest.mark.faults
+def test_a_node_that_is_lost_midway_costs_only_its_tasks(ray, node, prepared, tmp_path):
+    (command, expected), out = prepared, tmp_path / "out"
+    with on(ray, *command, "-o", out) as run:
+        reach(run, lambda: len(done_markers(out)) > 4 and is_spilling(node))
+        kill_tree(node)
+        reach(run, lambda: len(done_markers(out)) >= TASKS - 2)
+        finished = {marker: os.stat(marker).st_mtime_ns for marker in done_markers(out)[:3]}
+        reach(run, (out / ".vlmprep-work/staged").exists)
+        assert finished == {marker: os.stat(marker).st_mtime_ns for marker in finished}
+        ends_with(0, run)
+    assert checksums(out) == expected
+
+
+@pytest.mark.faults
+def test_a_cluster_spills_and_writes_to_s3_with_the_driver_s_options(ray, node, dataset, sources, tmp_path):
+    ray.start(sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", 5000)
+    options = {"endpoint_url": "http://127.0.0.1:5000", **dict(zip(("key", "secret"), S3_KEYS.values(), strict=True))}
+    (config := tmp_path / "stores.yaml").write_text(f"storage_options: {{s3: {options}}}")
+    make = f"import s3fs; s3fs.S3FileSystem(**{options}).mkdir('bucket')"
+    wait_until(lambda: ray.start(sys.executable, "-c", make).wait() == 0)
+    with on(ray, "convert", sources, "-o", "s3://bucket/out", "--shard-size", "20KB", "-c", config) as run:
+        ends_with(0, run)
+    with running("copy", "s3://bucket/out", tmp_path / "back", "-c", config, prefix=ray.prefix) as run:
+        ends_with(0, run)
+    assert checksums(tmp_path / "back") == checksums(dataset)
+
+
+@pytest.mark.faults
+def test_a_node_that_does_not_see_the_output_is_named(ray, sources, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    hiding = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {out} && exec "$@"', "sh"]
+    with running("convert", sources, "-o", out, "--ray", ray.address, prefix=[*ray.prefix, *hiding]) as run:
+        assert "does not see" in ends_with(2, run)
