@@ -130,3 +130,14 @@ def test_a_plain_file_is_not_replaced_by_a_corrupted_one(dataset, proxied, monke
     with pytest.raises(StoreError, match="came back damaged"):
         copy_files(Folder(dataset), ["README.md"], Folder(f"{proxied.url}/out"), Reporter())
     assert proxied.files("out") == {"README.md": b"older"}
+
+
+@pytest.mark.parametrize("journal", ['{"stale": [', '{"manifest": {}, "stale": ["../in"], "moved": []}'])
+def test_a_damaged_journal_is_named_and_nothing_is_removed(dataset, tmp_path, journal):
+    copy(dataset, tmp_path / "copy")
+    (tmp_path / "copy/.vlmprep-work").mkdir()
+    (tmp_path / "copy/.vlmprep-work/commit.json").write_text(journal)
+    before = files_in(tmp_path)
+    with pytest.raises(StoreError, match=r"commit\.json is damaged"):
+        copy(dataset, tmp_path / "copy")
+    assert files_in(tmp_path) == before

@@ -105,5 +105,5 @@ def test_a_cluster_spills_and_writes_to_s3_with_the_driver_s_options(ray, node, 
 def test_a_node_that_does_not_see_the_output_is_named(ray, sources, tmp_path):
     (out := tmp_path / "out").mkdir()
     hiding = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {out} && exec "$@"', "sh"]
-    with running("convert", sources, "-o", out, "--ray", ray.address, prefix=[*ray.prefix, *hiding]) as run:
+    with running("convert", sources, "-o", out, "--ray", "auto", prefix=[*ray.prefix, *hiding]) as run:
         assert "does not see" in ends_with(2, run)

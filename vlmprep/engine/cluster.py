@@ -70,7 +70,7 @@ def _connect(ray: Any, address: str) -> None:
         if host:  # Ray itself tries a wrong address for many minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout() / 2).close()
         elif address not in ("auto", "local"):
-            raise UsageError(f"--ray {address}: give the head's HOST:PORT, ray://HOST:PORT, `auto` or `local`.")
+            raise UsageError(f"--ray {address}: give the head's HOST:PORT, or `auto` on a node of the cluster.")
         with warnings.catch_warnings(action="ignore"):
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except VlmprepError:

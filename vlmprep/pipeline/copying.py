@@ -34,6 +34,8 @@ def copy_dataset(dataset: str, destination: str, *, overwrite: bool, reporter: R
     """An older build with the same settings is replaced; any other dataset only with `overwrite`."""
     manifest, source, output = read_manifest(dataset), Folder(dataset), Output(destination)
     _check_apart(source, output.folder)
+    if manifest["settings"].get("media") == "link":
+        reporter.warn(f"{source} links to its media, which are not copied. --media embed would take them along.")
     files = msgspec.convert(listed_files(manifest), list[File])
     with output.claimed():
         old = output.existing()

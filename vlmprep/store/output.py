@@ -4,7 +4,7 @@ import json
 import os
 import posixpath
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from vlmprep.errors import StoreError, UsageError
@@ -104,7 +104,7 @@ class Output:
         """Carry out the journal. Each step can be repeated, so a run that dies here is finished by the next."""
         if self.work.size(_JOURNAL) is None:
             return
-        journal = json.loads(self.work.read(_JOURNAL))
+        journal = self._journal()
         manifest, folder = journal["manifest"], self.folder
         # Written first: once the old manifest is gone, nothing more may need free space.
         self.staged.write(MANIFEST, manifest_bytes(manifest))
@@ -123,6 +123,13 @@ class Output:
         if folder.size(MANIFEST) is None:
             raise StoreError(f"the store did not take {folder.child(MANIFEST)}. Run the same command again.")
         self.work.remove(_JOURNAL)
+
+    def _journal(self) -> dict[str, Any]:
+        with suppress(ValueError, KeyError, TypeError):
+            journal = json.loads(self.work.read(_JOURNAL))
+            if not any({"", ".", ".."} & set(path.split("/")) for path in journal["stale"] + journal["moved"]):
+                return journal
+        raise StoreError(f"{self.work.child(_JOURNAL)} is damaged. Remove it, and run the same command again.")
 
     def _unstage(self, path: str) -> None:
         if self.staged.size(path) is not None:
