@@ -1,5 +1,6 @@
 """What we may do to a process that runs nothing but vlmprep, and how we keep quiet in any other."""
 
+import gc
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ def own_process() -> None:
     """Declare that no user code runs here, so transformers may be silenced and left without torch for good."""
     global _ours
     _ours = True
+    gc.set_threshold(200_000)  # Rows hold no cycles, and by default the collector searches every 700 objects.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
