@@ -21,9 +21,9 @@ def llava(tmp_path):
     return str(path)
 
 
-def step(folder, rows, model, template, **settings):
+def step(folder, rows, model, template, command="prepare", **settings):
     """A request to train on the whole dataset as one batch."""
-    out = build(folder, rows, "llamafactory", "prepare", model=model, max_rejected=0, **settings)
+    out = build(folder, rows, "llamafactory", command, model=model, max_rejected=0, **settings)
     rows = manifest(out)["splits"]["train"]["rows"]
     return {"yaml": card_recipe(out), "template": template, "per_device_train_batch_size": rows}
 

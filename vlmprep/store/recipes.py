@@ -67,7 +67,7 @@ from vlmprep import Collator
 
 rows = {_rows(manifest, location)}
 batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn=Collator({location!r}))"""
-    if "Processor" in model["processor"]:
+    if _has_processor(manifest):
         return f"""\
 from datasets import load_dataset
 from transformers import AutoModelForMultimodalLM, Trainer, TrainingArguments
@@ -118,6 +118,11 @@ def _llamafactory(manifest: Manifest, location: str) -> str:
         if settings["processor_arg"]:
             lines.append(f"# The model's saved processor must have these settings: {settings['processor_arg']!r}")
     return "\n".join(lines)
+
+
+def _has_processor(manifest: Manifest) -> bool:
+    """Whether the model takes more than text."""
+    return "Processor" in manifest["model"]["processor"]
 
 
 def _training_split(manifest: Manifest) -> str:

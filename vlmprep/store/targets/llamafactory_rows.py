@@ -36,7 +36,7 @@ def answer_start(sample: Sample) -> int:
     return int(np.argmax(sample.labels != MASKED))
 
 
-def kto_columns(samples: list[Sample], max_length: int) -> dict[str, pa.Array]:
+def kto_columns(samples: list[Sample], max_length: int | None) -> dict[str, pa.Array]:
     """KTO's reference point comes from mismatched rows: each prompt with the answer of the row before."""
     mismatched = []
     for sample, other in zip(samples, [samples[-1], *samples[:-1]], strict=True):
