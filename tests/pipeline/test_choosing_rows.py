@@ -100,6 +100,16 @@ def test_a_validation_split_cannot_take_every_row(tmp_path):
         vlmprep.convert([write_jsonl(tmp_path / "a.jsonl", questions(5))], tmp_path / "out", val_size=5)
 
 
+def test_validation_gets_one_group_of_copies_where_none_is_small_enough(tmp_path):
+    manifest = vlmprep.convert([write_jsonl(tmp_path / "a.jsonl", questions(8) * 3)], tmp_path / "out", val_size=2)
+    assert manifest["splits"]["validation"]["rows"] == 3
+
+
+def test_validation_needs_training_rows(tmp_path):
+    with pytest.raises(vlmprep.VlmprepError, match="have none"):
+        vlmprep.convert([write_jsonl(tmp_path / "test.jsonl", questions(8))], tmp_path / "out", val_size=2)
+
+
 def test_weights_and_limits_shape_the_mix(tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", questions(100))
     own = {"half": {"weight": 0.5}, "more": {"weight": 2.25}, "few": {"limit": 10}}

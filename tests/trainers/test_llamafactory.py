@@ -47,6 +47,14 @@ def test_packs_train_to_the_loss_of_each_chat_alone(tmp_path, text_model, vision
     assert [images["loss"], from_docs["loss"]] == pytest.approx([alone] * 2, rel=1e-4)
 
 
+def test_unpacked_rows_train_a_vision_model_with_images_or_none(tmp_path, vision_model):
+    datasets = {"mixed": IMAGE_CHATS, "text": CHATS}
+    requests = [step(tmp_path / name, rows, vision_model, "qwen2_vl", "tokenize") for name, rows in datasets.items()]
+    model = tf.AutoModelForImageTextToText.from_pretrained(vision_model)
+    alone = [loss_of_each_alone(model, tf.AutoProcessor.from_pretrained(vision_model), x) for x in datasets.values()]
+    assert [each["loss"] for each in ask("llamafactory", requests)] == pytest.approx(alone, rel=1e-4)
+
+
 def test_pairs_and_kto_rows_train(tmp_path, text_model, vision_model, llava):
     requests = [
         step(tmp_path / "dpo-text", pairs(CHATS), text_model, "qwen"),

@@ -34,7 +34,7 @@ class ConvertSettings(ReadingSettings, ConvertTargetSettings):
     command = "convert"
 
 
-class TokenizeSettings(ReadingSettings, LengthSettings, ModelSettings):
+class TokenizeSettings(ReadingSettings, LengthSettings, ModelSettings, PrepareTargetSettings):
     command = "tokenize"
 
 

@@ -33,6 +33,8 @@ def select(index: Index, *, dedup: bool, val_size: float, seed: int) -> Selectio
         reasons[duplicates], live[duplicates] = DUPLICATE, False
     if val_size:
         train = np.flatnonzero(live & (index.splits == _TRAIN))
+        if live.any() and not len(train):
+            raise UsageError("--val-size takes rows from `train`, and the sources have none; leave it out")
         index.splits[train[_held_out(index.digests[train, 2], val_size, seed)]] = _VALIDATION
     splits = {}
     for number, name in enumerate(index.split_names):
@@ -63,8 +65,6 @@ def _held_out(keys: np.ndarray, val_size: float, seed: int) -> np.ndarray:
     if not len(keys):
         return np.zeros(0, bool)
     wanted = int(val_size) if val_size >= 1 else max(1, round(val_size * len(keys)))
-    if wanted >= len(keys):
-        raise UsageError(f"--val-size {val_size:g} leaves none of the {len(keys):,} training rows; lower it")
     ranks = _scrambled(keys, seed)
     groups, sizes = np.unique(ranks, return_counts=True)
     taken = np.cumsum(sizes) <= wanted
@@ -74,6 +74,10 @@ def _held_out(keys: np.ndarray, val_size: float, seed: int) -> np.ndarray:
         more = candidates[np.cumsum(sizes[candidates]) <= missing]
         taken[more] = True
         missing -= sizes[more].sum()
+    if not taken.any():
+        taken[sizes.argmin()] = True
+    if taken.all():
+        raise UsageError(f"--val-size {val_size:g} leaves none of the {len(keys):,} training rows; lower it")
     return taken[np.searchsorted(groups, ranks)]
 
 

@@ -113,6 +113,8 @@ def _llamafactory(manifest: Manifest, location: str) -> str:
     ]
     if manifest["stage"] == "packed":
         lines += ["neat_packing: true", f"cutoff_len: {llamafactory_width(settings['max_length'])}"]
+        if _has_processor(manifest) and manifest["statistics"]["images"] < manifest["statistics"]["samples"]:
+            lines.append("# If it fails on a pack with no image, write unpacked rows with `vlmprep tokenize`.")
     if manifest["statistics"]["images"]:
         lines += ["image_min_pixels: 1  # Resized images would not match their tokens.", f"image_max_pixels: {2**40}"]
         if settings["processor_arg"]:
