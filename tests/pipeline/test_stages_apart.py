@@ -79,3 +79,9 @@ def test_preference_rows_are_tokenized_but_never_packed(tmp_path):
         vlmprep.prepare(
             [pairs, write_jsonl(tmp_path / "q.jsonl", questions(2))], tmp_path / "c", model=SMOLLM, workers=1
         )
+
+
+def test_a_store_in_memory_is_written_by_this_process(tmp_path):
+    sources = [write_jsonl(tmp_path / f"{n}.jsonl", questions(5)) for n in range(2)]
+    vlmprep.convert(sources, "memory://stages-apart", workers=2)
+    assert vlmprep.convert(["memory://stages-apart"], tmp_path / "out", workers=2)["counts"]["written"] == 10

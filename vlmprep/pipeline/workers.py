@@ -16,7 +16,9 @@ from vlmprep.store.output import Output
 
 def open_executor(settings: RunSettings) -> Executor:
     if not settings.ray:
-        return LocalExecutor(settings.workers, partial(_set_up_worker, settings.storage_options))
+        # A memory:// store exists only in this process.
+        workers = 1 if "memory://" in settings.model_dump_json(exclude={"storage_options"}) else settings.workers
+        return LocalExecutor(workers, partial(_set_up_worker, settings.storage_options))
     from vlmprep.engine.cluster import RayExecutor
 
     # A node that lacked a media root would reject good rows as missing their media.
