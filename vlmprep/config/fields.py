@@ -42,12 +42,13 @@ def pairs(value: Any) -> Any:
     """Read repeated `KEY=VALUE` flags as the mapping that YAML and Python give directly."""
     if not isinstance(value, str | list | tuple):
         return value
-    mapping = {}
+    mapping: dict[str, str] = {}
     for item in listed(value):
         key, equals, text = str(item).partition("=")
         if not (key.strip() and equals):
             raise ValueError(f"{item!r} is not of the form KEY=VALUE")
-        mapping[key.strip()] = text
+        if mapping.setdefault(key.strip(), text) != text:
+            raise ValueError(f"{key.strip()} is given twice; give it once (several media columns go as A,B)")
     return mapping
 
 

@@ -14,6 +14,12 @@ class RowSettings(Group):
         "off", "Drop repeated rows. normalized ignores case, punctuation, articles and extra spaces."
     )
 
+    @field_validator("dedup", mode="before")
+    @classmethod
+    def _yaml_off(cls, value: Any) -> Any:
+        """YAML reads a bare `off` as false."""
+        return "off" if value is False else value
+
     @field_validator("val_size")
     @classmethod
     def _fraction_or_count(cls, size: float) -> float:

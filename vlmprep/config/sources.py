@@ -44,6 +44,9 @@ class ReadSettings(Group):
     limit: int | None = setting(None, "Read the first N rows of each source and split.", metavar="N", gt=0)
     subset: str | None = setting(None, "The configuration of a Hub dataset.", metavar="NAME")
     split: str | None = setting(None, "Read only this split.", metavar="NAME")
+    as_split: str | None = setting(
+        None, "Put all that is read into this split, whatever the files' names say.", metavar="NAME", pattern=r"^\w+$"
+    )
     revision: str | None = setting(None, "The branch, tag or commit of a Hub dataset.", metavar="REF")
     format: FormatName | None = setting(None, "The files' format. Else told by their names.")
     encoding: Annotated[str, AfterValidator(_encoding)] | None = setting(

@@ -72,7 +72,9 @@ def _decoding() -> Iterator[None]:
     except RowError:
         raise
     except UnidentifiedImageError:
-        raise RowError(Reason.BAD_MEDIA, "it is not an image; save it as JPEG, PNG or WebP") from None
+        raise RowError(
+            Reason.BAD_MEDIA, "it is not an image, or is HEIC, SVG or PDF; save it as JPEG, PNG or WebP"
+        ) from None
     except Exception as error:  # Decoders raise all sorts on damaged bytes.
         raise RowError(Reason.BAD_MEDIA, f"it does not decode ({error}); replace the file") from None
     finally:

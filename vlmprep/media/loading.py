@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 import time
+import unicodedata
 
 from vlmprep.errors import RowError
 from vlmprep.filesystems import is_url, locate, redact, store_errors
@@ -27,6 +28,17 @@ def media_bytes(media: Media, max_size: int = sys.maxsize) -> bytes:
 
 def is_web(location: str) -> bool:
     return location.lower().startswith(("http://", "https://"))
+
+
+def respelled(path: str) -> str | None:
+    """The file that a missing path would name on Windows or macOS, or without stray spaces."""
+    stem, suffix = os.path.splitext("/".join(step.strip() for step in path.replace("\\", "/").split("/")))
+    spellings = (
+        unicodedata.normalize(form, stem + ending)
+        for ending in (suffix, suffix.lower(), suffix.upper())
+        for form in ("NFC", "NFD")
+    )
+    return next(filter(os.path.isfile, spellings), None)
 
 
 def _check_size(size: int, max_size: int) -> None:

@@ -52,8 +52,8 @@ def describe(
 
 def _split(written: list[Written]) -> dict[str, Any]:
     files = [file for done in written for file in done.files if file.rows is not None]
-    totals = Tally.merged(done.tally for done in written).totals(TOTALS)
-    return {"rows": sum(file.rows or 0 for file in files), **totals, "files": files}
+    tally, rows = Tally.merged(done.tally for done in written), sum(file.rows or 0 for file in files)
+    return {"rows": rows, **tally.totals(TOTALS), "sources": sorted(tally.sources), "files": files}
 
 
 def packing(splits: list[dict[str, Any]], max_length: int) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _few_supervised(manifest: Manifest) -> Advice | None:
 
 def _dominant_source(manifest: Manifest) -> Advice | None:
     statistics = manifest["statistics"]
-    if len(statistics["sources"]) < 2:
+    if len(manifest["splits"].get("train", {}).get("sources", statistics["sources"])) < 2:
         return None
     measure = source_measure(statistics)
     name, counts = max(statistics["sources"].items(), key=lambda source: source[1][measure])

@@ -28,7 +28,8 @@ def summary(manifest: Manifest, place: str, screen: Screen) -> list[str]:
 
 def estimate_summary(estimate: Manifest, screen: Screen) -> list[str]:
     run = estimate["dry_run"]
-    basis = f"{run['sampled_rows']:,} of {counted(estimate['counts']['read'], 'row')}"
+    read = estimate["counts"]["read"]
+    basis = f"{min(run['sampled_rows'], read):,} of {counted(read, 'row')}"
     return [
         *screen.section("dry run", [f"Nothing was written. These are estimates, from {basis}.", *run["caveats"]]),
         *_totals(estimate, screen),

@@ -1,5 +1,6 @@
 """Load and check the media that a chat names."""
 
+import os
 import posixpath
 from collections import Counter
 from urllib.parse import urlsplit
@@ -8,7 +9,7 @@ from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
 from vlmprep.filesystems import is_url, redact
 from vlmprep.filesystems.stamps import Stamp, digest, state_of
-from vlmprep.media.loading import is_web, media_bytes
+from vlmprep.media.loading import is_web, media_bytes, respelled
 from vlmprep.records import Chat, Media, MediaKind, Reason, Sample
 from vlmprep.store.inputs import StampLog
 
@@ -34,14 +35,22 @@ class Attacher:
                     raise RowError(error.reason, f"{kind} {name}: {error}") from None
 
     def _checked(self, kind: MediaKind, item: Media) -> Media:
-        location = item.path if item.data is None else None
+        location = self._as_on_disk(item.path) if item.data is None and item.path else None
+        name = location or item.path
         data = self._load(location) if location else media_bytes(item)
-        checked = self._check(kind, Media(data, item.path and _file_name(item.path)))
+        checked = self._check(kind, Media(data, name and _file_name(name)))
         if checked.data is not data:
             self._notes["images were not upright RGB, and are stored as corrected PNGs"] += 1
         elif self._link and location:
             checked.path, checked.linked = location, True
         return checked
+
+    def _as_on_disk(self, path: str) -> str:
+        if is_url(path) or os.path.exists(path) or (found := respelled(path)) is None:
+            return path
+        self._log.add(Stamp(path, None))
+        self._notes["media paths matched a file only once respelled (separators, spaces, accents or suffix case)"] += 1
+        return found
 
     def _load(self, location: str) -> bytes:
         if is_url(location) and not self._settings.fetch_media and not location.startswith(self._stores):

@@ -34,7 +34,9 @@ def select(index: Index, *, dedup: bool, val_size: float, seed: int) -> Selectio
     if val_size:
         train = np.flatnonzero(live & (index.splits == _TRAIN))
         if live.any() and not len(train):
-            raise UsageError("--val-size takes rows from `train`, and the sources have none; leave it out")
+            raise UsageError(
+                "--val-size takes rows from `train`, and the sources have none; leave it out, or add --as-split train"
+            )
         index.splits[train[_held_out(index.digests[train, 2], val_size, seed)]] = _VALIDATION
     splits = {}
     for number, name in enumerate(index.split_names):

@@ -63,6 +63,14 @@ def _explain(source: sources.Source, shards: list[sources.Shard], reporter: Repo
     for (description, *remarks), labels in readings.items():
         name = source.name if len(readings) == 1 else _some(list(labels), 2)
         reporter.say("\n  ".join([f"{name}: {description}", *remarks]))
+    splits = list(dict.fromkeys(shard.split for shard in shards))
+    if "train" not in splits:
+        if not (source.settings.split or source.settings.as_split):
+            reporter.warn(
+                f"{source.name} goes to `{'` and `'.join(splits)}`, by its name. To train on it, add --as-split train."
+            )
+        if source.settings.weight != 1:
+            reporter.warn(f"{source.name} has no training rows, so its weight has no effect.")
     if source.ignored:
         reporter.say(f"{source.name}: not read: {_some(source.ignored, 5)}")
 

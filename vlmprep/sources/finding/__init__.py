@@ -28,6 +28,8 @@ def resolve(settings: SourceSettings) -> Source:
             "format with --format. A folder of images needs a metadata.jsonl, or a .txt caption beside each."
         )
     files = _of_split(found.files, found.settings)
+    if settings.as_split:
+        files = [structs.replace(file, split=settings.as_split) for file in files]
     watched = found.watched + [url for file in files for url in found.contents(file)]
     return Source(name, found.settings, files, list(dict.fromkeys(watched)), found.version, found.ignored)
 
@@ -72,5 +74,8 @@ def _of_split(files: list[SourceFile], settings: SourceSettings) -> list[SourceF
     chosen = [structs.replace(file, split=split_in(wanted) or wanted) for file in files if file.split == wanted]
     if not chosen:
         splits = ", ".join(dict.fromkeys(file.split for file in files))
-        raise UsageError(f"{redact(settings.path)} has no split {settings.split!r}. Give --split one of: {splits}.")
+        raise UsageError(
+            f"{redact(settings.path)} has no split {settings.split!r}. Give --split one of: {splits}. "
+            "Splits go by the names of files and folders; --as-split sets another."
+        )
     return chosen

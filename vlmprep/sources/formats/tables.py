@@ -58,6 +58,8 @@ def to_row(names: list[str], cells: Cells) -> Row | RowError:
             f"the row has {len(cells)} cells and the header {len(names)}. "
             "Put quotes around text that holds the separator, or give each column a name."
         )
+    if len(names) > 1 and cells[0].lstrip("\ufeff") == names[0] and list(cells[1 : len(names)]) == names[1:]:
+        return unreadable("the row repeats the header, as where files were joined. Remove it.")
     row = dict.fromkeys(names, "")
     row.update(zip(names, cells, strict=False))
     row.pop("", None)  # Such as the index that pandas writes.

@@ -1,5 +1,6 @@
 """Answer columns that do not hold the answer's text: lists of annotators' answers, tool calls, option numbers."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +60,7 @@ def check_options(columns: Columns) -> None:
     """A multiple-choice question makes little sense without its options, and an index is no answer."""
     name = next((name for name in columns.names if folded(name) in _OPTIONS and columns.values([(name,)])), None)
     if name is None:
+        _hint_at_lettered_columns(columns)
         return
     flag = ""
     if "prompt" not in columns.templated and name in columns.free():
@@ -70,6 +72,16 @@ def check_options(columns: Columns) -> None:
             f"For an index from 0, add {flag}{' ' * bool(flag)}--response-template '{{{answer}:letters}}' (the letter) "
             f"or '{{{name}[{answer}]}}' (the option's text). "
             f"To keep the number, add {column_flag('response', answer)}.",
+        )
+
+
+def _hint_at_lettered_columns(columns: Columns) -> None:
+    found = ((re.fullmatch(r"(?:option_?|choice_?)?([a-j])", folded(name)), name) for name in columns.free())
+    lines = [f"\\n{letter[1].upper()}. {{{name}}}" for letter, name in found if letter]
+    if len(lines) > 1 and "prompt" not in columns.templated:
+        template = f"{{{columns.chosen['prompt'][0][0]}}}{''.join(lines)}"
+        columns.hints.append(
+            f"the options are not in the prompt; to show them there, add --prompt-template '{template}'"
         )
 
 

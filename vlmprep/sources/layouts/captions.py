@@ -41,6 +41,17 @@ def _check_no_prompt_is_missed(answers: list[Steps], columns: Columns) -> None:
             f"{answers[0][0]!r} is the answer, but no column of a usual name holds a question",
             f"Name it, as in {flag}, or give one for all rows with --prompt-template TEXT.",
         )
+    found = columns.chosen["response"]
+    cells = columns.values(found)
+    if not columns.given("response") and sum(str(cell).rstrip().endswith(("?", "？")) for cell in cells) * 2 > len(
+        cells
+    ):
+        name = found[0][0]
+        raise columns.doubt(
+            f"{name!r} holds questions, which are unlikely captions",
+            f"Read them as prompts with {column_flag('prompt', name)}, "
+            f"or as captions with {column_flag('response', name)}.",
+        )
 
 
 def default_remark(prompt: str, columns: Columns) -> str:

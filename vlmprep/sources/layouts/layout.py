@@ -137,6 +137,8 @@ def _finish(chat: Chat, cells: Cells, is_kto: bool, draft: Draft) -> None:
         for field, kind in MEDIA_FIELDS.items()
         if field in cells and any(media := _supply(cells[field], draft.media_base))
     }
+    if not supply and any(cells.get(field) == "" for field in MEDIA_FIELDS):
+        draft.notes["rows had an empty media cell, and are text only"] += 1
     if supply and chat.text is not None:
         raise unsupported("a plain-text row has media; to read its text as a caption, give --column response=NAME")
     if "tools" in cells:

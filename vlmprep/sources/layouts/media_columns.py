@@ -38,11 +38,11 @@ def take_media(columns: Columns) -> None:
         elif any(map(_is_embedded, columns.values(columns.chosen[field]))):
             alike = [steps for steps in alike if any(map(_is_embedded, columns.values([steps])))]
         taken = [steps[0] for steps in columns.chosen[field]]
-        columns.hints += [
-            f"{name!r} seems to hold {field}; to use them, add {column_flag(field, ','.join([*taken, name]))}"
-            for (name,) in alike
-            if name not in taken
-        ]
+        if others := [name for (name,) in alike if name not in taken]:
+            columns.hints.append(
+                f"{' and '.join(map(repr, others))} seem{'s' * (len(others) == 1)} to hold {field}; "
+                f"to use them, add {column_flag(field, ','.join(taken + others))}"
+            )
 
 
 def _named(columns: Columns, field: str) -> list[Steps]:

@@ -95,8 +95,10 @@ def read_prompt(cells: Cells, draft: Draft) -> list[Message]:
     text = as_text(prompt) if prompt or not blank(prompt) else ""
     if query != "" and not blank(query):
         text = f"{text}\n{as_text(query)}" if text else as_text(query)
-    if not text and all(blank(cells.get(field)) for field in MEDIA_FIELDS):
-        raise malformed("the row's prompt is missing or empty")
+    if not text:
+        if all(blank(cells.get(field)) for field in MEDIA_FIELDS):
+            raise malformed("the row's prompt is missing or empty")
+        draft.notes["rows had media and an empty prompt"] += 1
     history.append(draft.say("user", text))
     return history
 

@@ -68,13 +68,14 @@ def _arguments(value: Any) -> str:
         return json_text(value)
     text = as_text(value)
     try:
-        msgspec.json.decode(text)
+        decoded = msgspec.json.decode(text)
     except msgspec.DecodeError as error:
         parsed = structured(text) if text.strip() else {}
         if not isinstance(parsed, dict):
             raise malformed(f"a tool call's arguments are not JSON ({error}): {shown(text)}") from None
         return json_text(parsed)
-    return text
+    # Some files encode the arguments twice, and a model must not learn to.
+    return _arguments(decoded) if isinstance(decoded, str) and isinstance(structured(decoded), dict) else text
 
 
 def _objects(cell: Any, what: str) -> list[tuple[dict[str, Any], bool]]:

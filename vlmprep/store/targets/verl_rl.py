@@ -50,11 +50,12 @@ class VerlRlTarget(VerlTarget):
 
     def cells(self, chat: Chat, split: str, index: int) -> dict[str, Any]:
         question = next(message for message in reversed(chat.messages) if message.role == "user")
+        data_source = self.settings.data_source or chat.source
         return {
-            "data_source": self.settings.data_source or chat.source,
+            "data_source": data_source,
             "prompt": self._prompt(chat),
             "ability": self.settings.ability or "general",
-            "reward_model": _Reward("rule", marked_text(chat.messages[-1])),
+            "reward_model": _Reward("rule", _ground_truth(marked_text(chat.messages[-1]), data_source)),
             "extra_info": ExtraInfo(split, index, content_of(chat.messages[-1]), content_of(question)),
         }
 
@@ -65,3 +66,10 @@ class VerlRlTarget(VerlTarget):
             suffix = instruction if instruction[0].isspace() else f" {instruction}"
             messages[last] = replace(messages[last], content=[*messages[last].content, Part("text", suffix)])
         return as_turns(messages, chat.tools)
+
+
+def _ground_truth(answer: str, data_source: str) -> str:
+    """verl's GSM8K scorer compares bare numbers, so a worked solution would never earn a reward."""
+    if data_source == "openai/gsm8k" and "####" in answer:
+        return answer.rpartition("####")[2].strip().replace(",", "")
+    return answer
