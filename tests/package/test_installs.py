@@ -56,10 +56,10 @@ def test_the_demo_works_with_no_extra(tmp_path, programs, route):
 
 def test_the_oldest_allowed_versions_work(tmp_path, programs, real_data):
     extras = PROJECT["optional-dependencies"]
-    needed = PROJECT["dependencies"] + [item for name in ("audio", "video", "hdfs", "s3") for item in extras[name]]
+    needed = PROJECT["dependencies"] + [item for name in ("audio", "video", "hdfs", "s3", "ray") for item in extras[name]]
     assert all(">=" in requirement for requirement in needed)
     oldest = [requirement.replace(">=", "==") for requirement in needed]
-    tools = ["accelerate", "hypothesis", "moto[server]", "openpyxl", "psutil", "pytest", "setuptools>=77", "zstandard"]
+    tools = [item for item in extras["dev"] if item not in ("vlmprep[all]", "trl")]
     run(programs / "pip", "install", "-e", "./clone", *oldest, *tools, cwd=tmp_path)
     os.symlink(real_data.parent, tmp_path / "shared")
     run(programs / "pytest", "-q", *(f"tests/{name}" for name in CORE_TESTS.split()), cwd=tmp_path / "clone")
