@@ -56,7 +56,9 @@ def test_the_demo_works_with_no_extra(tmp_path, programs, route):
 
 def test_the_oldest_allowed_versions_work(tmp_path, programs, real_data):
     extras = PROJECT["optional-dependencies"]
-    needed = PROJECT["dependencies"] + [item for name in ("audio", "video", "hdfs", "s3", "ray") for item in extras[name]]
+    needed = PROJECT["dependencies"] + [
+        item for name in ("audio", "video", "hdfs", "s3", "ray") for item in extras[name]
+    ]
     assert all(">=" in requirement for requirement in needed)
     oldest = [requirement.replace(">=", "==") for requirement in needed]
     tools = [item for item in extras["dev"] if item not in ("vlmprep[all]", "trl")]
