@@ -58,11 +58,10 @@ def main() -> None:
             for count, cost in costs.items()
         ]
         print(table(f"{part}|wall|CPU|a worker's peak|the driver's peak|written", rows))
-        (few, small), (many, large) = costs.items()
-        print(
-            f"The driver grows by {(large.driver_peak - small.driver_peak) / (many - few):.0f} bytes a row.\n",
-            flush=True,
-        )
+        if part == "rows":
+            (few, small), (many, large) = costs.items()
+            growth = (large.driver_peak - small.driver_peak) / (many - few)
+            print(f"The driver grows by {growth:.0f} bytes a row.\n", flush=True)
 
 
 if __name__ == "__main__":
