@@ -82,7 +82,7 @@ class Model:
             return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         if chat.videos and self._sidecar:
             return list(self._sidecar.call("stock_ids", text, chat))
-        media: dict[MediaKind, list[Media]] = {"image": chat.images, "audio": chat.audios, "video": chat.videos}
+        media = chat.media
         bos = self.tokenizer.bos_token
         options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
         with self._blaming_row("media"):
