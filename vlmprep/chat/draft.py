@@ -10,7 +10,7 @@ from vlmprep.chat.loading import Model
 from vlmprep.chat.marks import ESCAPE, Span
 from vlmprep.chat.template.dialect import ANSWER, Dialect
 from vlmprep.errors import RowError
-from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason
+from vlmprep.records import Chat, Media, MediaKind, Message, Part, Reason
 
 
 class Draft(Struct, gc=False):
@@ -22,8 +22,7 @@ class Draft(Struct, gc=False):
 
 
 def media_of(chat: Chat) -> dict[MediaKind, list[Media]]:
-    lists = (chat.images, chat.audios, chat.videos)
-    return {kind: items for kind, items in zip(MEDIA_KINDS, lists, strict=True) if items}
+    return {kind: items for kind, items in chat.media.items() if items}
 
 
 class Drafter:
