@@ -2,12 +2,12 @@
 
 from setuptools import Extension, setup
 
-FOLDER = "vlmprep/chat/tokens"
+FOLDER = "vlmprep/encoding/tokens"
 
 setup(
     ext_modules=[
         Extension(
-            "vlmprep.chat.tokens._bpe",
+            "vlmprep.encoding.tokens._bpe",
             sources=[f"{FOLDER}/_bpe.c"],
             depends=[f"{FOLDER}/{header}.h" for header in ("added", "merges", "words")],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],

@@ -35,7 +35,7 @@ def source_chats(source: Path) -> dict[str, tuple[list[dict], str]]:
     return chats
 
 
-def stock_ids(processor, messages: list[dict]) -> list[int]:
+def reference_ids(processor, messages: list[dict]) -> list[int]:
     text = processor.apply_chat_template(messages, tokenize=False)
     prompt = messages[0]["content"]
     if isinstance(prompt, str):
@@ -60,7 +60,7 @@ def check(source: Path, dataset: Path, every: int = 1) -> tuple[int, list[str]]:
     faults = [] if sorted([id for id, *_ in written] + rejected) == sorted(chats) else ["rows are lost or repeated"]
     for id, ids, labels in written[::every]:
         messages, answer = chats[id]
-        if ids != stock_ids(processor, messages):
+        if ids != reference_ids(processor, messages):
             faults.append(f"{id}: the ids differ")
         # A token that holds any of the answer is supervised, with the space before it that the template wrote.
         learned = tokenizer.decode([label for label in labels if label != -100], clean_up_tokenization_spaces=False)

@@ -9,7 +9,7 @@ import vlmprep
 from tests.support.cli import read_rows
 from tests.support.cli import vlmprep as run
 from tests.support.models import SMOLVLM
-from tests.support.stock import stock_processor, supervised
+from tests.support.reference import reference_processor, supervised
 
 VERSION_1 = Path(__file__).parent / "fixtures/format-1"
 
@@ -47,7 +47,7 @@ def test_samples_are_packed_whole(tmp_path):
 )
 def test_the_collator_still_knows_the_fingerprint(name, learned):
     batch = vlmprep.Collator(VERSION_1 / name)(list(datasets.load_dataset(str(VERSION_1 / name), split="train")))
-    tokenizer = stock_processor(SMOLVLM).tokenizer
+    tokenizer = reference_processor(SMOLVLM).tokenizer
     texts = {
         text for row in zip(batch["input_ids"], batch["labels"], strict=True) for text in supervised(tokenizer, *row)
     }

@@ -143,7 +143,7 @@ class Sample(Struct, gc=False):
         return max(len(self.input_ids), len(self.rejected_input_ids))
 
 
-class Saver(Struct):
+class ImageCap(Struct):
     """A processor setting that makes images cheaper, and the most tokens that an image then takes."""
 
     processor_args: list[str]  # Each as KEY=VALUE.
@@ -158,5 +158,5 @@ class ModelInfo(Struct, kw_only=True):
     processor: str  # The class's name.
     pad_token_id: int
     media_token_ids: list[int] = []
-    savers: list[Saver] = []  # The mildest first.
+    image_caps: list[ImageCap] = field(default_factory=list, name="savers")  # The mildest first.
     unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.

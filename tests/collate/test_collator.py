@@ -13,7 +13,7 @@ from PIL import Image
 import vlmprep
 from tests.support.batches import build, samples_of, write_chats
 from tests.support.clips import picture
-from tests.support.families import shared_processor, stock_processor, tiny_model
+from tests.support.families import reference_processor, shared_processor, tiny_model
 from tests.support.models import SMOLLM
 from vlmprep import Collator, extract_skipped_token_ids, process_text_batch
 from vlmprep.errors import DataError, UsageError
@@ -57,7 +57,7 @@ def test_a_packed_batch_keeps_the_labels_and_restarts_the_positions(packs):
 
 def test_the_datasets_settings_apply_to_a_copy_of_a_given_processor(packs, folder):
     out, rows, collator = packs
-    given = stock_processor(folder)
+    given = reference_processor(folder)
     batch = Collator(out, given, dtype=torch.bfloat16)(rows)
     assert given.image_processor.size.longest_edge > 5000 >= batch["image_grid_thw"].prod(1).max() * 14 * 14
     assert torch.equal(batch["pixel_values"], collator(rows)["pixel_values"].bfloat16())
@@ -66,9 +66,9 @@ def test_the_datasets_settings_apply_to_a_copy_of_a_given_processor(packs, folde
 
 
 def test_another_processor_is_refused(packs, folder):
-    other = copy.copy(stock_processor(folder))
+    other = copy.copy(reference_processor(folder))
     other.image_processor = tf.Qwen2VLImageProcessor(image_mean=[0.1, 0.1, 0.1])
-    for processor in (other, stock_processor(SMOLLM)):
+    for processor in (other, reference_processor(SMOLLM)):
         with pytest.raises(UsageError, match="fingerprint"):
             Collator(packs[0], processor)
 
@@ -126,7 +126,7 @@ def test_wrong_use_gets_a_clear_message(packs, folder, tmp_path):
 
 
 def test_packs_are_refused_for_a_model_that_would_leak(packs, folder, tmp_path):
-    stock_processor(folder).save_pretrained(tmp_path)
+    reference_processor(folder).save_pretrained(tmp_path)
     config = json.loads(Path(folder, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": {"model_type": "lfm2"}}))
     with pytest.raises(UsageError, match="lfm2 is not among"):
@@ -143,7 +143,7 @@ def test_linked_images_get_the_pixels_of_embedded_ones(folder, tmp_path):
     batches = []
     for media in ("embed", "link"):
         rows = build("tokenize", source, tmp_path / media, folder, media=media)
-        batches.append(dict(Collator(tmp_path / media, stock_processor(folder))(rows)))
+        batches.append(dict(Collator(tmp_path / media, reference_processor(folder))(rows)))
     torch.testing.assert_close(*batches)
 
 
@@ -151,7 +151,7 @@ def test_llavas_feature_strategy_reaches_the_model(tmp_path, tmp_path_factory):
     folder, settings = shared_processor("llava", tmp_path_factory), {"vision_feature_select_strategy": "full"}
     rows = build("prepare", write_chats(tmp_path, [["image"]])[0], tmp_path / "out", folder, processor_arg=settings)
     batch = Collator(tmp_path / "out")(rows)
-    assert (batch["input_ids"] == stock_processor(folder).image_token_id).sum() == 4 * 4 + 1
+    assert (batch["input_ids"] == reference_processor(folder).image_token_id).sum() == 4 * 4 + 1
     assert tiny_model(folder)(**batch).loss.isfinite()
 
 
@@ -162,7 +162,7 @@ def test_n_pairs_give_2n_sequences_with_the_chosen_first(folder, tmp_path):
         {"prompt": "How many?", "chosen": "Two of them.", "rejected": "No.", "images": []},
     ]
     rows = build("tokenize", write_rows(tmp_path / "pairs.jsonl", pairs), tmp_path / "out", folder)
-    collator = Collator(tmp_path / "out", stock_processor(folder), flash_attention=True)
+    collator = Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)
     batch = collator(rows)
     answers = [supervised(collator.processor.tokenizer, labels) for labels in batch["labels"]]
     assert answers == [f"{pair[side]}<|im_end|>" for side in ("chosen", "rejected") for pair in pairs]
@@ -175,7 +175,7 @@ def test_n_pairs_give_2n_sequences_with_the_chosen_first(folder, tmp_path):
 def test_kto_rows_bring_their_label(folder, tmp_path):
     judged = [{"prompt": "Two and two?", "completion": text, "label": text == "4"} for text in ("5", "4")]
     rows = build("tokenize", write_rows(tmp_path / "kto.jsonl", judged), tmp_path / "out", folder)
-    batch = Collator(tmp_path / "out", stock_processor(folder))(rows)
+    batch = Collator(tmp_path / "out", reference_processor(folder))(rows)
     assert batch["label"].tolist() == [False, True]
     assert tiny_model(folder)(**batch).logits.shape[:2] == batch["labels"].shape
 
@@ -192,7 +192,7 @@ def test_the_real_demos_collate(demo, name, features, real_data, tmp_path, tmp_p
     folder, source = shared_processor(name, tmp_path_factory), real_data / "llamafactory" / f"{demo}.json"
     rows = build("prepare", source, tmp_path / "out", folder)
     assert sum(len(row["ids"]) for row in rows) == len(json.loads(source.read_text()))
-    batch = Collator(tmp_path / "out", stock_processor(folder))(rows)
+    batch = Collator(tmp_path / "out", reference_processor(folder))(rows)
     assert batch[features].std() > 0
     with torch.no_grad():
         assert tiny_model(folder)(**batch).loss.isfinite()
@@ -205,7 +205,7 @@ def test_the_example_lowers_smolvlms_held_out_loss(tmp_path):
 
 
 def test_skipped_ids_are_the_listed_control_tokens_of_a_processor_or_tokenizer(folder):
-    processor = stock_processor(folder)
+    processor = reference_processor(folder)
     ids = extract_skipped_token_ids(processor)
     assert ids.dtype == torch.int32
     assert torch.equal(ids, extract_skipped_token_ids(processor.tokenizer))
@@ -214,7 +214,7 @@ def test_skipped_ids_are_the_listed_control_tokens_of_a_processor_or_tokenizer(f
 
 
 def test_a_text_batch_is_padded_and_has_bfloat16_pixels(folder):
-    processor = stock_processor(folder)
+    processor = reference_processor(folder)
     plain = process_text_batch(processor, ["one", "one two three"])
     assert plain["attention_mask"].tolist() == [[1, 0, 0], [1, 1, 1]]
     assert "pixel_values" not in plain

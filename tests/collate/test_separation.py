@@ -5,11 +5,11 @@ import torch
 import transformers as tf
 
 from tests.support.batches import build, largest_gap, logits, samples_of, write_chats
-from tests.support.families import FAMILIES, shared_processor, stock_inputs, stock_processor, tiny_model
+from tests.support.families import FAMILIES, reference_processor, shared_processor, stock_inputs, tiny_model
 from tests.support.models import SMOLLM, SMOLVLM
 from vlmprep import Collator
-from vlmprep.chat.families.packable import MEDIA_MODELS, TEXT_MODELS
-from vlmprep.chat.loading import load_model
+from vlmprep.model import load_model
+from vlmprep.model.families.packable import MEDIA_MODELS, TEXT_MODELS
 
 IMAGES = [["image"], [], ["image", "image"], ["image"], []]
 VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "image"]]
@@ -53,14 +53,14 @@ def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_f
     folder = shared_processor(name, tmp_path_factory)
     source, chats = write_chats(tmp_path, SHAPES[name])
     model = tiny_model(folder)
-    inputs = {key: stock_inputs(stock_processor(folder), chat) for key, chat in chats.items()}
+    inputs = {key: stock_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
     alone = each_alone(model, inputs)
     lengths = [len(one) for one in alone.values()]
     rows = build("prepare", source, tmp_path / "out", folder, max_length=max(*lengths, sum(lengths) * 2 // 3))
     assert 1 < len(rows) < len(chats)
-    assert_separated(model, Collator(tmp_path / "out", stock_processor(folder))(rows), rows, inputs)
+    assert_separated(model, Collator(tmp_path / "out", reference_processor(folder))(rows), rows, inputs)
 
-    joined = Collator(tmp_path / "out", stock_processor(folder), flash_attention=True)(rows)
+    joined = Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)(rows)
     assert largest_gap(samples_of(logits(model, joined), rows), alone) < TOLERANCE
     if name != "gemma3":  # transformers has no flash attention for its images.
         tf.AttentionInterface.register("by_sequence_lengths", by_sequence_lengths)
@@ -130,7 +130,7 @@ def test_architectures_that_leak_are_not_packed(model_type, text_packs, tmp_path
     model = tiny_text_model(model_type)
     assert gap_of_text_model(model, *text_packs) > 100 * TOLERANCE
     model.config.save_pretrained(tmp_path)
-    stock_processor(SMOLLM).save_pretrained(tmp_path)
+    reference_processor(SMOLLM).save_pretrained(tmp_path)
     assert model_type in load_model(str(tmp_path), {}).info.unpackable
 
 
@@ -139,14 +139,14 @@ def test_unpacked_rows_with_and_without_media_give_their_own_logits(name, tmp_pa
     folder = shared_processor(name, tmp_path_factory)
     source, chats = write_chats(tmp_path, SHAPES[name])
     rows = build("tokenize", source, tmp_path / "out", folder)
-    model, collator = tiny_model(folder), Collator(tmp_path / "out", stock_processor(folder))
-    alone = {key: logits(model, stock_inputs(stock_processor(folder), chat))[0] for key, chat in chats.items()}
+    model, collator = tiny_model(folder), Collator(tmp_path / "out", reference_processor(folder))
+    alone = {key: logits(model, stock_inputs(reference_processor(folder), chat))[0] for key, chat in chats.items()}
     for some in (rows, rows[1:2]):
         found = {
             row["id"]: line[: row["length"]] for row, line in zip(some, logits(model, collator(some)), strict=True)
         }
         assert largest_gap(found, {key: alone[key] for key in found}) < TOLERANCE
-    joined = logits(model, Collator(tmp_path / "out", stock_processor(folder), flash_attention=True)(rows))
+    joined = logits(model, Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)(rows))
     assert (joined[0] - torch.cat(list(alone.values()))).abs().max() < TOLERANCE
 
 
@@ -159,7 +159,10 @@ def test_mllama_is_not_packed_and_gets_the_stock_batch(tmp_path, tmp_path_factor
     collator = Collator(tmp_path / "out")
     assert tiny_model(folder)(**collator(rows)).loss.isfinite()
     # The stock processor leaves out a last row that has no image.
-    batch, stock = collator(rows[:-1]), stock_inputs(stock_processor(folder), list(chats.values())[:-1], padding=True)
+    batch, stock = (
+        collator(rows[:-1]),
+        stock_inputs(reference_processor(folder), list(chats.values())[:-1], padding=True),
+    )
     assert batch.keys() == {*stock, "labels"}
     for key in stock:
         assert torch.equal(batch[key], stock[key]), key
@@ -169,14 +172,14 @@ def test_smolvlm_gets_images_and_frames_in_the_order_of_their_tokens(tmp_path, t
     folder = shared_processor("smolvlm", tmp_path_factory)
     source, chats = write_chats(tmp_path, [["video", "image", "video"]])
     rows = build("tokenize", source, tmp_path / "out", folder)
-    batch = Collator(tmp_path / "out", stock_processor(folder))(rows)
+    batch = Collator(tmp_path / "out", reference_processor(folder))(rows)
     each = [
-        stock_inputs(stock_processor(folder), [{"role": "user", "content": [part]}])
+        stock_inputs(reference_processor(folder), [{"role": "user", "content": [part]}])
         for part in chats["0"][0]["content"][:3]
     ]
     assert torch.equal(batch["pixel_values"], torch.cat([one["pixel_values"] for one in each], dim=1))
 
 
 def test_gemma_is_not_packed_where_its_sliding_window_is_unknown(tmp_path, tmp_path_factory):
-    stock_processor(shared_processor("gemma3", tmp_path_factory)).save_pretrained(tmp_path)
+    reference_processor(shared_processor("gemma3", tmp_path_factory)).save_pretrained(tmp_path)
     assert "no config.json" in load_model(str(tmp_path), {}).info.unpackable

@@ -7,8 +7,8 @@ import pytest
 from vlmprep.engine.executors import LocalExecutor, tick
 from vlmprep.engine.markers import mark_done, read_done
 from vlmprep.errors import DataError, VlmprepError
-from vlmprep.filesystems import Folder
-from vlmprep.filesystems.patience import BrokenWrite
+from vlmprep.storage import Folder
+from vlmprep.storage.patience import BrokenWrite
 
 
 @pytest.fixture(params=[1, 2])

@@ -10,7 +10,7 @@ import pytest
 from tests.support.cli import COMMAND, read_rejected, read_rows, vlmprep, write_jsonl
 from tests.support.reports import command, manifest_of, sums
 from vlmprep.errors import UsageError
-from vlmprep.store.recipes import loading_recipe
+from vlmprep.targets.loading import loading_recipe
 
 
 def cells(output, start):

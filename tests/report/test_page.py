@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 from tests.support.browser import chromium, opened
 from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
+from tests.support.reference import supervised
 from tests.support.reports import command, manifest_of, sums
-from tests.support.stock import supervised
 from vlmprep import convert, tokenize
 
 BOXES = "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.support.cli import read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
+from tests.support.reference import supervised
 from tests.support.reports import HOSTILE, command, manifest_of, marked, sums
-from tests.support.stock import supervised
 from vlmprep import convert, tokenize
 from vlmprep.errors import UsageError, VlmprepError
 from vlmprep.report.samples.decoding import Decoder

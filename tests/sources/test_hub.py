@@ -53,7 +53,7 @@ CLIENT = """
 import json, sys
 from tests.support.reading import chats, source_of, turns
 from vlmprep.errors import VlmprepError
-from vlmprep.filesystems import locate
+from vlmprep.storage import locate
 
 def size(url):
     filesystem, path = locate(url)

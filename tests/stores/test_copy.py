@@ -7,8 +7,8 @@ from tests.support.runs import checksums, files_in, whole_manifest
 from vlmprep import convert
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, StoreError, UsageError
-from vlmprep.filesystems import Folder
 from vlmprep.pipeline.copying import copy_dataset, copy_files
+from vlmprep.storage import Folder
 
 PART = "train/part-00001.parquet"
 DENIED = (403, "<Code>AccessDenied</Code><Message>Access Denied</Message>")

@@ -12,13 +12,13 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.servers import background, new_store
+from vlmprep.dataset import lease
+from vlmprep.dataset.output import Output
 from vlmprep.errors import StoreError
-from vlmprep.store import lease
-from vlmprep.store.output import Output
 
 HOLDER = """
 import sys
-from vlmprep.store.output import Output
+from vlmprep.dataset.output import Output
 with Output(sys.argv[1]).claimed():
     print("held", flush=True)
     sys.stdin.read()

@@ -9,7 +9,7 @@ import pytest
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.runs import files_in, make_sources
 from vlmprep import convert, pack, tokenize
-from vlmprep.store.verify import verify
+from vlmprep.dataset.verify import verify
 
 PART = "train/part-00001.parquet"
 

@@ -7,13 +7,13 @@ from unittest import mock
 
 from PIL import Image
 
-from vlmprep.chat import Encoder, Shortcuts
-from vlmprep.chat.loading import load_model
 from vlmprep.config.model import ModelSettings
+from vlmprep.encoding import Encoder, FastPaths
+from vlmprep.model import load_model
 from vlmprep.records import Chat, Media, Message, Part
 
-FAST = Shortcuts(frames=True, kernel=True, sized_media=["image"])
-SLOW = Shortcuts()
+FAST = FastPaths(frames=True, kernel=True, sized_media=["image"])
+SLOW = FastPaths()
 IMAGE = Part("image")
 
 
@@ -50,7 +50,7 @@ def _loaded(name, arguments):
 
 
 def encoder_for(model, **settings):
-    with mock.patch("vlmprep.chat.encoder.load_model", lambda name, args: _loaded(name, tuple(args.items()))):
+    with mock.patch("vlmprep.encoding.encoder.load_model", lambda name, args: _loaded(name, tuple(args.items()))):
         return Encoder(ModelSettings(model=str(model), **settings))
 
 

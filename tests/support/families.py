@@ -250,7 +250,7 @@ def shared_processor(name, tmp_path_factory):
 
 
 @cache
-def stock_processor(path):
+def reference_processor(path):
     return tf.AutoProcessor.from_pretrained(path)
 
 

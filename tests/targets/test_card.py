@@ -2,7 +2,7 @@ import pytest
 from datasets import load_dataset
 
 from tests.support.targets import build, card_recipe, image, manifest, talk
-from vlmprep.store.recipes import loading_recipe
+from vlmprep.targets.loading import loading_recipe
 
 TARGETS = ["chat", "verl-rl", "verl-sft", "trl"]
 

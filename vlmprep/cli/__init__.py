@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from vlmprep.chat.loading import own_process
 from vlmprep.cli import building, copy, geometry3k, inspect
 from vlmprep.cli.terminal import show_error
 from vlmprep.engine.executors import WORKER_ENVIRONMENT
 from vlmprep.errors import VlmprepError
+from vlmprep.model import own_process
 from vlmprep.version import VERSION
 
 app = typer.Typer(

@@ -29,8 +29,8 @@ def copy(
       vlmprep copy s3://bucket/mix ./mix -c stores.yaml
     """
     from vlmprep.config.loading import read_config
-    from vlmprep.filesystems import use_storage_options
     from vlmprep.pipeline.copying import copy_dataset
+    from vlmprep.storage import use_storage_options
 
     use_storage_options(read_config(config).get("storage_options") or {})
     terminal = Terminal()

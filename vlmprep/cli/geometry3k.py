@@ -40,8 +40,8 @@ def prepare_geometry3k(
       vlmprep prepare-geometry3k --target verl-rl --train_data_size 2101 --hdfs_dir hdfs://cluster/data
     """
     from vlmprep.config.loading import read_config
-    from vlmprep.filesystems import use_storage_options
     from vlmprep.pipeline.geometry3k import write_geometry3k
+    from vlmprep.storage import use_storage_options
 
     if instruction is not None and target != "verl-rl":
         raise UsageError("only --target verl-rl takes --instruction")

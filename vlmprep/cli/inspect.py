@@ -7,11 +7,11 @@ import typer
 from vlmprep.cli.terminal import Terminal, print_json, print_lines, screen_of
 from vlmprep.config.loading import read_config
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import Folder, use_storage_options
 from vlmprep.report.text import counted, one_line
+from vlmprep.storage import Folder, use_storage_options
 
 if TYPE_CHECKING:
-    from vlmprep.store.manifest import Manifest
+    from vlmprep.dataset.manifest import Manifest
 
 
 def _option(*flags: str, metavar: str, help: str) -> Any:
@@ -45,7 +45,7 @@ def inspect(
       vlmprep inspect out --row 0 --split validation
       vlmprep inspect s3://bucket/out --html report.html
     """
-    from vlmprep.store.manifest import read_manifest
+    from vlmprep.dataset.manifest import read_manifest
 
     if split is not None and row is None:
         raise UsageError("--split names the split of --row. Add --row N.")
@@ -76,8 +76,8 @@ def inspect(
 
 
 def _faults(dataset: str, manifest: "Manifest", terminal: Terminal) -> list[str]:
+    from vlmprep.dataset.verify import verify
     from vlmprep.report.figures import total_bytes
-    from vlmprep.store.verify import verify
 
     with terminal.phase("Verifying", total_bytes(manifest), "bytes") as advance:
         faults = verify(dataset, advance)

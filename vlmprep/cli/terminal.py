@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 import msgspec
 
 from vlmprep.engine.progress import Reporter
-from vlmprep.filesystems import redact
 from vlmprep.report.text import byte_size, counted, duration, printable
+from vlmprep.storage import redact
 
 if TYPE_CHECKING:
     from vlmprep.report.screen import Screen

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmprep.chat.loading import Model, adopt_processor, load_model
 from vlmprep.collate.features import MediaInputs
 from vlmprep.collate.rows import Row, Stored, split_rows
+from vlmprep.dataset.manifest import Manifest, read_manifest
 from vlmprep.errors import UsageError
+from vlmprep.model import Model, adopt_processor, load_model
 from vlmprep.records import MASKED
-from vlmprep.store.manifest import Manifest, read_manifest
 
 
 class Batch(dict[str, Any]):

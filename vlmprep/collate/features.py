@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlmprep.chat.families import Decoded, Family, Segment
-from vlmprep.chat.loading import Model, stock
 from vlmprep.collate.rows import Stored
 from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.media.images import upright_rgb
+from vlmprep.model import Model, stock
+from vlmprep.model.families import Decoded, Family, Segment
 from vlmprep.records import Media, MediaKind
 
 _TEXT_OUTPUTS = ("input_ids", "attention_mask", "labels")

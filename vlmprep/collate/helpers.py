@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from vlmprep.chat.skipped import SKIPPED_TOKENS
+from vlmprep.model.skipped import SKIPPED_TOKENS
 
 
 def extract_skipped_token_ids(processor: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ from vlmprep.config.commands import COMMANDS, Settings
 from vlmprep.config.fields import listed
 from vlmprep.config.sources import ReadSettings, SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import redact
+from vlmprep.storage import redact
 
 S = TypeVar("S", bound=Settings)
 

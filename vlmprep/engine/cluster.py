@@ -13,7 +13,7 @@ from typing import Any
 
 from vlmprep.engine.executors import WORKER_ENVIRONMENT, Advance, Result, Task, run_task
 from vlmprep.errors import UsageError, VlmprepError, require
-from vlmprep.filesystems.patience import TIMEOUT_VARIABLE, timeout
+from vlmprep.storage.patience import TIMEOUT_VARIABLE, timeout
 from vlmprep.version import VERSION
 
 _RETRIES = 3  # After a task's worker or node is lost.

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from vlmprep.errors import VlmprepError
-from vlmprep.filesystems.patience import rewriting
+from vlmprep.storage.patience import rewriting
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 import msgspec
 
-from vlmprep.filesystems import Folder
+from vlmprep.storage import Folder
 
 Result = TypeVar("Result")
 

@@ -7,8 +7,8 @@ import time
 import unicodedata
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems import is_url, locate, redact, store_errors
 from vlmprep.records import Media, Reason
+from vlmprep.storage import is_url, locate, redact, store_errors
 
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15

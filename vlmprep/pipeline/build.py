@@ -10,13 +10,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vlmprep.chat import Shortcuts
 from vlmprep.config.commands import Settings
+from vlmprep.dataset.card import card
+from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.inputs import StampLog, key_line
+from vlmprep.dataset.manifest import CARD, REJECTED, Manifest
+from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output
+from vlmprep.encoding import FastPaths
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError
-from vlmprep.filesystems import Folder, redact
-from vlmprep.filesystems.stamps import Stamp, digest, stamp_files
 from vlmprep.pipeline.describe import describe
 from vlmprep.pipeline.opening import open_job
 from vlmprep.pipeline.origin import Origin, packing_obstacle
@@ -32,12 +35,10 @@ from vlmprep.stages.rejections import LeftOut, left_out, write_rejections
 from vlmprep.stages.second_pass import Written, earlier_part, write_part
 from vlmprep.stages.selection import select
 from vlmprep.stages.spill import work_name
-from vlmprep.store.card import card
-from vlmprep.store.files import write_bytes
-from vlmprep.store.inputs import StampLog, key_line
-from vlmprep.store.manifest import CARD, REJECTED, Manifest
-from vlmprep.store.output import FAILED_REJECTED, INPUTS, Output
-from vlmprep.store.targets import target_for
+from vlmprep.storage import Folder, redact
+from vlmprep.storage.stamps import Stamp, digest, stamp_files
+from vlmprep.targets import target_for
+from vlmprep.targets.loading import loading_recipe
 
 _STAGES = {"convert": "chat", "tokenize": "tokenized", "prepare": "packed", "pack": "packed"}
 _FIRST_PASS = {"convert": "Converting", "tokenize": "Tokenizing", "prepare": "Tokenizing", "pack": "Reading"}
@@ -65,9 +66,9 @@ class _Build:
         stamps = stamp_files(self._origin.watched)
         slices, run, model = open_job(settings, self._origin, self._executor, self._reporter)
         stamps += model.stamps if model else []
-        info, shortcuts = (model.info, model.shortcuts) if model else (None, Shortcuts())
+        info, fast_paths = (model.info, model.fast_paths) if model else (None, FastPaths())
         start_over_unless(scratch, self._work_key(stamps, info))
-        job = Job(run, settings, _STAGES[settings.command], info, shortcuts, scratch, staged)
+        job = Job(run, settings, _STAGES[settings.command], info, fast_paths, scratch, staged)
 
         spills = self._spill(job, slices)
         self._check_unchanged(stamps)
@@ -90,7 +91,11 @@ class _Build:
         manifest = describe(
             job, self._origin.recipe, index, selection, list(zip(parts, written, strict=True)), examples
         )
-        files = [rejected, write_bytes(staged, CARD, [card(manifest)]), *target.finish(staged, manifest)]
+        files = [
+            rejected,
+            write_bytes(staged, CARD, [card(manifest, loading_recipe(manifest, "path/to/dataset"))]),
+            *target.finish(staged, manifest),
+        ]
         manifest["files"] += msgspec.to_builtins(files)
         write_bytes(staged, INPUTS, self._input_logs(manifest, stamps, scratch, spills))
         return manifest

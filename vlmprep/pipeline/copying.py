@@ -6,15 +6,15 @@ from functools import partial
 
 import msgspec
 
+from vlmprep.dataset.checksums import blocks, measured, mismatch
+from vlmprep.dataset.files import File, write_bytes
+from vlmprep.dataset.manifest import Manifest, listed_files, read_manifest
+from vlmprep.dataset.output import Output
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, StoreError, UsageError, VlmprepError
-from vlmprep.filesystems import Folder
-from vlmprep.filesystems.patience import rewriting, tidying
-from vlmprep.filesystems.threads import each, in_threads
-from vlmprep.store.checksums import blocks, measured, mismatch
-from vlmprep.store.files import File, write_bytes
-from vlmprep.store.manifest import Manifest, listed_files, read_manifest
-from vlmprep.store.output import Output
+from vlmprep.storage import Folder
+from vlmprep.storage.patience import rewriting, tidying
+from vlmprep.storage.threads import each, in_threads
 
 _TRIES = 2
 

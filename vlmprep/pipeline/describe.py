@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from vlmprep.dataset.manifest import FORMAT_VERSION, Manifest
 from vlmprep.records import Rejection
 from vlmprep.stages import statistics
 from vlmprep.stages.index import Index
@@ -13,7 +14,6 @@ from vlmprep.stages.plan import PartPlan
 from vlmprep.stages.second_pass import Written
 from vlmprep.stages.selection import Selection
 from vlmprep.stages.tally import TOTALS, Tally
-from vlmprep.store.manifest import FORMAT_VERSION, Manifest
 from vlmprep.version import VERSION
 
 

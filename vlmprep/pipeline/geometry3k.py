@@ -8,13 +8,13 @@ from dataclasses import astuple
 from vlmprep import sources
 from vlmprep.config.geometry3k import Geometry3kSettings
 from vlmprep.config.sources import SourceSettings
+from vlmprep.dataset.inputs import StampLog, inputs_hold, key_line
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import Folder, join, redact
-from vlmprep.filesystems.stamps import digest, stamp_files
 from vlmprep.pipeline.copying import copy_files
-from vlmprep.store.inputs import StampLog, inputs_hold, key_line
-from vlmprep.store.recipes import verl_command
+from vlmprep.storage import Folder, join, redact
+from vlmprep.storage.stamps import digest, stamp_files
+from vlmprep.targets.loading import verl_command
 from vlmprep.version import VERSION
 
 _FILES = {"train": "train.parquet", "test": "test.parquet"}

@@ -6,17 +6,17 @@ from typing import Any
 
 import msgspec
 
-from vlmprep.chat import Shortcuts
 from vlmprep.config.commands import ConvertSettings, PackSettings
+from vlmprep.encoding import FastPaths
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
-from vlmprep.filesystems import Folder
 from vlmprep.pipeline.origin import Origin
 from vlmprep.records import ModelInfo
 from vlmprep.stages.job import Slice
 from vlmprep.stages.slicing import source_slices
 from vlmprep.stages.stored import stored_slices
 from vlmprep.stages.tokenize import LoadedModel, load_model, probes
+from vlmprep.storage import Folder
 
 
 def open_job(
@@ -26,7 +26,7 @@ def open_job(
     run = uuid.uuid4().hex
     if isinstance(settings, PackSettings):
         assert origin.tokenized
-        model = LoadedModel(msgspec.convert(origin.tokenized["model"], ModelInfo), [], Shortcuts())
+        model = LoadedModel(msgspec.convert(origin.tokenized["model"], ModelInfo), [], FastPaths())
         return stored_slices(Folder(settings.dataset), origin.tokenized), run, model
     slices = source_slices(origin.resolved, executor, reporter)
     if isinstance(settings, ConvertSettings):
@@ -35,6 +35,6 @@ def open_job(
     tasks = [probes(slices), *[None] * (min(executor.workers, len(slices)) - 1)]
     loaded = dict(executor.map(partial(load_model, run, settings), tasks))[0]
     assert loaded
-    for warning in loaded.shortcuts.warnings:
+    for warning in loaded.fast_paths.warnings:
         reporter.warn(warning)
     return slices, run, loaded

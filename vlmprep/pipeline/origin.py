@@ -8,10 +8,10 @@ from typing import Any
 from vlmprep import sources
 from vlmprep.config.commands import PackSettings, ReadingSettings, Settings
 from vlmprep.config.model import ModelSettings
+from vlmprep.dataset.manifest import MANIFEST, Manifest, read_manifest
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import Folder, join, redact
-from vlmprep.filesystems.stamps import digest
-from vlmprep.store.manifest import MANIFEST, Manifest, read_manifest
+from vlmprep.storage import Folder, join, redact
+from vlmprep.storage.stamps import digest
 from vlmprep.version import VERSION
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
-from vlmprep.filesystems import Folder
+from vlmprep.storage import Folder
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

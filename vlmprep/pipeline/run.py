@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from vlmprep.config.commands import Settings
+from vlmprep.dataset.inputs import inputs_hold
+from vlmprep.dataset.manifest import MANIFEST, Manifest, listed_files
+from vlmprep.dataset.output import INPUTS, Output
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import join, use_storage_options
 from vlmprep.pipeline.copying import copy_dataset
 from vlmprep.pipeline.origin import Origin, find_origin
 from vlmprep.pipeline.verdict import inputs_key, refusal
 from vlmprep.pipeline.workers import scratch_folder
-from vlmprep.store.inputs import inputs_hold
-from vlmprep.store.manifest import MANIFEST, Manifest, listed_files
-from vlmprep.store.output import INPUTS, Output
+from vlmprep.storage import join, use_storage_options
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Two judgements that a new dataset and an old one both face."""
 
-from vlmprep.filesystems.stamps import digest
+from vlmprep.dataset.manifest import Manifest, manifest_bytes
 from vlmprep.pipeline.origin import Origin
-from vlmprep.store.manifest import Manifest, manifest_bytes
+from vlmprep.storage.stamps import digest
 
 
 def refusal(counts: dict[str, int], max_rejected: float) -> str | None:

@@ -5,13 +5,13 @@ import socket
 from functools import partial
 from typing import Any
 
-from vlmprep.chat.loading import own_process
 from vlmprep.config.run import RunSettings
+from vlmprep.dataset.output import Output
 from vlmprep.engine.executors import Executor, LocalExecutor
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import Folder, absolute, use_storage_options
-from vlmprep.filesystems.stamps import digest
-from vlmprep.store.output import Output
+from vlmprep.model import own_process
+from vlmprep.storage import Folder, absolute, use_storage_options
+from vlmprep.storage.stamps import digest
 
 
 def open_executor(settings: RunSettings) -> Executor:

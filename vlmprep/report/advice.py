@@ -4,9 +4,9 @@ import shlex
 
 from msgspec import Struct
 
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.report.figures import source_measure
 from vlmprep.report.text import counted, percent
-from vlmprep.store.manifest import Manifest
 
 _MOST_TOKENS = 0.5
 _WORTH_SAVING = 0.1

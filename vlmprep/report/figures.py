@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from vlmprep.dataset.manifest import Manifest, listed_files
 from vlmprep.records import MEDIA_KINDS
 from vlmprep.report.text import counted
-from vlmprep.store.manifest import Manifest, listed_files
 
 _MEDIA_NOUNS = {"image": "image", "audio": "audio clip", "video": "video"}
 

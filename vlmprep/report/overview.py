@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.report.figures import (
     description,
     left_out,
@@ -14,7 +15,6 @@ from vlmprep.report.figures import (
 from vlmprep.report.screen import Screen
 from vlmprep.report.summary import advice_lines, note_lines, pack_lines, row_lines
 from vlmprep.report.text import byte_size, one_line, percent, short_names
-from vlmprep.store.manifest import Manifest
 
 _MOST_SOURCES = 20
 _MOST_BARS = 12

@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import structs
 
-from vlmprep.filesystems import redact
 from vlmprep.records import Media
 from vlmprep.report.samples.views import Block, Piece, View
 from vlmprep.report.screen import Screen, Styled
 from vlmprep.report.text import byte_size, counted
+from vlmprep.storage import redact
 
 # The word in the margin, the rule beside it (also in ASCII), and the style.
 _MARGINS = {

@@ -1,7 +1,7 @@
-"""From what a user points at to chats: `resolve` lists the files, `cut` makes shards of one, `read` reads a shard."""
+"""From what a user points at to chats: `resolve` lists the files, `cut` makes chunks of one, `read` reads a chunk."""
 
+from vlmprep.sources.chunks import Chunk, cut, read
 from vlmprep.sources.files import Source, SourceFile
 from vlmprep.sources.finding import resolve
-from vlmprep.sources.shards import Shard, cut, read
 
-__all__ = ["Shard", "Source", "SourceFile", "cut", "read", "resolve"]
+__all__ = ["Chunk", "Source", "SourceFile", "cut", "read", "resolve"]

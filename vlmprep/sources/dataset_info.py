@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from vlmprep.config.sources import ColumnField, SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import absolute, is_url, join, locate, redact, store_errors
+from vlmprep.storage import absolute, is_url, join, locate, redact, store_errors
 
 _FILE_NAME = "dataset_info.json"
 _FORMATTINGS = ("alpaca", "sharegpt", "openai")

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems import absolute, join, locate, store_errors
 from vlmprep.records import Reason
+from vlmprep.storage import absolute, join, locate, store_errors
 
 _SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 _DATA, _DIAGRAM = "data.json", "img_diagram.png"

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from vlmprep.filesystems import is_url, join
 from vlmprep.records import MediaKind
+from vlmprep.storage import is_url, join
 
 _MEDIA: dict[MediaKind, str] = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic ppm pgm jp2 img image",

@@ -6,12 +6,12 @@ from collections import Counter
 from urllib.parse import urlsplit
 
 from vlmprep.config.sources import SourceSettings
+from vlmprep.dataset.inputs import StampLog
 from vlmprep.errors import RowError
-from vlmprep.filesystems import is_url, redact
-from vlmprep.filesystems.stamps import Stamp, digest, state_of
 from vlmprep.media.loading import is_web, media_bytes, respelled
 from vlmprep.records import Chat, Media, MediaKind, Reason, Sample
-from vlmprep.store.inputs import StampLog
+from vlmprep.storage import is_url, redact
+from vlmprep.storage.stamps import Stamp, digest, state_of
 
 
 class Attacher:

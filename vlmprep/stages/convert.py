@@ -8,11 +8,11 @@ import numpy as np
 
 from vlmprep import sources
 from vlmprep.config.commands import ReadingSettings
+from vlmprep.dataset.inputs import StampLog
 from vlmprep.errors import RowError
 from vlmprep.stages.attach import Attacher
 from vlmprep.stages.digests import digests
 from vlmprep.stages.job import Row, Slice
-from vlmprep.store.inputs import StampLog
 
 
 def converted_rows(settings: ReadingSettings, task: Slice, notes: Counter[str], log: StampLog) -> Iterator[Row | None]:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from vlmprep.config.commands import PackSettings
+from vlmprep.dataset.inputs import StampLog, inputs_hold
 from vlmprep.engine.executors import tick
 from vlmprep.engine.markers import mark_done, read_done
 from vlmprep.errors import RowError
-from vlmprep.filesystems import Folder
 from vlmprep.records import Chat, Kind, MediaKind, Reason, Sample
 from vlmprep.stages.attach import drop_linked_bytes
 from vlmprep.stages.convert import converted_rows
@@ -19,8 +19,8 @@ from vlmprep.stages.job import Job, Row, Slice
 from vlmprep.stages.spill import SpillWriter, work_name
 from vlmprep.stages.stored import stored_rows
 from vlmprep.stages.tokenize import tokenize_rows
-from vlmprep.store.inputs import StampLog, inputs_hold
-from vlmprep.store.targets import Target, target_for
+from vlmprep.storage import Folder
+from vlmprep.targets import Target, target_for
 
 _BATCH_ROWS = 512
 _BATCH_BYTES = 4 * 10**6

@@ -31,10 +31,10 @@ def _too_long(sample: Sample, limit: int, model: ModelInfo) -> str:
     images = [span.end - span.start for span in sample.media_spans if span.kind == "image"]
     message = f"{sample.length} tokens" + (f", {sum(images)} of them for images" if images else "")
     message += f", over --max-length {limit}; "
-    for saver in model.savers if images else ():
-        length = sample.length - sum(max(0, tokens - saver.image_tokens) for tokens in images)
+    for cap in model.image_caps if images else ():
+        length = sample.length - sum(max(0, tokens - cap.image_tokens) for tokens in images)
         if length <= limit:
-            flags = " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in saver.processor_args)
+            flags = " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in cap.processor_args)
             return message + f"with {flags} it would take at most {length}"
     return message + "raise that, or pass --too-long truncate"
 

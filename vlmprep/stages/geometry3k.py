@@ -9,15 +9,15 @@ import pyarrow as pa
 
 from vlmprep import sources
 from vlmprep.config.geometry3k import Geometry3kSettings
+from vlmprep.dataset.files import write_parquet
+from vlmprep.dataset.inputs import StampLog
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, RowError
-from vlmprep.filesystems import Folder, redact
 from vlmprep.records import Chat, Reason
 from vlmprep.stages.attach import Attacher
-from vlmprep.store.files import write_parquet
-from vlmprep.store.inputs import StampLog
-from vlmprep.store.targets import Target, target_for
-from vlmprep.store.targets.base import Contents, Group, Part
+from vlmprep.storage import Folder, redact
+from vlmprep.targets import Target, target_for
+from vlmprep.targets.base import Contents, Group, Part
 
 _GROUP_ROWS = 256
 _SIZES = {"train": "train_data_size", "test": "val_data_size"}

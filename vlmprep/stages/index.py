@@ -9,7 +9,7 @@ from vlmprep.stages.digests import DIGEST_WORDS
 from vlmprep.stages.first_pass import Spilled
 from vlmprep.stages.job import Slice
 from vlmprep.stages.spill import RECORD, ROW, Places
-from vlmprep.store.targets.base import Contents
+from vlmprep.targets.base import Contents
 
 
 class Index:

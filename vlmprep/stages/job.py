@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from vlmprep.chat import Shortcuts
+from vlmprep.encoding import FastPaths
 from vlmprep.errors import RowError
-from vlmprep.filesystems import Folder
 from vlmprep.records import Chat, ModelInfo, Sample
+from vlmprep.storage import Folder
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Job:
     settings: Any
     stage: str
     model: ModelInfo | None
-    shortcuts: Shortcuts
+    fast_paths: FastPaths
     work: Folder
     staged: Folder
 
@@ -26,7 +26,7 @@ class Slice(Struct):
     """A task of the first pass: `rows` rows of one shard."""
 
     number: int
-    shard: Any  # A `sources.Shard`, or for `pack` a `StoredShard`.
+    shard: Any  # A `sources.Chunk`, or for `pack` a `StoredShard`.
     first: int  # The position of its first row in the source's split.
     rows: int
     source: int = 0

@@ -9,7 +9,7 @@ from vlmprep.config.commands import PackSettings, PrepareSettings
 from vlmprep.packing import plan_bins
 from vlmprep.stages.index import Index
 from vlmprep.stages.spill import Places
-from vlmprep.store.targets.base import Part
+from vlmprep.targets.base import Part
 
 _GROUP_BYTES = 16 * 10**6
 _GROUP_ROWS = 8192

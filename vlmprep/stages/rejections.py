@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from vlmprep.filesystems import Folder, redact
+from vlmprep.dataset.files import File, write_bytes
 from vlmprep.records import Reason, Rejection
 from vlmprep.stages.index import Index
 from vlmprep.stages.plan import batches
 from vlmprep.stages.selection import DUPLICATE, Selection
 from vlmprep.stages.spill import KEPT, Named, Places, decode, fetch
-from vlmprep.store.files import File, write_bytes
+from vlmprep.storage import Folder, redact
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,17 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
+from vlmprep.dataset.files import File
 from vlmprep.engine.executors import tick
 from vlmprep.engine.markers import mark_done, read_done
-from vlmprep.filesystems import Folder
 from vlmprep.records import Chat
 from vlmprep.stages.job import Job
 from vlmprep.stages.plan import PartPlan
 from vlmprep.stages.spill import decode, decode_samples, fetch
 from vlmprep.stages.tally import Tally
-from vlmprep.store.files import File
-from vlmprep.store.targets import target_for
-from vlmprep.store.targets.base import Group
+from vlmprep.storage import Folder
+from vlmprep.targets import target_for
+from vlmprep.targets.base import Group
 
 
 class Written(Struct):

@@ -27,11 +27,11 @@ def source_slices(resolved: list[sources.Source], executor: Executor, reporter: 
     return slices
 
 
-def _shards(resolved: list[sources.Source], executor: Executor, reporter: Reporter) -> list[list[sources.Shard]]:
+def _shards(resolved: list[sources.Source], executor: Executor, reporter: Reporter) -> list[list[sources.Chunk]]:
     """Workers scan whole sources. One with a limit is scanned here, file by file, and only as far as needed."""
     files = [(n, file) for n, source in enumerate(resolved) if source.settings.limit is None for file in source.files]
     bare = [sources.Source(source.name, source.settings, [], [], source.version) for source in resolved]
-    scanned: dict[int, list[sources.Shard]] = {}
+    scanned: dict[int, list[sources.Chunk]] = {}
     with reporter.phase("Scanning", len(files), "files") as advance:
         for position, shards in executor.map(_cut, [(bare[number], file) for number, file in files]):
             scanned[position] = shards
@@ -42,19 +42,19 @@ def _shards(resolved: list[sources.Source], executor: Executor, reporter: Report
     return found
 
 
-def _cut(task: tuple[sources.Source, sources.SourceFile]) -> list[sources.Shard]:
+def _cut(task: tuple[sources.Source, sources.SourceFile]) -> list[sources.Chunk]:
     return sources.cut(*task)
 
 
-def _first_shards(source: sources.Source, limit: int) -> list[sources.Shard]:
-    shards: list[sources.Shard] = []
+def _first_shards(source: sources.Source, limit: int) -> list[sources.Chunk]:
+    shards: list[sources.Chunk] = []
     for file in source.files:
         if sum(shard.rows for shard in shards if shard.split == file.split) < limit:
             shards += sources.cut(source, file)
     return shards
 
 
-def _explain(source: sources.Source, shards: list[sources.Shard], reporter: Reporter) -> None:
+def _explain(source: sources.Source, shards: list[sources.Chunk], reporter: Reporter) -> None:
     readings: dict[tuple[str, ...], dict[str, None]] = {}
     for shard in shards:
         layout = shard.layout

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems.folder import Folder, Sink
 from vlmprep.records import Chat, Reason, Rejection, Sample
 from vlmprep.stages.digests import DIGEST_WORDS
 from vlmprep.stages.job import Row
+from vlmprep.storage.folder import Folder, Sink
 
 REASONS = list(Reason)
 KEPT = 255  # In place of a position in `REASONS`.

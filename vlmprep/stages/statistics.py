@@ -32,10 +32,10 @@ def contents(tally: Tally, model: ModelInfo | None) -> dict[str, Any]:
     """A saving is a floor: an image may come out well under the most that a cheaper setting allows."""
     savings = [
         {
-            "processor_args": saver.processor_args,
-            "tokens": sum(max(0, length - saver.image_tokens) * count for length, count in tally.image_lengths.items()),
+            "processor_args": cap.processor_args,
+            "tokens": sum(max(0, length - cap.image_tokens) * count for length, count in tally.image_lengths.items()),
         }
-        for saver in (model.savers if model else [])
+        for cap in (model.image_caps if model else [])
     ]
     sources = dict(sorted(tally.sources.items()))
     return {**tally.totals((*TOTALS, *MEDIA_TOTALS)), "sources": sources, "savings": savings}

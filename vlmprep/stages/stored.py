@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import Struct
 
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.errors import DataError
-from vlmprep.filesystems import Folder
 from vlmprep.stages.job import Row, Slice
-from vlmprep.store.manifest import Manifest
-from vlmprep.store.targets.tokenized import read_samples
+from vlmprep.storage import Folder
+from vlmprep.targets.tokenized import read_samples
 
 
 class StoredShard(Struct):

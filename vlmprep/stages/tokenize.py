@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from vlmprep import chat
+from vlmprep import encoding
 from vlmprep.config.commands import PrepareSettings, TokenizeSettings
+from vlmprep.dataset.inputs import StampLog
 from vlmprep.errors import RowError, UsageError
-from vlmprep.filesystems.stamps import Stamp, stamp_files
 from vlmprep.records import Chat, ModelInfo
 from vlmprep.stages.convert import converted_rows
 from vlmprep.stages.job import Job, Row, Slice
-from vlmprep.store.inputs import StampLog
+from vlmprep.storage.stamps import Stamp, stamp_files
 
 if TYPE_CHECKING:
-    from vlmprep.chat import Encoder
+    from vlmprep.encoding import Encoder
 
 _PROBED_SLICES = 4
 _PROBED_ROWS = 64
@@ -29,7 +29,7 @@ _loaded: dict[str, "Encoder"] = {}
 class LoadedModel:
     info: ModelInfo
     stamps: list[Stamp]
-    shortcuts: chat.Shortcuts
+    fast_paths: encoding.FastPaths
 
 
 def probes(slices: list[Slice]) -> list[Slice]:
@@ -62,7 +62,7 @@ def tokenize_rows(job: Job, rows: list[Row], notes: Counter[str]) -> None:
             f"{socket.gethostname()} has another version of the model {job.settings.model} than the run began with. "
             "Give every node the same one, and run again."
         )
-    samples = encoder.encode([value for _, value in pending], job.shortcuts, notes)
+    samples = encoder.encode([value for _, value in pending], job.fast_paths, notes)
     for (row, _), sample in zip(pending, samples, strict=True):
         row.value = sample if isinstance(sample, RowError) else [sample]
 
@@ -70,5 +70,5 @@ def tokenize_rows(job: Job, rows: list[Row], notes: Counter[str]) -> None:
 def _encoder(run: str, settings: PrepareSettings | TokenizeSettings) -> "Encoder":
     if run not in _loaded:
         _loaded.clear()
-        _loaded[run] = chat.Encoder(settings)
+        _loaded[run] = encoding.Encoder(settings)
     return _loaded[run]

@@ -12,8 +12,8 @@ from loky import cpu_count
 
 from vlmprep.config.commands import PrepareSettings
 from vlmprep.config.loading import load_settings
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.engine.progress import Reporter
-from vlmprep.filesystems import Folder, use_storage_options
 from vlmprep.pipeline.dry_run.scaling import scaled_figures
 from vlmprep.pipeline.dry_run.trial import Trial, run_trial
 from vlmprep.pipeline.opening import open_job
@@ -21,7 +21,7 @@ from vlmprep.pipeline.origin import find_origin
 from vlmprep.pipeline.verdict import refusal
 from vlmprep.pipeline.workers import open_executor
 from vlmprep.stages.job import Job
-from vlmprep.store.manifest import Manifest
+from vlmprep.storage import Folder, use_storage_options
 
 
 def estimate(config: str | os.PathLike[str] | None, flags: Mapping[str, Any], reporter: Reporter) -> Manifest:
@@ -34,7 +34,7 @@ def estimate(config: str | os.PathLike[str] | None, flags: Mapping[str, Any], re
     with closing(open_executor(settings.model_copy(update={"workers": 1, "ray": None}))) as executor:
         slices, run, model = open_job(settings, origin, executor, reporter)
         assert model
-        job = Job(run, settings, "packed", model.info, model.shortcuts, memory.child("work"), memory.child("staged"))
+        job = Job(run, settings, "packed", model.info, model.fast_paths, memory.child("work"), memory.child("staged"))
         start_up = time.perf_counter() - started
         try:
             trial = run_trial(job, slices, executor, reporter)

@@ -8,6 +8,7 @@ from time import perf_counter
 import numpy as np
 from msgspec import structs
 
+from vlmprep.dataset.manifest import REJECTED
 from vlmprep.engine.executors import Advance, Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.pipeline.origin import packing_obstacle
@@ -22,8 +23,7 @@ from vlmprep.stages.second_pass import write_part
 from vlmprep.stages.selection import Selection, select
 from vlmprep.stages.spill import KEPT, ROW, decode_samples, fetch
 from vlmprep.stages.tally import Tally
-from vlmprep.store.manifest import REJECTED
-from vlmprep.store.targets import target_for
+from vlmprep.targets import target_for
 
 _PILOT_ROWS = 4
 _FEWEST_ROWS = 32

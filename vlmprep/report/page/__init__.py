@@ -13,15 +13,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import Folder, absolute, redact
 from vlmprep.report import figures, text
 from vlmprep.report.advice import advise
 from vlmprep.report.page import gallery
 from vlmprep.report.samples.decoding import load_decoder
 from vlmprep.report.samples.reading import why_unreadable
 from vlmprep.report.samples.selection import pick_rows
-from vlmprep.store.manifest import Manifest
+from vlmprep.storage import Folder, absolute, redact
 
 
 def write_page(

@@ -6,15 +6,15 @@ from random import Random
 
 import msgspec
 
+from vlmprep.dataset.manifest import REJECTED, Manifest
 from vlmprep.errors import DataError
-from vlmprep.filesystems import Folder
 from vlmprep.records import MASKED, Rejection
 from vlmprep.report.page.previews import Preview, Previews
 from vlmprep.report.samples.decoding import Decoder
 from vlmprep.report.samples.rows import Row, view_of
 from vlmprep.report.samples.selection import Picked, in_turns
 from vlmprep.report.samples.views import View
-from vlmprep.store.manifest import REJECTED, Manifest
+from vlmprep.storage import Folder
 
 SAMPLES = 48
 PACKS = 16

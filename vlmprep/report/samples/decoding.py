@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.errors import VlmprepError
 from vlmprep.records import MASKED
 from vlmprep.report.samples.views import Piece
 from vlmprep.report.text import counted
-from vlmprep.store.manifest import Manifest
 
 Run = tuple[str, bool, list[int]]  # A piece's kind, whether it is supervised, and its tokens.
 
@@ -85,7 +85,7 @@ def load_decoder(manifest: Manifest, model: str | None, warn: Callable[[str], No
     info = manifest["model"]
     if not info["name"]:
         return Decoder([])
-    from vlmprep.chat.loading import load_model
+    from vlmprep.model import load_model
 
     tokenizer = caveat = None
     try:

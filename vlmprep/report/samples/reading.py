@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vlmprep.dataset.manifest import Manifest, listed_files
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import Folder
 from vlmprep.report.samples.rows import Row
 from vlmprep.report.text import counted
-from vlmprep.store.manifest import Manifest, listed_files
+from vlmprep.storage import Folder
 
 
 @dataclass(frozen=True)

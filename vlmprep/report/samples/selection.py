@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from vlmprep.filesystems import Folder
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.report.samples.reading import group_at, row_of
 from vlmprep.report.samples.rows import Row, samples_of
-from vlmprep.store.manifest import Manifest
+from vlmprep.storage import Folder
 
 Item = TypeVar("Item")
 

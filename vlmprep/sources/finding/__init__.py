@@ -4,7 +4,6 @@ from msgspec import structs
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import absolute, redact
 from vlmprep.sources import dataset_info
 from vlmprep.sources.files import Source, SourceFile
 from vlmprep.sources.finding import hub
@@ -12,6 +11,7 @@ from vlmprep.sources.finding.folders import add_folder
 from vlmprep.sources.finding.found import Found
 from vlmprep.sources.finding.listing import expand_braces, glob, is_pattern, kind_of, not_found
 from vlmprep.sources.names import child, split_in, usual_split
+from vlmprep.storage import absolute, redact
 
 
 def resolve(settings: SourceSettings) -> Source:

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import absolute, locate, redact, store_errors
 from vlmprep.sources.finding.found import Found, under
 from vlmprep.sources.names import usual_split
+from vlmprep.storage import absolute, locate, redact, store_errors
 
 
 def splits_of(found: Found, folder: str, names: list[str]) -> dict[str, list[str]] | None:

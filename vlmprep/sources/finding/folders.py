@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import absolute, redact
 from vlmprep.sources import geometry3k
 from vlmprep.sources.files import SourceFile
 from vlmprep.sources.finding import cards, saved
@@ -13,6 +12,7 @@ from vlmprep.sources.finding.listing import entries, walk
 from vlmprep.sources.formats import format_of
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
 from vlmprep.sources.names import base_name, media_kind, stem_and_suffix
+from vlmprep.storage import absolute, redact
 
 _METADATA = ("jsonl", "csv", "parquet")
 _MEDIA_ARCHIVE = re.compile(r"(.*[_-])?(images?|imgs|audios?|videos?|media)\.(tar(\.\w+)?|tgz)", re.IGNORECASE)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.filesystems import absolute, redact
 from vlmprep.sources.files import SourceFile
 from vlmprep.sources.formats import FORMATS, format_of
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
 from vlmprep.sources.names import base_name, child, media_kind, parent, split_of
+from vlmprep.storage import absolute, redact
 
 
 class Found:

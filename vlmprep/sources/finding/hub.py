@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from vlmprep.errors import DataError, StoreError, UsageError
-from vlmprep.filesystems import redact
 from vlmprep.sources.finding.cards import choose_subset
 from vlmprep.sources.finding.folders import add_listed
 from vlmprep.sources.finding.found import Found
 from vlmprep.sources.formats import format_of
 from vlmprep.sources.names import usual_split
+from vlmprep.storage import redact
 
 _TIMEOUT = 20
 _OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "field": "json_key"}  # A card's name for it, and ours.

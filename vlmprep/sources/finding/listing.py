@@ -11,9 +11,9 @@ from typing import Any
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import absolute, is_url, locate, redact, store_errors
 from vlmprep.sources.finding.found import under
 from vlmprep.sources.names import child, natural
+from vlmprep.storage import absolute, is_url, locate, redact, store_errors
 
 WORK_FOLDER = ".vlmprep-work"
 _MOST_NAMES = 10**6

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from vlmprep.errors import DataError, UsageError
-from vlmprep.filesystems import absolute, redact
 from vlmprep.sources.finding.found import Found, under
 from vlmprep.sources.finding.listing import WORK_FOLDER, manifest_of, read_json
 from vlmprep.sources.formats import format_of
 from vlmprep.sources.names import base_name, split_of, usual_split
+from vlmprep.storage import absolute, redact
 
 _FORMAT_VERSION = 1
 _LOSSLESS = ("chat", "trl", "webdataset")

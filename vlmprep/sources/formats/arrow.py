@@ -7,10 +7,10 @@ from itertools import islice
 
 import pyarrow as pa
 
-from vlmprep.filesystems import absolute, is_url
 from vlmprep.sources.formats.batches import Rows, arrow_errors
 from vlmprep.sources.formats.pieces import PIECE_BYTES, PIECE_ROWS, Numbered, Piece, Reading
 from vlmprep.sources.formats.streams import damaged, open_bytes
+from vlmprep.storage import absolute, is_url
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

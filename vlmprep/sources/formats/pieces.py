@@ -1,4 +1,4 @@
-"""What all formats share: a file is counted in small pieces, which are then grouped into shards."""
+"""What all formats share: a file is counted in small pieces, which are then grouped into chunks."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -3,11 +3,11 @@
 from typing import Any
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems import is_url
 from vlmprep.records import MEDIA_KINDS, MediaKind, Reason
 from vlmprep.sources.formats.json_values import as_row, parse
 from vlmprep.sources.formats.pieces import Reading, Row, unreadable
 from vlmprep.sources.names import media_kind, natural
+from vlmprep.storage import is_url
 
 UNNAMED = "media files in tar samples were left out, as the sample's JSON names others"
 

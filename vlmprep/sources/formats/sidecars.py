@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 
 from vlmprep.errors import DataError, RowError
-from vlmprep.filesystems import redact
 from vlmprep.sources.files import SourceFile
 from vlmprep.sources.formats.json_values import parse_row
 from vlmprep.sources.formats.pieces import (
@@ -19,6 +18,7 @@ from vlmprep.sources.formats.pieces import (
 )
 from vlmprep.sources.formats.streams import decode_line, open_text, read_up_to
 from vlmprep.sources.names import child, media_kind, parent
+from vlmprep.storage import redact
 
 SIDECARS = {"annotations": "json", "captions": "txt"}  # The format, and its files' suffix.
 

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from vlmprep.errors import DataError
-from vlmprep.filesystems import locate, store_errors
 from vlmprep.sources.formats.pieces import Reading, too_large
+from vlmprep.storage import locate, store_errors
 
 BLOCK = 1 << 18
 _ENDLESS = 10**9  # Bytes past the row limit, after which a row's end is no longer looked for.

@@ -6,10 +6,10 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from vlmprep.errors import RowError
-from vlmprep.filesystems import absolute, is_url
 from vlmprep.records import Media, Reason
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured, unsupported
 from vlmprep.sources.names import child
+from vlmprep.storage import absolute, is_url
 
 _LOCATION_KEYS = ("path", "url", "src", "file_name", "image", "image_url", "audio", "audio_url", "video", "video_url")
 

@@ -1,0 +1,175 @@
+"""Faults are put into an in-memory store here; tests/stores has them in real servers."""
+
+import io
+import sys
+import threading
+import traceback
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vlmprep.errors import StoreError, UsageError, VlmprepError
+from vlmprep.storage import Folder, locate, redact, use_storage_options
+from vlmprep.storage.threads import in_threads
+
+
+class Faulty(MemoryFileSystem):
+    protocol = "faulty"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("faulty://").rpartition("@")[2])
+
+
+fsspec.register_implementation("faulty", Faulty, clobber=True)
+
+
+@pytest.fixture
+def folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "2")
+    yield Folder(f"faulty://{tmp_path.name}")
+    use_storage_options({})
+
+
+def failing(monkeypatch, owner, method, error, times=10**9):
+    calls, real = [], getattr(owner, method)
+
+    def fail(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) <= times:
+            raise error
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, fail)
+    return calls
+
+
+def test_a_passing_fault_is_retried(folder, monkeypatch):
+    folder.write("a", b"data")
+    failing(monkeypatch, Faulty, "info", ConnectionResetError("reset"), times=2)
+    assert folder.size("a") == 4
+
+
+def test_a_refusal_is_not_retried(folder, monkeypatch):
+    calls = failing(monkeypatch, Faulty, "ls", PermissionError("Access Denied"))
+    with pytest.raises(StoreError, match=r"cannot list faulty://.*: Access Denied"):
+        folder.names()
+    assert len(calls) == 1
+
+
+def test_a_dead_server_is_not_taken_for_a_missing_file(folder, monkeypatch):
+    missing = FileNotFoundError("a")
+    missing.__cause__ = ConnectionRefusedError("Connection refused")
+    failing(monkeypatch, Faulty, "info", missing)
+    with pytest.raises(StoreError, match="Connection refused"):
+        folder.size("a")
+    filesystem, path = locate(folder.url)
+    with pytest.raises(StoreError, match="Connection refused"):
+        filesystem.isdir(path)
+
+
+def test_a_store_that_hangs_is_given_up(folder, monkeypatch):
+    thaw = threading.Event()
+    for method in ("ls", "info"):
+        monkeypatch.setattr(Faulty, method, lambda *_, **__: thaw.wait())
+    with pytest.raises(StoreError, match=r"does not answer.*VLMPREP_STORE_TIMEOUT"):
+        folder.names()
+    thaw.set()
+
+
+def test_a_call_may_outlast_the_timeout_while_the_store_answers_others(folder, monkeypatch):
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "0.6")
+    probes = threading.Semaphore(0)
+    monkeypatch.setattr(Faulty, "info", lambda *_: probes.release())
+    monkeypatch.setattr(Faulty, "ls", lambda *_, **__: [f"{n}" for n in range(3) if probes.acquire()])
+    assert folder.names() == ["0", "1", "2"]
+
+
+def test_a_read_that_breaks_goes_on_where_it_was(folder, monkeypatch):
+    data = bytes(range(251)) * 30_000
+    opened = []
+
+    class Breaking(io.BytesIO):
+        def read(self, size):
+            piece = super().read(size)
+            if self.tell() > 3_000_000 and len(opened) == 1:
+                raise ConnectionResetError
+            return piece
+
+    monkeypatch.setattr(Faulty, "open", lambda *_, **__: opened.append(1) or Breaking(data))
+    assert folder.read("a") == data
+    assert len(opened) == 2
+
+
+def test_a_write_that_breaks_starts_again(folder, monkeypatch):
+    calls = failing(monkeypatch, fsspec.implementations.memory.MemoryFile, "write", BrokenPipeError(), times=1)
+    folder.write("a", b"data")
+    assert (folder.read("a"), folder.names(), len(calls)) == (b"data", ["a"], 2)
+
+
+def test_a_rename_that_is_passed_over_is_noticed(folder, monkeypatch):
+    monkeypatch.setattr(Faulty, "mv", lambda *_: None)
+    with pytest.raises(StoreError, match="does not hold the 4 bytes"):
+        folder.write("a", b"data")
+
+
+def test_a_driver_that_quotes_secrets_is_censored(folder, monkeypatch):
+    secrets = ["from-the-yaml", "in/the+headers", "from-the-shell", "in-the-url"]
+    use_storage_options({"faulty": {"secret": secrets[0], "client": {"headers": {"Authorization": secrets[1]}}}})
+    monkeypatch.setenv("SOME_SESSION_TOKEN", secrets[2])
+    failing(monkeypatch, Faulty, "ls", RuntimeError(f"bad login {secrets}"))
+    with pytest.raises(StoreError, match="bad login") as caught:
+        Folder(f"faulty://me:{secrets[3]}@host/x").names()
+    assert not any(secret in "".join(traceback.format_exception(caught.value)) for secret in secrets)
+
+
+@given(st.text("abcXYZ019+/=%-_.@", min_size=1).filter(lambda tail: not ("@" in tail and "/" in tail)))
+def test_no_password_outlives_redaction(tail):
+    assert redact(f"cannot read sftp://me:p{tail}@host/a: no") == "cannot read sftp://me:***@host/a: no"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://host/a.png?X-Amz-Signature=abc", "https://host/a.png?***"),
+        ("abfs://box@account/a?sv=1&sig=abc", "abfs://box@account/a?***"),
+        ("https://token@host/a", "https://***@host/a"),
+        ("zip://a::ftp://me:pw@host/a.zip", "zip://a::ftp://me:***@host/a.zip"),
+        *((same, same) for same in ["hdfs://host:8020/icon@2x.png", "s3://b/part-?.jsonl", "hf://datasets/a/b@main/c"]),
+    ],
+)
+def test_only_secrets_are_redacted(url, shown):
+    assert redact(url) == shown
+
+
+@pytest.mark.parametrize(("url", "module", "extra"), [("hdfs://x/a", "hdfs_native", "hdfs"), ("s3://x", "s3fs", "s3")])
+def test_a_missing_driver_names_its_extra(monkeypatch, url, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    for location in (url, f"zip://a::{url}"):
+        with pytest.raises(VlmprepError, match=rf"pip install '\.\[{extra}\]'") as caught:
+            locate(location)
+        assert caught.value.exit_status == 1
+
+
+@pytest.mark.parametrize(("url", "words"), [("hfds://x/a", "Protocol not known"), ("s3://KEY:a/b@x/a", "no keys")])
+def test_a_wrong_url_is_wrong_usage(url, words):
+    with pytest.raises(UsageError, match=words) as caught:
+        locate(url)
+    assert "a/b" not in str(caught.value)
+
+
+def test_one_failed_thread_stops_the_others():
+    begun = []
+
+    def work(item, advance):
+        begun.append(item)
+        while item:
+            advance(1)
+        raise StoreError("the first")
+
+    with pytest.raises(StoreError, match="the first"):
+        in_threads(work, [1, 0, 1, 1], threads=2)
+    assert sorted(begun) == [0, 1]

@@ -1,0 +1,93 @@
+"""From rendered text to the text that is tokenized: media expanded, escapes taken out."""
+
+import re
+from bisect import bisect_right
+from itertools import accumulate
+
+from msgspec import Struct
+
+from vlmprep.encoding.marks import ESCAPE, Span
+from vlmprep.encoding.template.dialect import ANSWER, Dialect
+from vlmprep.errors import RowError
+from vlmprep.model import Model
+from vlmprep.records import Chat, Media, MediaKind, Message, Part, Reason
+
+
+class Draft(Struct, gc=False):
+    text: str
+    supervised: list[Span]
+    escapes: list[int] = []
+    media: list[Span] = []
+    kinds: list[MediaKind] = []  # Of each media span.
+
+
+def media_of(chat: Chat) -> dict[MediaKind, list[Media]]:
+    return {kind: items for kind, items in chat.media.items() if items}
+
+
+class Drafter:
+    def __init__(self, model: Model, dialect: Dialect | None, control_tokens: set[str]) -> None:
+        self._model = model
+        self._kinds = {placeholder: kind for kind, placeholder in model.placeholders.items()}
+        self._edits = re.compile("|".join(map(re.escape, [ESCAPE, *sorted(self._kinds, key=len, reverse=True)])))
+        self._brackets = {
+            kind: _brackets(dialect, kind, placeholder, control_tokens) if dialect else ("", "")
+            for kind, placeholder in model.placeholders.items()
+        }
+
+    def check_placeholders(self, text: str, media: dict[MediaKind, list[Media]]) -> None:
+        for kind, items in media.items():
+            if (written := text.count(self._model.placeholders[kind])) != len(items):
+                raise RowError(
+                    Reason.UNSUPPORTED_CONTENT,
+                    f"The chat template writes {written} of this chat's {len(items)} {kind} item(s). "
+                    f"Use a model or a --chat-template that takes {kind} in those turns.",
+                )
+
+    def draft(self, text: str, supervised: list[Span], expansions: dict[MediaKind, list[str]]) -> Draft:
+        """Put each expansion in place of its placeholder, and move the spans along."""
+        waiting = {kind: iter(texts) for kind, texts in expansions.items()}
+        draft = Draft("", [])
+        pieces: list[str] = []
+        ends, growths = [], []
+        done = length = 0
+        for match in self._edits.finditer(text):
+            length += match.start() - done
+            kind = self._kinds.get(match[0])
+            if kind is None:
+                new = ""
+                draft.escapes.append(length)
+            elif kind in waiting:
+                new = next(waiting[kind])
+                before, after = self._margins(kind, text, match, new)
+                draft.media.append((length - before, length + len(new) + after))
+                draft.kinds.append(kind)
+            else:
+                new = match[0]
+            pieces += text[done : match.start()], new
+            done, length = match.end(), length + len(new)
+            ends.append(done)
+            growths.append(len(new) - len(match[0]))
+        shifts = [0, *accumulate(growths)]
+        draft.text = "".join(pieces) + text[done:]
+        draft.supervised = [
+            (start + shifts[bisect_right(ends, start)], end + shifts[bisect_right(ends, end)])
+            for start, end in supervised
+        ]
+        return draft
+
+    def _margins(self, kind: MediaKind, text: str, match: re.Match[str], expansion: str) -> tuple[int, int]:
+        """How far an item reaches beyond its expansion: over the template's brackets, but not its own white space."""
+        opener, closer = self._brackets[kind]
+        before = len(opener) if opener and text.endswith(opener, 0, match.start()) else 0
+        after = len(closer) if closer and text.startswith(closer, match.end()) else 0
+        return before or len(expansion.lstrip()) - len(expansion), after or len(expansion.rstrip()) - len(expansion)
+
+
+def _brackets(dialect: Dialect, kind: MediaKind, placeholder: str, control_tokens: set[str]) -> tuple[str, str]:
+    """The control tokens that the template writes around a placeholder, such as `<|vision_start|>`."""
+    question = Part("text", "Askq")
+    without = dialect.attempt([Message("user", [question]), ANSWER])
+    before, _, after = dialect.attempt([Message("user", [Part(kind), question]), ANSWER]).partition(placeholder)
+    tokens = sorted(token for token in control_tokens if token not in without)
+    return next(filter(before.endswith, tokens), ""), next(filter(after.startswith, tokens), "")

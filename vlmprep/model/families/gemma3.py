@@ -1,0 +1,61 @@
+"""Gemma 3: a fixed number of tokens for the image, and as many for each crop of pan and scan."""
+
+from typing import Any
+
+import numpy as np
+
+from vlmprep.errors import UsageError
+from vlmprep.model.families.base import Family
+from vlmprep.records import ImageCap
+
+_NO_WINDOW = "a Gemma 3 pack needs the sliding window's size, and there is no config.json beside the processor"
+
+
+class Gemma3(Family):
+    model_type = "gemma3"
+
+    def unpackable(self) -> str | None:
+        return super().unpackable() if self.config else _NO_WINDOW
+
+    def image_text(self, width: int, height: int) -> str | None:
+        return str(self.processor.replace_image_token({"num_crops": [self._crops(width, height)]}, 0))
+
+    def image_caps(self) -> list[ImageCap]:
+        if not self.image_settings["do_pan_and_scan"]:
+            return []
+        tokens = self.processor.tokenizer.tokenize(self.processor.full_image_sequence)
+        return [ImageCap(["do_pan_and_scan=false"], len(tokens))]
+
+    def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
+        """An image's tokens see each other. In its sliding layers the model looks them up by position, not by
+        place in the row, which goes wrong once positions restart. So it gets its masks ready-made.
+        """
+        import torch
+        from transformers import Gemma3TextConfig
+
+        inputs = super().separation(batch, lengths)
+        if "token_type_ids" not in batch:
+            return inputs
+        if not self.config:
+            raise UsageError(f"Give the collator the model's id or folder: {_NO_WINDOW}.")
+        window = (self.config.get("text_config") or {}).get("sliding_window", Gemma3TextConfig.sliding_window)
+        sample = (inputs["position_ids"] == 0).cumsum(1)
+        image = (batch["token_type_ids"] == 0).cumsum(1)  # Stands still along an image; its opening token shares it.
+        in_image = (batch["token_type_ids"] == 1)[:, :, None] & (image[:, :, None] == image[:, None, :])
+        everywhere = torch.ones(sample.shape[1], sample.shape[1], dtype=torch.bool)
+        full = (everywhere.tril() | in_image) & (sample[:, :, None] == sample[:, None, :])
+        allowed = {"full_attention": full, "sliding_attention": full & everywhere.triu(1 - window)}
+        # Additive masks, as eager attention would add a boolean one to its scores.
+        zero = torch.zeros((), dtype=batch["pixel_values"].dtype)
+        masks = {layer: torch.where(seen[:, None], zero, -torch.inf) for layer, seen in allowed.items()}
+        return inputs | {"attention_mask": masks}
+
+    def _crops(self, width: int, height: int) -> int:
+        """The processor's own cropping only slices, so it runs on an array with no pixels behind it."""
+        settings = self.image_settings
+        if not settings["do_pan_and_scan"]:
+            return 0
+        from transformers import Gemma3ImageProcessorPil
+
+        limits = {key: value for key, value in settings.items() if key.startswith("pan_and_scan_")}
+        return len(Gemma3ImageProcessorPil.pan_and_scan(None, np.broadcast_to(0, (3, height, width)), **limits))

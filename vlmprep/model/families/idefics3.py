@@ -1,0 +1,124 @@
+"""Idefics3 and SmolVLM: an image becomes a grid of tiles and one overview."""
+
+import json
+import math
+import re
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from vlmprep.model.families.base import Family, Featurize, Segment
+from vlmprep.records import ImageCap
+
+_IF_VIDEO = (
+    "{% set seen = namespace(video=false) %}{% for message in messages if message.content is not string %}"
+    "{% for part in message.content or [] if part.type == 'video' %}{% set seen.video = true %}{% endfor %}"
+    "{% endfor %}{% if seen.video %}"
+)
+
+
+class Idefics3(Family):
+    model_type = "idefics3"
+
+    def image_text(self, width: int, height: int) -> str | None:
+        """The processor's `get_number_of_image_patches` is wrong unless `size` is a whole number of tiles."""
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        images = self.processor.image_processor
+        if not images.do_image_splitting:
+            return self._grid_text(0, 0)
+        if images.do_resize:
+            if not (longest := images.size.longest_edge):
+                return None
+            height, width = get_resize_output_image_size(SimpleNamespace(shape=(height, width)), longest)
+        tile, aspect = images.max_image_size["longest_edge"], width / height
+        if width >= height:
+            columns = math.ceil(width / tile)
+            rows = math.ceil(int(columns * tile / aspect) / tile)
+        else:
+            rows = math.ceil(height / tile)
+            columns = math.ceil(int(rows * tile * aspect) / tile)
+        if not rows or not columns:
+            return None  # The processor fails on so thin an image: let it say how.
+        return self._grid_text(rows, columns) if rows * columns > 1 else self._grid_text(0, 0)
+
+    def _grid_text(self, rows: int, columns: int) -> str:
+        return str(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0))
+
+    def image_caps(self) -> list[ImageCap]:
+        images = self.processor.image_processor
+        if not (images.do_image_splitting and images.do_resize and images.size.longest_edge):
+            return []
+        tile = images.max_image_size["longest_edge"]
+        sides = range(math.ceil(images.size.longest_edge / tile) - 1, 1, -1)
+        grids = {"size=" + json.dumps({"longest_edge": side * tile}, separators=(",", ":")): side for side in sides}
+        return [
+            ImageCap([setting], len(self.processor.tokenizer.tokenize(self._grid_text(side, side))))
+            for setting, side in (grids | {"do_image_splitting=false": 0}).items()
+        ]
+
+    def features(self, segments: list[Segment], input_ids: Any, featurize: Featurize) -> dict[str, Any]:
+        """A row's tiles are joined on the tile axis. The model skips the all-zero tiles that pad the rows."""
+        import torch
+
+        rows: list[list[tuple[Any, Any]]] = [[] for _ in input_ids]
+        for segment in segments:
+            rows[segment.row] += self._tiles(segment, featurize)
+        height, width = (max(tile.shape[axis] for row in rows for tile, _ in row) for axis in (1, 2))
+        pixels = torch.zeros(len(rows), max(map(len, rows)), 3, height, width)
+        masks = torch.zeros_like(pixels[:, :, 0], dtype=torch.bool)
+        for row, tiles in enumerate(rows):
+            for place, (tile, mask) in enumerate(tiles):
+                pixels[row, place, :, : tile.shape[1], : tile.shape[2]] = tile
+                masks[row, place, : tile.shape[1], : tile.shape[2]] = mask
+        return {"pixel_values": pixels, "pixel_attention_mask": masks}
+
+    def _tiles(self, segment: Segment, featurize: Featurize) -> list[tuple[Any, Any]]:
+        made = featurize([segment])
+        pixels = made["pixel_values"][0]
+        masks = made["pixel_attention_mask"][0] if "pixel_attention_mask" in made else [True] * len(pixels)
+        return list(zip(pixels, masks, strict=True))
+
+
+class SmolVLM(Idefics3):
+    """SmolVLM 2 adds video, whose frames are tiles too."""
+
+    model_type = "smolvlm"
+    takes_hollow_video = True
+
+    @classmethod
+    def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"do_sample_frames": True} | given  # As its `apply_chat_template` does.
+
+    def chat_template(self, own: str | None) -> str | None:
+        """For a chat with a video, the processor sets the model's template aside for one of its own."""
+        from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+        if own is None:
+            return None
+        own = own.removesuffix("\n")  # Jinja drops one newline at the end of a template, but not within it.
+        return _IF_VIDEO + DEFAULT_CHAT_TEMPLATE + "{% else +%}" + own + "{%+ endif %}"
+
+    def media_token_ids(self) -> list[int]:
+        return [self.processor.image_token_id]
+
+    def _tiles(self, segment: Segment, featurize: Featurize) -> list[tuple[Any, Any]]:
+        """The processor returns images and frames under one name, so each video goes through it alone."""
+        if not segment.media["video"]:
+            return super()._tiles(segment, featurize)
+        text = self.processor.tokenizer.decode(segment.input_ids)
+        is_frame = [bool(match[1]) for match in self._tile_pattern.finditer(text)]
+        frames = [tile for video in segment.media["video"] for tile in self._alone(segment, featurize, video=[video])]
+        images = self._alone(segment, featurize, image=segment.media["image"]) if segment.media["image"] else []
+        if (len(frames), len(images)) != (is_frame.count(True), is_frame.count(False)):
+            raise segment.mismatch(f"{len(is_frame)} tiles", f"{len(frames) + len(images)}")
+        return [(frames if frame else images).pop(0) for frame in is_frame]
+
+    def _alone(self, segment: Segment, featurize: Featurize, **media: list[Any]) -> list[tuple[Any, Any]]:
+        only: Any = {"image": [], "audio": [], "video": []} | media
+        return super()._tiles(Segment(segment.id, segment.row, None, only), featurize)
+
+    @cached_property
+    def _tile_pattern(self) -> re.Pattern[str]:
+        opening = re.escape(self.processor.fake_image_token + self.processor.global_image_token)
+        return re.compile(rf"(\nFrame from \d+:\d+:{opening})?(?:{re.escape(self.processor.image_token)})+")

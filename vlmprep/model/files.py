@@ -1,0 +1,98 @@
+"""A model's small files, found without transformers: they decide how it is imported."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vlmprep.errors import UsageError
+from vlmprep.model.process import quiet
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_PATTERNS = [
+    *_PROCESSOR_FILES,
+    "config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    folder: Path
+    commit: str | None = None  # Set for a Hub model, whose folder is a snapshot in the cache.
+
+    def paths(self) -> list[str]:
+        """The files whose change means that the model changed."""
+        found = {path for pattern in _PATTERNS for path in self.folder.glob(pattern)}
+        if self.commit:
+            found.add(self.folder.parents[1] / "refs" / "main")
+        return sorted(str(path) for path in found if path.is_file())
+
+    def read(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.is_file():
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise UsageError(f"Cannot read {path} as a JSON object ({error}). Save or download it again.") from None
+
+    @property
+    def is_text_only(self) -> bool:
+        return not any((self.folder / name).is_file() for name in _PROCESSOR_FILES)
+
+    @property
+    def processor_class(self) -> str | None:
+        names = (self.read(name).get("processor_class") for name in (*_PROCESSOR_FILES, "tokenizer_config.json"))
+        return next(filter(None, names), None)
+
+
+def find_files(name: str) -> ModelFiles:
+    if os.path.isdir(name):
+        files = ModelFiles(Path(name).absolute())
+    elif os.path.exists(name):
+        raise UsageError(f"The model {name} is a file. Give the folder that holds it, or a Hub id.")
+    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UsageError(f"There is no model folder {name}. Give a folder or a Hub id such as owner/name.")
+    else:
+        snapshot = _snapshot(name)
+        files = ModelFiles(snapshot, snapshot.name)
+    if not files.paths():
+        raise UsageError(f"{name} holds no tokenizer or processor. Give a folder written by save_pretrained.")
+    return files
+
+
+def _snapshot(name: str) -> Path:
+    """A whole copy in the cache is used as it is: no worker waits for the network, and all see one revision."""
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with quiet("huggingface_hub"), disable_progress_bars("huggingface_hub"):
+        with suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
+            get_cached_repo_tree(name)  # Only this listing can tell whether the copy is whole.
+            return Path(snapshot_download(name, allow_patterns=_PATTERNS, local_files_only=True))
+        try:
+            return Path(snapshot_download(name, allow_patterns=_PATTERNS))
+        except errors.GatedRepoError:
+            raise UsageError(f"The model {name} is gated. Accept its terms on the Hub; run `hf auth login`.") from None
+        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+            raise UsageError(
+                f"The model {name} is not a folder, and the Hub did not give it ({gist(error.__cause__ or error)}). "
+                "Check the name and the network; for a private model, run `hf auth login`."
+            ) from None
+
+
+def gist(error: BaseException) -> str:
+    """The first sentence of a library's error."""
+    return " ".join(str(error).strip().split("\n\n")[0].split()).split(". ")[0].rstrip(".") or type(error).__name__

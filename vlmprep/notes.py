@@ -1,0 +1,17 @@
+"""Notes: what a run changed or noticed in rows that it still wrote. The manifest counts them."""
+
+from collections import Counter
+from typing import NamedTuple
+
+
+class Note(NamedTuple):
+    """One kind of remark about rows. Each is defined beside the code that makes it.
+
+    Programs go by `code`, which never changes. `text` is for people, and is worded to follow a number.
+    """
+
+    code: str
+    text: str
+
+
+Notes = Counter[Note]

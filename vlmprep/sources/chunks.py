@@ -1,0 +1,140 @@
+"""Cut a file into chunks that workers share, and read one chunk's chats."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from msgspec import Struct, structs
+
+from vlmprep.config.sources import SourceSettings
+from vlmprep.errors import DataError, RowError
+from vlmprep.records import MEDIA_KINDS, Chat
+from vlmprep.sources import layouts
+from vlmprep.sources.files import Source, SourceFile
+from vlmprep.sources.formats import FORMATS, reader_of
+from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, Row
+from vlmprep.sources.layouts.exported import ExportedLayout
+from vlmprep.sources.names import parent
+from vlmprep.storage import absolute
+
+_TEXT_CHUNK = (8192, 16 * 10**6)  # Rows and bytes.
+_MEDIA_CHUNK = (256, 64 * 10**6)
+_SAMPLE_ROWS = 256
+_SAMPLE_BYTES = 16 * 10**6
+_PROBES = 7
+_MOST_BROKEN = 10_000
+
+
+class Chunk(Struct):
+    source: str
+    file: SourceFile
+    settings: SourceSettings
+    layout: layouts.Layout
+    pieces: list[Piece]
+
+    @property
+    def label(self) -> str:
+        return self.file.label
+
+    @property
+    def split(self) -> str:
+        return self.file.split
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for piece in self.pieces)
+
+
+def cut(source: Source, file: SourceFile) -> list[Chunk]:
+    """The file's chunks, which depend on its content alone. A file with no rows has none."""
+    settings = source.settings
+    reading = Reading(file, settings, Counter())
+    pieces = list(_limited(reader_of(file).pieces(reading), settings.limit))
+    if not pieces:
+        return []
+    layout = _layout(_sample(reading, pieces), file, settings)
+    groups = _grouped(pieces, *(_MEDIA_CHUNK if layout.has_media else _TEXT_CHUNK))
+    file = structs.replace(file, members=[])  # Each piece names its own.
+    return [Chunk(source.name, file, settings, layout, group) for group in groups]
+
+
+def read(chunk: Chunk, first: int, notes: Counter[str]) -> Iterator[tuple[int, Chat | RowError]]:
+    """Each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
+    root = chunk.settings.media_root
+    media_base = absolute(root) if root else parent(chunk.file.url)
+    convert, source = chunk.layout.convert, chunk.source
+    rows = _rows(Reading(chunk.file, chunk.settings, notes), chunk.pieces)
+    for position, (number, row) in enumerate(rows, first):
+        result: Chat | RowError
+        try:
+            result = row if isinstance(row, RowError) else convert(row, position, source, media_base, notes)
+        except RowError as error:
+            result = error
+        if result.id is None:
+            result.id = str(position)
+        yield number, result
+
+
+def _layout(sample: list[Row], file: SourceFile, settings: SourceSettings) -> layouts.Layout:
+    if file.stored:
+        system = settings.system
+        layout = layouts.STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
+        layout.has_media = any(row.get(f"{kind}s") for row in sample for kind in MEDIA_KINDS)
+        return layout
+    columnar = file.format in ("parquet", "arrow")
+    return layouts.detect(
+        sample, settings, file.label, collapse_audio_marks=file.format == "webdataset", columnar=columnar
+    )
+
+
+def _rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
+    """Exactly as many rows as the pieces were counted to hold."""
+    missing = sum(piece.rows for piece in pieces)
+    rows = reader_of(reading.file).rows(reading, pieces)
+    for row in islice(rows, missing):
+        missing -= 1
+        yield row
+    if missing:
+        raise DataError(f"{reading.file.label} changed while it was read. Run again once nothing writes to it.")
+
+
+def _limited(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
+    for piece in pieces:
+        if limit is not None:
+            if piece.rows >= limit:
+                yield structs.replace(piece, rows=limit, size=piece.size * limit // piece.rows)
+                return
+            limit -= piece.rows
+        yield piece
+
+
+def _sample(reading: Reading, pieces: list[Piece]) -> list[Row]:
+    """The first rows that can be read and, where rows may differ in their keys, some from all over the file."""
+    sample = _first_rows(reading, pieces, _SAMPLE_ROWS)
+    if FORMATS[reading.file.format].ragged:
+        later = [piece for piece in pieces[1:] if piece.seekable]
+        for piece in later[:: -(len(later) // _PROBES + 1)]:
+            sample += _first_rows(reading, [piece], _SAMPLE_ROWS // _PROBES)
+    if not sample:
+        number, error = next(_rows(reading, pieces))
+        raise DataError(f"no row of {reading.file.label} can be read. Row {number}: {error}")
+    return sample
+
+
+def _first_rows(reading: Reading, pieces: list[Piece], count: int) -> list[Row]:
+    count = min(count, _SAMPLE_BYTES * pieces[0].rows // (pieces[0].size + 1) + 1)
+    rows = (row for _, row in islice(_rows(reading, pieces), _MOST_BROKEN))
+    return list(islice((row for row in rows if isinstance(row, dict)), count))
+
+
+def _grouped(pieces: list[Piece], most_rows: int, most_bytes: int) -> Iterator[list[Piece]]:
+    group: list[Piece] = []
+    rows = size = 0
+    for piece in pieces:
+        if group and piece.seekable and (rows + piece.rows > most_rows or size + piece.size > most_bytes):
+            yield group
+            group, rows, size = [], 0, 0
+        group.append(piece)
+        rows += piece.rows
+        size += piece.size
+    yield group

@@ -1,0 +1,115 @@
+"""`trl`: conversational rows for TRL's SFT, DPO and KTO trainers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from vlmprep.dataset import schema
+from vlmprep.dataset.arrays import column, lists
+from vlmprep.errors import DataError
+from vlmprep.records import Chat, Kind, Message
+from vlmprep.targets.base import Contents, Group, Part, Target
+from vlmprep.targets.limits import one_kind, trained_on_every_answer, unsupported
+from vlmprep.targets.trl_numbers import readable_arguments
+from vlmprep.targets.turns import Turn, extras, marked_text, typed_parts
+
+_CONVERSATIONS: dict[Kind, tuple[str, ...]] = {
+    "text": (),
+    "chat": ("messages",),
+    "preference": ("prompt", "chosen", "rejected"),
+    "kto": ("prompt", "completion"),
+}
+_TOOLS = "tools"
+_EXTRAS = "extras"  # Some turn has more than a role and content.
+
+
+class TrlTarget(Target):
+    def check(self, record: Chat) -> None:
+        if record.audios or record.videos:
+            raise unsupported("TRL's trainers read no audio or video; `vlmprep prepare` and its Collator do")
+        if record.images and record.tools:
+            raise unsupported("TRL leaves tool definitions out of image chats; `vlmprep prepare` keeps both")
+        conversations = _conversations(record)
+        for call in (call for turns in conversations.values() for turn in turns for call in turn.tool_calls or ()):
+            readable_arguments(call.arguments)
+        prompt = conversations.pop("prompt", [])
+        for messages in conversations.values():
+            trained_on_every_answer(messages, "TRL", may_be_empty=record.kind != "chat")
+        if record.kind == "kto" and not prompt:
+            raise unsupported("the row has no turn before its answer, and TRL's KTO trainer needs a prompt")
+        for message in record.messages if record.images else ():
+            if message.role in ("tool", "assistant") and any(part.type == "image" for part in message.content):
+                raise unsupported(f"TRL cannot place an image in a turn of the {message.role}; `vlmprep prepare` can")
+
+    def traits(self, record: Chat) -> Iterator[str]:
+        if record.tools:
+            yield _TOOLS
+        if any(extras(message) for messages in _conversations(record).values() for message in messages):
+            yield _EXTRAS
+
+    def check_contents(self, contents: Contents) -> None:
+        one_kind(contents.kinds)
+        if contents.media and _TOOLS in contents.traits:
+            raise DataError(
+                "some rows have images and others define tools, which TRL leaves out of a dataset with images. "
+                "Write a dataset for each, or use `vlmprep prepare`."
+            )
+
+    def schema(self, contents: Contents) -> pa.Schema:
+        """Only the columns in use: to TRL, any dataset with `images` is one for a vision model."""
+        [kind] = contents.kinds
+        columns = dict.fromkeys(_CONVERSATIONS[kind], _turns_type(contents))
+        optional = {
+            "text": (pa.string(), kind == "text"),
+            "label": (pa.bool_(), kind == "kto"),
+            "images": (schema.MEDIA, bool(contents.media)),
+            "tools": (pa.string(), _TOOLS in contents.traits),
+        }
+        columns |= {name: type for name, (type, needed) in optional.items() if needed}
+        return schema.schema(id=pa.string(), source=pa.string(), **columns)
+
+    def table(self, group: Group, part: Part) -> pa.Table:
+        fields = self.schema(part.contents)
+        conversations = [_conversations(chat) for chat in group.records]
+        columns = [
+            _turns([row[field.name] for row in conversations], part.contents)
+            if field.name in conversations[0]
+            else column([getattr(chat, field.name) for chat in group.records], field.type)
+            for field in fields
+        ]
+        return pa.Table.from_arrays(columns, schema=fields)
+
+
+def _conversations(chat: Chat) -> dict[str, list[Message]]:
+    if chat.kind == "kto":
+        return {"prompt": chat.messages[:-1], "completion": chat.messages[-1:]}
+    return dict(zip(_CONVERSATIONS[chat.kind], (chat.messages, chat.chosen or [], chat.rejected or []), strict=False))
+
+
+def _turns_type(contents: Contents) -> pa.DataType:
+    """Structs would give each turn the other turns' keys, as nulls. `datasets` reads JSON as it was written."""
+    if _EXTRAS in contents.traits:
+        return pa.list_(pa.json_())
+    return pa.list_(pa.struct([("role", pa.string()), ("content", schema.CONTENT if contents.media else pa.string())]))
+
+
+def _turns(rows: list[list[Message]], contents: Contents) -> pa.Array:
+    """Vision processors want typed parts, and text models' templates want strings."""
+    messages = [message for row in rows for message in row]
+    kind = _turns_type(contents).value_type
+    if _EXTRAS in contents.traits:
+        texts = [msgspec.json.encode(_as_dict(message, bool(contents.media))).decode() for message in messages]
+        items = pa.ExtensionArray.from_storage(kind, column(texts, pa.string()))
+    else:
+        items = column(messages if contents.media else [Turn(m.role, marked_text(m)) for m in messages], kind)
+    return lists(items, np.array([len(row) for row in rows]))
+
+
+def _as_dict(message: Message, typed: bool) -> dict[str, Any]:
+    turn = {"role": message.role, "content": typed_parts(message) if typed else marked_text(message), **extras(message)}
+    for call in turn.get("tool_calls", ()):
+        call["function"]["arguments"] = readable_arguments(call["function"]["arguments"])
+    return turn

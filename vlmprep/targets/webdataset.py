@@ -1,0 +1,93 @@
+"""`webdataset`: tar shards for Megatron-Energon. A sample is `KEY.json` and the media members that it names."""
+
+import re
+import tarfile
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+
+from vlmprep.dataset.files import File
+from vlmprep.records import Chat, MediaKind, Message
+from vlmprep.storage import Folder
+from vlmprep.targets.base import Group, Part, Target
+from vlmprep.targets.bounded import Container
+from vlmprep.targets.turns import extras, marked_text, typed_parts
+
+_SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
+_MARK = re.compile("<(?:image|audio|video)>")
+
+# Decoders go by a member's suffix, and embedded clips often have no name: so go by how the bytes start.
+_SUFFIXES = {
+    "audio": {"wav": b"RIFF|RF64", "flac": b"fLaC", "ogg": b"OggS", "mp3": b"ID3|\xff", "aiff": b"FORM"},
+    "video": {"mp4": b"(?s:....)(?:ftyp|moov|mdat)", "mkv": b"\x1aE\xdf\xa3", "avi": b"RIFF", "flv": b"FLV"},
+}
+
+
+class WebDatasetTarget(Target):
+    def write(self, folder: Folder, part: Part, groups: Iterable[Group]) -> list[File]:
+        samples = (
+            (_sample(f"{part.split}_{index:09}", chat), 1)  # Energon wants keys that are unique across splits.
+            for group in groups
+            for index, chat in enumerate(group.records, group.first_row)
+        )
+        return Container(".tar", b"", bytes(2 * tarfile.BLOCKSIZE), self.settings.shard_size).write(
+            folder, part, samples
+        )
+
+
+def _sample(key: str, chat: Chat) -> bytes:
+    row: dict[str, Any] = {"id": chat.id, "source": chat.source}
+    if chat.text is None:
+        row["conversations"] = list(map(_turn, chat.messages))
+    optional = {
+        "text": chat.text,
+        "tools": chat.tools,
+        "chosen": list(map(_turn, chat.chosen or ())) or None,
+        "rejected": list(map(_turn, chat.rejected or ())) or None,
+        "kto_tag": chat.label,
+    }
+    row |= {name: value for name, value in optional.items() if value is not None}
+    members: dict[str, bytes] = {}
+    for kind, items in chat.media.items():
+        names = row[f"{kind}s"] = []
+        for position, item in enumerate(items):
+            if item.data is None:
+                names.append(item.path)
+                continue
+            names.append(name := f"{key}.{_suffix(kind, position, item.data)}")
+            members[name] = item.data
+            if item.path:
+                row.setdefault("original_names", {})[name] = item.path
+    members = {f"{key}.json": msgspec.json.encode(row), **members}
+    return b"".join(block for name, data in members.items() for block in _member(name, data))
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    value = marked_text(message) if _reads_back_from_text(message) else typed_parts(message)
+    return {"from": _SPEAKERS[message.role], "value": value, **extras(message)}
+
+
+def _reads_back_from_text(message: Message) -> bool:
+    """In a string, a mark is always media, except in an answer, where it is always text."""
+    parts = message.content
+    if any(first.type == second.type == "text" for first, second in pairwise(parts)):
+        return False
+    if message.role == "assistant":
+        return all(part.type == "text" for part in parts)
+    return not any(_MARK.search(part.text or "") for part in parts)
+
+
+def _suffix(kind: MediaKind, position: int, data: bytes) -> str:
+    if kind == "image":
+        return f"image_{position}.img" if position else "img"
+    known = (suffix for suffix, start in _SUFFIXES[kind].items() if re.match(start, data))
+    return f"{kind}_{position}.{next(known, kind)}"
+
+
+def _member(name: str, data: bytes) -> tuple[bytes, bytes, bytes]:
+    """No time and no owner, so the same rows give the same bytes."""
+    info = tarfile.TarInfo(name)
+    info.size = len(data)
+    return info.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)
