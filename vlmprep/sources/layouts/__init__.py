@@ -1,8 +1,10 @@
-"""From a raw row to a `Chat`: which columns hold what, and how each is read."""
+"""Turns a raw row into a `Chat`: finds which columns hold what, and reads each of them."""
 
+from vlmprep.sources.layouts.columns import NAMES, folded
 from vlmprep.sources.layouts.detection import detect
+from vlmprep.sources.layouts.exported import ExportedLayout
 from vlmprep.sources.layouts.layout import Layout
 from vlmprep.sources.layouts.stored import STORED
-from vlmprep.sources.layouts.values import Number
+from vlmprep.sources.layouts.values import Number, RawRow
 
-__all__ = ["STORED", "Layout", "Number", "detect"]
+__all__ = ["NAMES", "STORED", "ExportedLayout", "Layout", "Number", "RawRow", "detect", "folded"]

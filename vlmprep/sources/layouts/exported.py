@@ -9,9 +9,7 @@ from typing import Any
 from vlmprep.errors import RowError
 from vlmprep.records import Chat, Reason
 from vlmprep.sources.layouts.stored import StoredLayout
-from vlmprep.sources.layouts.values import json_text
-
-Row = dict[str, Any]
+from vlmprep.sources.layouts.values import RawRow, json_text
 
 _MARK = re.compile("<(image|audio|video)>")
 _ROLES = {"system": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
@@ -25,7 +23,7 @@ class ExportedLayout(StoredLayout):
     def describe(self) -> str:
         return f"vlmprep chats, written for {self._target}"
 
-    def convert(self, row: Row, position: int, source: str, media_base: str, notes: Counter[str]) -> Chat:
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Counter[str]) -> Chat:
         try:
             row = _from_trl(row) if self._target == "trl" else _from_webdataset(row)
         except (KeyError, TypeError, AttributeError) as error:
@@ -33,7 +31,7 @@ class ExportedLayout(StoredLayout):
         return super().convert(row, position, source, media_base, notes)
 
 
-def _from_trl(row: Row) -> Row:
+def _from_trl(row: RawRow) -> RawRow:
     """Its strings hold no marks: a dataset with images has typed parts."""
     turns = {
         name: [_message(turn, turn["role"], turn["content"], _dumped) for turn in row[name]]
@@ -44,7 +42,7 @@ def _from_trl(row: Row) -> Row:
     return row | turns | {"messages": messages}
 
 
-def _from_webdataset(row: Row) -> Row:
+def _from_webdataset(row: RawRow) -> RawRow:
     turns = {name: list(map(_spoken, row[name])) for name in ("conversations", "chosen", "rejected") if name in row}
     names = row.get("original_names", {})
     media = {
@@ -57,14 +55,14 @@ def _from_webdataset(row: Row) -> Row:
     return row | turns | media | {"messages": turns.get("conversations", []), "label": row.get("kto_tag")}
 
 
-def _spoken(turn: Row) -> Row:
+def _spoken(turn: RawRow) -> RawRow:
     role, content = _ROLES[turn["from"]], turn["value"]
     if isinstance(content, str) and role != "assistant" and len(pieces := _MARK.split(content)) > 1:
         content = [{"type": x} if n % 2 else {"type": "text", "text": x} for n, x in enumerate(pieces) if x]
     return _message(turn, role, content, str)
 
 
-def _message(turn: Row, role: str, content: Any, as_text: Callable[[Any], str]) -> Row:
+def _message(turn: RawRow, role: str, content: Any, as_text: Callable[[Any], str]) -> RawRow:
     calls = [
         {"name": call["function"]["name"], "arguments": as_text(call["function"]["arguments"]), "id": call.get("id")}
         for call in turn.get("tool_calls", ())

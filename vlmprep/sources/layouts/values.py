@@ -12,6 +12,8 @@ import msgspec
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
 
+RawRow = dict[str, Any]  # A row as its source file holds it.
+
 
 class Number(str):
     """A JSON number, kept as it was typed: 1.50 stays "1.50"."""
