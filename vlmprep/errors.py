@@ -26,6 +26,10 @@ class StoreError(VlmprepError):
     """A disk or a remote store failed."""
 
 
+class MissingFileError(StoreError):
+    """A store works, but has no such file."""
+
+
 class RowError(Exception):
     """One row cannot be used. `id` is set by whoever knows it; the pipeline adds the file and the row."""
 

@@ -8,7 +8,7 @@ import unicodedata
 
 from vlmprep.errors import RowError
 from vlmprep.records import Media, Reason
-from vlmprep.storage import is_url, locate, redact, store_errors
+from vlmprep.storage import StorageOptions, is_url, locate, redact, store_errors
 
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
@@ -16,7 +16,7 @@ _DOWNLOAD_SECONDS = 300
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-def media_bytes(media: Media, max_size: int = sys.maxsize) -> bytes:
+def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptions | None = None) -> bytes:
     if media.data is not None:
         return media.data
     if not media.path:

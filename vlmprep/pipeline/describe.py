@@ -38,7 +38,8 @@ def describe(
         **statistics.accounts(selection),
         "splits": splits,
         "files": [file for _, done in parts for file in done.files if file.rows is None],
-        "notes": dict(sorted(index.notes.items())),
+        "notes": dict(sorted((note.text, count) for note, count in index.notes.items())),
+        "note_codes": dict(sorted((note.text, note.code) for note in index.notes)),
         "statistics": {**statistics.contents(tally, job.model), "rejected_examples": examples},
     }
     if job.model:

@@ -11,6 +11,7 @@ from vlmprep.dataset.inputs import StampLog, inputs_hold
 from vlmprep.engine.executors import tick
 from vlmprep.engine.markers import mark_done, read_done
 from vlmprep.errors import RowError
+from vlmprep.notes import Note
 from vlmprep.records import Chat, Kind, MediaKind, Reason, Sample
 from vlmprep.stages.attach import drop_linked_bytes
 from vlmprep.stages.convert import converted_rows
@@ -37,7 +38,7 @@ class Spilled(Struct):
     kinds: set[Kind]
     media: set[MediaKind]
     traits: set[str]
-    notes: dict[str, int]
+    notes: dict[Note, int]
     has_inputs: bool
 
 
@@ -61,7 +62,14 @@ def spill_slice(job: Job, task: Slice) -> Spilled:
         job.work.write(work_name(task.number, ".inputs"), log.finish(), scratch=True)
     arrays = bytes(writer.rows), bytes(writer.records), bytes(writer.digests)
     result = Spilled(
-        uuid.uuid4().hex, sink.size, *arrays, finisher.kinds, finisher.media, finisher.traits, notes, log.count > 0
+        uuid.uuid4().hex,
+        sink.size,
+        *arrays,
+        finisher.kinds,
+        finisher.media,
+        finisher.traits,
+        {Note("", note) if isinstance(note, str) else note: count for note, count in notes.items()},
+        log.count > 0,
     )
     mark_done(job.work, work_name(task.number), result)
     return result

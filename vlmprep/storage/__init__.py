@@ -1,8 +1,23 @@
-"""Local paths and fsspec URLs, alike."""
+"""Files on any store. `Location` reads and writes them; the functions here handle paths and URLs as text."""
 
 from vlmprep.storage.access import locate, store_errors
 from vlmprep.storage.folder import Folder
+from vlmprep.storage.location import Location
 from vlmprep.storage.options import use_storage_options
-from vlmprep.storage.urls import absolute, is_url, join, redact
+from vlmprep.storage.urls import StorageOptions, absolute, base_name, is_url, is_web, join, parent, redact
 
-__all__ = ["Folder", "absolute", "is_url", "join", "locate", "redact", "store_errors", "use_storage_options"]
+__all__ = [
+    "Folder",
+    "Location",
+    "StorageOptions",
+    "absolute",
+    "base_name",
+    "is_url",
+    "is_web",
+    "join",
+    "locate",
+    "parent",
+    "redact",
+    "store_errors",
+    "use_storage_options",
+]

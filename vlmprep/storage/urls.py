@@ -1,28 +1,63 @@
-"""Paths and URLs as text."""
+"""Paths and URLs as text, and keeping the secrets in them out of messages."""
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote
+
+# A run's arguments for fsspec's drivers, by protocol.
+StorageOptions = Mapping[str, Mapping[str, Any]]
+
+S3 = ("s3", "s3a")
+HADOOP = ("hdfs", "viewfs")
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*(://|::)")
 # A password may hold a slash, as AWS's keys do; but digits and then a slash are a port and a path.
 PASSWORD = re.compile(r"(?<=://)([^/\s:@\[]*):(?!:)((?:(?!\d*/)[^\s@:]*)?[^/\s]*)@")
 _TOKEN = re.compile(r"(https?://)[^/\s:@]+@")
 _QUERY = re.compile(r"(https?://[^\s?'\"]*|://[^\s?'\"]*(?=\?\w+=))\?[^\s'\"]+")
+_SECRET_NAME = re.compile("secret|pass|token|key$|key_id|credential|auth|sas|sig|cookie|connection_string", re.I)
+_SHORTEST_SECRET = 4  # Anything shorter would be found all over a message.
 
 
-def is_url(location: str) -> bool:
-    """Whether `location` is anything but a path on this machine."""
-    return bool(_SCHEME.match(location)) and not location.startswith("file://")
+def is_url(text: str) -> bool:
+    """Tell whether `text` is anything but a path on this machine."""
+    return bool(_SCHEME.match(text)) and not text.startswith("file://")
 
 
-def absolute(location: str) -> str:
-    if is_url(location):
-        return location
-    return os.path.abspath(os.path.expanduser(location.removeprefix("file://")))
+def is_web(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://"))
+
+
+def absolute(url: str) -> str:
+    return url if is_url(url) else os.path.abspath(os.path.expanduser(url.removeprefix("file://")))
 
 
 def join(folder: str, name: str) -> str:
-    return f"{folder.rstrip('/')}/{name}" if name else folder
+    path, rest = _split(folder)
+    return (path + name if path.endswith("://") else f"{path.rstrip('/')}/{name}") + rest if name else folder
+
+
+def parent(url: str) -> str:
+    path, rest = _split(url)
+    folder = path.rpartition("/")[0]
+    return (folder + "/" if folder.endswith(":/") else folder or "/") + (rest if rest.startswith("::") else "")
+
+
+def base_name(url: str) -> str:
+    return _split(url)[0].rstrip("/").rpartition("/")[2]
+
+
+def _split(url: str) -> tuple[str, str]:
+    """Return the path that names the file, and what follows it: a query, or the rest of a chain such as `::a.zip`."""
+    if url.startswith(("http://", "https://")):
+        path, mark, rest = url.partition("?")
+    elif is_url(url) and "://" in url.partition("::")[0]:
+        path, mark, rest = url.partition("::")
+    else:
+        return url, ""
+    return path, mark + rest
 
 
 def redact(text: str) -> str:
@@ -30,3 +65,31 @@ def redact(text: str) -> str:
     if "://" not in text:
         return text
     return _QUERY.sub(r"\1?***", _TOKEN.sub(r"\1***@", PASSWORD.sub(r"\1:***@", text)))
+
+
+def cause_of(error: BaseException, url: str, options: object) -> str:
+    """Return what a driver says went wrong, on one line.
+
+    Drivers quote keys and passwords, so each secret in the URL, the options or the environment is hidden.
+    """
+    while isinstance(error, FileNotFoundError) and isinstance(error.__cause__, OSError):
+        error = error.__cause__
+    text = str(getattr(error, "strerror", None) or error).strip() or type(error).__name__
+    secrets = set(_secrets([options, os.environ, dict(parse_qsl(url.partition("?")[2]))]))
+    secrets.update(form for match in PASSWORD.finditer(url) for form in (match[2], unquote(match[2])))
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            for form in (secret, repr(secret)[1:-1], quote(secret, safe="")):
+                text = text.replace(form, "***")
+    return redact(text.splitlines()[0].rstrip(".:"))
+
+
+def _secrets(value: object, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _secrets(inner, is_secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(value, list | tuple):
+        for inner in value:
+            yield from _secrets(inner, is_secret)
+    elif is_secret and not isinstance(value, bool | None):
+        yield str(value)

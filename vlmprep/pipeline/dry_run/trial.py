@@ -119,7 +119,7 @@ def _first_pass(
             read_scale = group.size / sum(task.rows for task in own)
             group.tokenizing = reading * read_scale + max(0, seconds - reading) * group.row_scale
             for note, count in sum((Counter(spill.notes) for spill in done), Counter[str]()).items():
-                group.notes[note] = round(count * group.row_scale)
+                group.notes[note.text] = round(count * group.row_scale)
             tasks += own
             spills += done
     return tasks, spills

@@ -11,10 +11,10 @@ from vlmprep.sources.finding.folders import add_folder
 from vlmprep.sources.finding.found import Found
 from vlmprep.sources.finding.listing import expand_braces, glob, is_pattern, kind_of, not_found
 from vlmprep.sources.names import child, split_in, usual_split
-from vlmprep.storage import absolute, redact
+from vlmprep.storage import StorageOptions, absolute, redact
 
 
-def resolve(settings: SourceSettings) -> Source:
+def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
     name = settings.name or redact(settings.path)
     entry = dataset_info.lookup(settings) if settings.dataset_info else None
     found = Found(entry or settings)

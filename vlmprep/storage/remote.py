@@ -1,0 +1,258 @@
+"""Remote stores through fsspec, wrapped so that no call hangs, transient faults are retried, and errors are ours."""
+
+import io
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import methodcaller
+from typing import Any
+
+import fsspec
+
+from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError, require
+from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, retry, with_timeout
+from vlmprep.storage.urls import HADOOP, S3, StorageOptions, cause_of, is_web, redact
+
+_DRIVERS = {**dict.fromkeys(HADOOP, ("hdfs_native", "hdfs")), **dict.fromkeys(S3, ("s3fs", "s3"))}
+# Other processes write where we look, so no listing may be remembered; and s3fs would read 50 MB ahead.
+_S3_DEFAULTS = {"use_listings_cache": False, "default_block_size": 2**23}
+_MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
+_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_ACTIONS = {"ls": "list", "makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
+
+Probe = Callable[[], object] | None
+
+
+class _Server:
+    """Makes the calls for one URL, and words their failures."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        self.url = url
+        self.options = options
+        self.probe: Probe = None  # A quick question that shows whether the server lives.
+        self.transfer_probe: Probe = None  # The same, if the server that holds the names holds the data too.
+
+    def call(self, action: str, function: Callable[[], Any], probe: Probe) -> Any:
+        return self.retry(action, partial(with_timeout, function, probe))
+
+    def retry(self, action: str, function: Callable[[], Any]) -> Any:
+        """That a path is missing is an answer, and is raised as it is. Any other failure becomes a `StoreError`."""
+        try:
+            return retry(function, is_transient)
+        except VlmprepError:
+            raise
+        except Exception as error:
+            if isinstance(error, _MISSING) and not is_transient(error):
+                raise
+            raise self.failure(action, error) from None  # The driver's own text may hold secrets.
+
+    def failure(self, action: str, error: Exception, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"cannot {action} {redact(self.url)}: {self.cause(error)}")
+
+    def cause(self, error: Exception) -> str:
+        return cause_of(error, self.url, [self.options, fsspec.config.conf])
+
+    @contextmanager
+    def errors(self, action: str) -> Iterator[None]:
+        """Turn a missing path that nobody has handled into our own error."""
+        try:
+            yield
+        except _MISSING as error:
+            raise self.failure(action, error, MissingFileError) from None
+
+
+class RemoteStore:
+    """The file system that holds a URL. It has the methods of the fsspec driver, and `path` is the URL's path in it."""
+
+    def __init__(self, url: str, options: StorageOptions) -> None:
+        protocols = re.findall(r"(?:^|::)([a-zA-Z][\w+.-]*)(?=://|::)", url)
+        for protocol in _DRIVERS.keys() & protocols:
+            module, extra = _DRIVERS[protocol]
+            require(module, extra=extra, purpose=f"{protocol}://")
+        if re.search(r"(^|::)s3a?://[^/]*:(?!aws)", url) and "@" in url:
+            raise UsageError(
+                f"{redact(url)}: S3 takes no keys in a URL. "
+                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or storage_options in the YAML."
+            )
+        self._server = server = _Server(url, options)
+        self.errors = server.errors
+        # On the caller's thread, as fsspec gives each thread a connection of its own where drivers cannot share one.
+        with server.errors("open"):
+            self._driver, self.path = server.retry("open", partial(_connect, server, protocols))
+        server.probe = partial(self._driver.info, self.path)
+        server.transfer_probe = None if protocols[-1] in HADOOP else server.probe
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method, action, server = getattr(self._driver, name), _ACTIONS.get(name, "read"), self._server
+        return lambda *args, **kwargs: server.call(action, partial(method, *args, **kwargs), server.probe)
+
+    def invalidate_cache(self, path: str) -> None:
+        self._driver.invalidate_cache(path)
+
+    def open(self, path: str, mode: str, **options: Any) -> Any:
+        server = self._server
+        if mode == "wb":
+            return _RemoteWriter(server.call("write", partial(self._driver.open, path, mode), server.probe), server)
+        streamed = is_web(server.url) and not server.call("read", partial(self._serves_ranges, path), server.probe)
+        opener = partial(self._driver.open, path, mode, **({"block_size": 0} if streamed else options))
+        file = server.call("read", opener, server.probe)
+        return _RemoteReader(file, opener, server, seekable=not streamed and file.seekable())
+
+    def read_range(self, path: str, start: int, end: int) -> bytes:
+        if self._server.transfer_probe:
+            return self.cat_file(path, start=start, end=end)
+        with self.open(path, "rb", block_size=0) as file:
+            file.seek(start)
+            return file.read(end - start)
+
+    def _serves_ranges(self, url: str) -> bool:
+        headers = self._driver.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
+        with self._driver.open(url, "rb", block_size=0, headers=headers) as response:
+            return response.r.status == 206
+
+
+def _connect(server: _Server, protocols: list[str]) -> tuple[Any, str]:
+    """The run's options win over those that fsspec takes from the environment and its own files."""
+    options = {
+        protocol: {
+            **(_S3_DEFAULTS if protocol in S3 else {}),
+            **fsspec.config.conf.get(protocol, {}),
+            **server.options.get(protocol, {}),
+        }
+        for protocol in protocols
+    }
+    try:
+        if protocols[0] in HADOOP:
+            from vlmprep.storage.hdfs import connect
+
+            return connect(server.url, options[protocols[0]])
+        return fsspec.core.url_to_fs(server.url, **(options if len(protocols) > 1 else options[protocols[0]]))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"cannot open {redact(server.url)}: {server.cause(error)}") from None
+
+
+class _RemoteReader(io.RawIOBase):
+    """A remote file being read. After a fault it opens the file anew, and goes on where it was."""
+
+    def __init__(self, file: Any, opener: Callable[[], Any], server: _Server, seekable: bool) -> None:
+        self._file = file
+        self._opener = opener
+        self._server = server
+        self._seekable = seekable
+        self._position = 0
+        self._faulted = False
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._seekable
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        def move(file: Any) -> int:
+            file.seek(offset, whence)
+            return file.tell()
+
+        self._position = self._use(move)
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        blocks = []
+        left = sys.maxsize if size is None or size < 0 else size
+        while left and (block := self._use(methodcaller("read", min(left, _MOST_BYTES_A_CALL)))):
+            blocks.append(block)
+            self._position += len(block)
+            left -= len(block)
+        return b"".join(blocks)
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if not self.closed and not self._faulted:
+            with best_effort():
+                with_timeout(self._file.close)
+        super().close()
+
+    def __del__(self) -> None:
+        """No thread can be started while Python shuts down; the driver's file closes itself."""
+
+    def _use(self, function: Callable[[Any], Any]) -> Any:
+        def attempt() -> tuple[Any, Any]:
+            file, faulted, self._faulted = self._file, self._faulted, True
+            if faulted:
+                file = self._opener()
+                if self._position:
+                    file.seek(self._position)
+            return file, function(file)
+
+        with self._server.errors("read"):
+            self._file, result = self._server.call("read", attempt, self._server.transfer_probe)
+        self._faulted = False
+        return result
+
+
+class _RemoteWriter:
+    """A remote file being written, as a context manager. An error discards the file instead of finishing it."""
+
+    def __init__(self, file: Any, server: _Server) -> None:
+        self._file = file
+        self._server = server
+        self._pending = bytearray()
+        self._failure: StoreError | None = None
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _MOST_BYTES_A_CALL):
+            self._pending += view[start : start + _MOST_BYTES_A_CALL]
+            if len(self._pending) >= _MOST_BYTES_A_CALL:
+                self._send()
+
+    def __enter__(self) -> "_RemoteWriter":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        finished = False
+        try:
+            if kind is None:
+                self._send()
+                self._once(self._file.close)
+                finished = True
+        finally:
+            if not finished:
+                with best_effort():
+                    with_timeout(self._discard)
+
+    def _send(self) -> None:
+        data, self._pending = bytes(self._pending), bytearray()
+        if data:
+            self._once(partial(self._file.write, data))
+
+    def _once(self, call: Callable[[], Any]) -> None:
+        """Make a call that cannot be retried, since part of it may have been written."""
+        if self._failure is None:
+            try:
+                return with_timeout(call, self._server.transfer_probe)
+            except Exception as error:
+                self._failure = self._server.failure("write", error)
+                if is_transient(error):
+                    self._failure = BrokenWrite(str(self._failure))
+                    self._failure.waited = getattr(error, "waited", 0)
+        raise self._failure
+
+    def _discard(self) -> None:
+        from fsspec.spec import AbstractBufferedFile
+
+        if isinstance(self._file, AbstractBufferedFile):
+            self._file.closed = True  # Else it would upload what it has, as if that were all, when it is collected.
+            self._file.discard()
