@@ -53,6 +53,23 @@ class Terminal(Reporter):
 
         print("", *summary(manifest, self.place(location), screen_of(sys.stderr)), sep="\n", file=sys.stderr)
 
+    def estimate(self, expected: dict[str, Any], as_json: bool) -> None:
+        """Print what a dry run expects on stdout: one example and the estimated figures, or all of it as JSON."""
+        from vlmprep.report.advice import advise
+        from vlmprep.report.samples.decoding import load_decoder
+        from vlmprep.report.samples.rows import view_of
+        from vlmprep.report.summary import estimate_summary
+        from vlmprep.report.transcript import transcript
+
+        if as_json:
+            print_json(expected | {"advice": advise(expected)})
+            return
+        screen = screen_of()
+        if example := expected["dry_run"]["example"]:
+            view = view_of(example, load_decoder(expected, None, self.warn))
+            print_lines(["", *transcript(view, "example", screen)])
+        print_lines(["", *estimate_summary(expected, screen)])
+
     @contextmanager
     def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
         meter = _Meter(total, unit, done)
