@@ -1,4 +1,4 @@
-"""`vlmprep.knapsack` beside LLaMA-Factory's greedy packer: packs over the lower bound, and CPU time.
+"""Compares `vlmprep.knapsack` with LLaMA-Factory's greedy packer, by packs over the lower bound and by CPU time.
 
     python -m scripts.bench.packing DATASET... [--all]
 
@@ -26,7 +26,7 @@ Packer = Callable[[list[int], int], list[list[int]]]
 
 
 def llamafactory(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Its algorithm: in each batch, take the longest length that fits, by binary search; then look up a row of it."""
+    """Pack as LLaMA-Factory does: in each batch, take the longest length that fits, then look up a row of it."""
     packs = []
     for start in range(0, len(lengths), BATCH):
         waiting = lengths[start : start + BATCH]
@@ -45,7 +45,7 @@ def llamafactory(lengths: list[int], capacity: int) -> list[list[int]]:
 
 
 def measure(real_lengths: Sequence[int], *, items: int = 1_000_000, everything: bool = False) -> list[dict[str, Any]]:
-    """One result for each case. Real lengths that fit the capacity are drawn at random, with repeats, up to `items`."""
+    """Return one result for each case. Real lengths that fit the capacity are drawn at random, with repeats."""
     results = []
     for case, lengths, capacity in _cases(np.asarray(real_lengths), items, everything):
         bound = -(-int(lengths.sum()) // capacity)
@@ -95,7 +95,7 @@ def _cases(real: np.ndarray, items: int, everything: bool) -> Iterator[tuple[str
 
 
 def _run(packer: Packer, lengths: list[int], capacity: int) -> tuple[int, float]:
-    """The number of packs, once they are checked, and the least CPU time of three runs."""
+    """Return the number of packs, once they are checked, and the least CPU time of three runs."""
     times = []
     for _ in range(3):
         packs = []

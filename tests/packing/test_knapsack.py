@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from vlmprep import knapsack
 from vlmprep.packing import plan_bins
 from vlmprep.packing.balancing import balance
-from vlmprep.packing.filling import fill_exactly, fill_greedily, stranded
+from vlmprep.packing.filling import fill_exactly, fill_greedily, pace_images, stranded
 from vlmprep.packing.histogram import assign, classify
 from vlmprep.packing.mixing import mix_patterns
-from vlmprep.packing.pacing import pace_images
-from vlmprep.packing.search import _lower_bound
+from vlmprep.packing.planner import _lower_bound
 
 
 def check(bins, lengths, capacity, images=None, max_images=None):
@@ -137,10 +136,8 @@ def test_log_normal_lengths_reach_the_bound_at_any_capacity(random, capacity):
 
 
 def test_clusters_of_image_lengths_are_mixed(random):
-    lengths = random.choice([340, 600, 870, 1140], 300_000, p=[0.05, 0.15, 0.5, 0.3]) + random.integers(
-        10, 120, 300_000
-    )
-    assert percent_over(lengths, 4096) <= 1
+    image_tokens = random.choice([340, 600, 870, 1140], 300_000, p=[0.05, 0.15, 0.5, 0.3])
+    assert percent_over(image_tokens + random.integers(10, 120, 300_000), 4096) <= 1
 
 
 @pytest.mark.parametrize(("counts", "max_images"), [([1], 16), ([0, 0, 1, 1, 2, 4], 20), (range(100), 120)])
@@ -151,7 +148,7 @@ def test_tokens_and_images_are_both_used_up(random, counts, max_images):
 
 
 def test_limits_hold_when_image_counts_are_too_varied_to_index(random, monkeypatch):
-    monkeypatch.setattr("vlmprep.packing.stock._MOST_FLAGS", 3000)
+    monkeypatch.setattr("vlmprep.packing.filling._MOST_FLAGS", 3000)
     lengths, images = random.integers(0, 300, 1000).tolist(), random.integers(1, 50, 1000).tolist()
     check(knapsack(lengths, 600, images=images, max_images=100), lengths, 600, images, 100)
 

@@ -1,6 +1,5 @@
-"""Bin packing of sample lengths, with an optional limit on the images in a bin."""
+"""Packs sample lengths into few bins, with an optional limit on the images in a bin."""
 
-from vlmprep.packing.bins import knapsack
-from vlmprep.packing.plan import plan_bins
+from vlmprep.packing.planner import knapsack, plan_bins
 
 __all__ = ["knapsack", "plan_bins"]

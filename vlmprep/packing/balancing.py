@@ -1,4 +1,4 @@
-"""Bins of a fixed number of items, with their sums made equal by the rearrangement algorithm.
+"""Packs bins that hold a fixed number of items, and makes their sums equal with the rearrangement algorithm.
 
 Where only a few items fit a bin, filling one bin at a time spends the short items early and strands the middling
 ones. Here the shortest items whose *mean* lets k of them share a bin are set out in k columns, and each column in
@@ -10,28 +10,30 @@ from dataclasses import replace
 import numpy as np
 
 from vlmprep.packing.filling import fill_exactly
-from vlmprep.packing.histogram import Histogram, Plan
+from vlmprep.packing.histogram import BinPlan, Histogram
 
 _ITEMS_AT_ONCE = 1 << 15
 _MOST_COLUMNS = 128
 _SWEEPS, _ATTEMPTS = 6, 3
 
 
-def balance(histogram: Histogram) -> Plan:
+def balance(histogram: Histogram) -> BinPlan:
     counts, plans = histogram.counts.copy(), []
     at_once, scale = max(_ITEMS_AT_ONCE, 4 * len(counts)), 0
     while scale != 1 and counts.any():
-        # A large input is planned in miniature and the plan repeated; the next round takes what does not divide.
+        # A large input is scaled down, planned, and the plan repeated. The next round takes the remainder.
         shrunk = -(-int(counts.sum()) // at_once)
         scale = min(shrunk, max(scale // 2, 1)) if scale else shrunk
         for rows in _tiers(histogram, np.repeat(np.arange(len(counts)), counts // scale)):
-            plans.append(Plan(rows.ravel(), np.full(len(rows), rows.shape[1]), np.full(len(rows), scale)))
+            plans.append(BinPlan(rows.ravel(), np.full(len(rows), rows.shape[1]), np.full(len(rows), scale)))
             counts -= scale * np.bincount(rows.ravel(), minlength=len(counts))
-    return Plan.joined([*plans, fill_exactly(replace(histogram, counts=counts))])
+    plans.append(fill_exactly(replace(histogram, counts=counts)))
+    arrays = zip(*((plan.kinds, plan.sizes, plan.repeats) for plan in plans), strict=True)
+    return BinPlan(*map(np.concatenate, arrays))
 
 
 def _tiers(histogram: Histogram, items: np.ndarray) -> list[np.ndarray]:
-    """Matrices of kinds in which each row is a bin. `items` are kinds in rising order; some may stay unused."""
+    """Return matrices of kinds in which each row is a bin. `items` are kinds in rising order; some may stay unused."""
     most = histogram.capacity * len(items) // max(int(histogram.lengths[items].sum()), 1) + 1
     if images := int(histogram.images[items].sum()):
         most = min(most, histogram.max_images * len(items) // images)
@@ -46,7 +48,7 @@ def _tiers(histogram: Histogram, items: np.ndarray) -> list[np.ndarray]:
 
 
 def _tier(histogram: Histogram, items: np.ndarray, columns: int) -> tuple[np.ndarray, int]:
-    """The most bins of `columns` items that the shortest of `items` give, and how many items that took."""
+    """Return the most bins of `columns` items that the shortest of `items` give, and how many items that took."""
     totals = np.cumsum(histogram.lengths[items])[columns - 1 :: columns]
     means = totals / np.arange(1, len(totals) + 1)
     best, used, target = items[:0].reshape(0, columns), 0, float(histogram.capacity)

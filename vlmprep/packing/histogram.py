@@ -1,7 +1,7 @@
-"""From items to a histogram of kinds, and from a plan over kinds back to items.
+"""Counts items into a histogram of kinds, and turns a plan over those kinds back into bins of items.
 
 Items of one length and one image count are interchangeable: they are one *kind*. Planning sees only kinds, so its
-cost does not grow with the data. This is the only module that touches every item, and it does so in chunks.
+cost does not grow with the data. This is the only module that touches every item, and it does so in blocks.
 """
 
 from collections.abc import Iterator
@@ -10,13 +10,13 @@ from itertools import pairwise
 
 import numpy as np
 
-_CHUNK = 1 << 18
+_BLOCK = 1 << 18
 _LARGEST_TABLE = 1 << 23
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """The kinds, by rising length and then image count, and the limits of a bin."""
+    """The number of items of each kind, by rising length and then image count, with the limits of a bin."""
 
     lengths: np.ndarray
     images: np.ndarray
@@ -30,8 +30,8 @@ class Histogram:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Patterns: pattern `p` is the next `sizes[p]` entries of `kinds`, and `repeats[p]` bins are filled that way."""
+class BinPlan:
+    """A packing as repeated patterns: pattern `p` is the next `sizes[p]` of `kinds`, and fills `repeats[p]` bins."""
 
     kinds: np.ndarray
     sizes: np.ndarray
@@ -41,20 +41,16 @@ class Plan:
     def bins(self) -> int:
         return int(self.repeats.sum())
 
-    @staticmethod
-    def joined(plans: "list[Plan]") -> "Plan":
-        return Plan(*map(np.concatenate, zip(*((plan.kinds, plan.sizes, plan.repeats) for plan in plans), strict=True)))
-
 
 def classify(
     lengths: np.ndarray, capacity: int, images: np.ndarray | None, max_images: int
 ) -> tuple[Histogram, np.ndarray]:
-    """The histogram, and each item's kind."""
+    """Return the histogram of the items, and each item's kind."""
     stride = 1 if images is None else int(images.max()) + 1
 
     def keys() -> Iterator[tuple[slice, np.ndarray]]:
-        for start in range(0, len(lengths), _CHUNK):
-            part = slice(start, start + _CHUNK)
+        for start in range(0, len(lengths), _BLOCK):
+            part = slice(start, start + _BLOCK)
             key = lengths[part].astype(np.int64)
             yield part, key if images is None else key * stride + images[part].astype(np.int64)
 
@@ -84,12 +80,12 @@ def classify(
     return Histogram(kind_lengths, kind_images, counts, capacity, max_images), kinds
 
 
-def assign(plan: Plan, kinds: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def assign(plan: BinPlan, kinds: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Give each place in the plan the next item of its kind. Returns the items in bin order, and the bins' offsets."""
     index = np.int32 if len(kinds) < 2**31 else np.int64
     by_kind, cursors = np.empty(len(kinds), index), np.cumsum(counts) - counts
-    for start in range(0, len(kinds), _CHUNK):
-        places, ranks = _advance(cursors, kinds[start : start + _CHUNK])
+    for start in range(0, len(kinds), _BLOCK):
+        places, ranks = _advance(cursors, kinds[start : start + _BLOCK])
         by_kind[ranks] = places + start
 
     offsets = np.zeros(plan.bins + 1, np.int64)
@@ -102,17 +98,17 @@ def assign(plan: Plan, kinds: np.ndarray, counts: np.ndarray) -> tuple[np.ndarra
 
 
 def _advance(cursors: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One chunk of a counting sort: positions in the chunk, and where each stands in the whole sorted order."""
+    """Run one block of a counting sort. Returns positions in the block, and the rank of each in the whole order."""
     counts = np.bincount(kinds, minlength=len(cursors))
     cursors += counts
     ranks = np.repeat(cursors - np.cumsum(counts), counts) + np.arange(len(kinds))
     return np.argsort(kinds, kind="stable"), ranks
 
 
-def _places(plan: Plan, offsets: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """The kind of every place in every bin, in chunks of whole bins, each with its first place's number."""
+def _places(plan: BinPlan, offsets: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the kind of every place in every bin, in blocks of whole bins, each with its first place's number."""
     starts, ends = np.cumsum(plan.sizes) - plan.sizes, np.cumsum(plan.repeats)
-    cuts = np.unique(np.searchsorted(offsets, [*range(0, offsets[-1], _CHUNK), offsets[-1]]))
+    cuts = np.unique(np.searchsorted(offsets, [*range(0, offsets[-1], _BLOCK), offsets[-1]]))
     for first, last in pairwise(cuts):
         patterns = np.searchsorted(ends, np.arange(first, last), side="right")
         shifts = np.repeat(starts[patterns] - offsets[first:last], plan.sizes[patterns])

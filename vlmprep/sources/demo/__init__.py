@@ -10,7 +10,7 @@ VERSION = "1"  # Change it with any change to the rows: finished runs are recogn
 
 
 def rows(start: int, stop: int) -> Iterator[dict[str, Any]]:
-    """The rows from `start` up to `stop` or the end. A row depends on its index alone."""
+    """Yield the rows from `start` up to `stop` or the end. A row depends on its index alone."""
     from vlmprep.sources.demo.catalogue import compose
     from vlmprep.sources.demo.drawing import draw
 

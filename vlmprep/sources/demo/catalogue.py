@@ -1,19 +1,19 @@
-"""From a row's index to its problem: the numbers, wording, letters and look."""
+"""Chooses the problem for a row's index, with its numbers, wording, letters and look."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from random import Random
 
-from vlmprep.sources.demo import circles, polygons, triangles
 from vlmprep.sources.demo.drawing import Style
-from vlmprep.sources.demo.figure import Figure, Kind, Problem, polar
+from vlmprep.sources.demo.figure import Figure, polar
+from vlmprep.sources.demo.problems import CASES, Problem
 
-_KINDS = [*triangles.KINDS, *polygons.KINDS, *circles.KINDS]
 _NAMES = "ABCDEFGHIJ"
 _ALPHABETS = ["ABCDEFGHJK", "ABCDEFGHJK", "PQRSTUVWYZ", "KLMNPQRSTU", "EFGHJKLMNP"]
 _SIZES = [(384, 288), (448, 336), (512, 384), (400, 400), (512, 320), (576, 384), (480, 480), (640, 400), (384, 448)]
-_COLOURS = [  # Paper, ink, marks, shading.
+_COLOURS = [  # Each gives the paper, ink, marks and shading.
     ("#ffffff", "#1f2937", "#dc2626", "#fee2e2"),
     ("#ffffff", "#111111", "#1d4ed8", "#dbeafe"),
     ("#fffbeb", "#44403c", "#b45309", "#fde9b0"),
@@ -25,6 +25,8 @@ _COLOURS = [  # Paper, ink, marks, shading.
 
 @dataclass
 class Exercise:
+    """One row of the demo before its figure is drawn."""
+
     id: str
     question: str
     answer: str
@@ -33,15 +35,15 @@ class Exercise:
 
 
 def compose(index: int) -> Exercise:
-    kind, case = _cases()[index]
-    problem, random = kind.build(*case), Random(f"row {index}")
+    build, case = _cases()[index]
+    problem, random = build(*case), Random(f"row {index}")
     letters = str.maketrans(_NAMES, random.choice(_ALPHABETS))
 
     def lettered(text: str) -> str:
         return re.sub(r"\[([A-Z]+)]", lambda match: match[1].translate(letters), text)
 
     return Exercise(
-        id=f"{index:03}-{kind.build.__name__.replace('_', '-')}",
+        id=f"{index:03}-{build.__name__.replace('_', '-')}",
         question="<image>" + lettered(random.choice(problem.wordings)),
         answer=lettered(_answer(problem, random)),
         figure=_turned(problem.figure, random),
@@ -50,12 +52,12 @@ def compose(index: int) -> Exercise:
 
 
 @cache
-def _cases() -> list[tuple[Kind, tuple[int, ...]]]:
-    """Every case once: the kinds take turns, each until it runs out."""
+def _cases() -> list[tuple[Callable[..., Problem], tuple[int, ...]]]:
+    """Return every case once, shuffled. The types of problem take turns, each until its cases run out."""
     random = Random("cases")
-    decks = [(kind, random.sample(kind.cases, len(kind.cases))) for kind in random.sample(_KINDS, len(_KINDS))]
+    decks = [(build, random.sample(cases, len(cases))) for build, cases in random.sample([*CASES.items()], len(CASES))]
     turns = range(max(len(deck) for _, deck in decks))
-    return [(kind, deck[turn]) for turn in turns for kind, deck in decks if turn < len(deck)]
+    return [(build, deck[turn]) for turn in turns for build, deck in decks if turn < len(deck)]
 
 
 def _answer(problem: Problem, random: Random) -> str:
@@ -66,9 +68,4 @@ def _answer(problem: Problem, random: Random) -> str:
 def _turned(figure: Figure, random: Random) -> Figure:
     turn = polar(1, 0 if figure.upright or random.random() < 0.4 else random.randint(-25, 25))
     mirrored = random.random() < 0.5
-
-    def move(point: complex) -> complex:
-        return turn * (-point.conjugate() if mirrored else point)
-
-    points = {name: move(point) for name, point in figure.points.items()}
-    return replace(figure, points=points, shaded=[move(point) for point in figure.shaded])
+    return figure.moved(lambda point: turn * (-point.conjugate() if mirrored else point))

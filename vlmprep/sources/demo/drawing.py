@@ -1,18 +1,78 @@
-"""From a figure to a picture, to scale."""
+"""Draws a figure to scale as a PNG, with its labels clear of its lines."""
 
 import cmath
-from dataclasses import dataclass, replace
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 
-from vlmprep.sources.demo.canvas import Canvas
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
 from vlmprep.sources.demo.figure import Figure, polar
 
-_MARGIN = 40
-_LINE, _MARK = 2.0, 1.4
+_FINE = 3  # Pillow draws jagged lines, so they are drawn this much larger and then reduced.
+_CLEARANCE, _MARGIN = 4.0, 40  # The pixels kept free around a label, and around the figure.
+_LINE, _MARK = 2.0, 1.4  # The widths of lines and of marks.
+
+_font = cache(ImageFont.load_default)
+
+
+class Canvas:
+    """An image that remembers where its ink is, so that labels can avoid it. Points are pixels from the top left."""
+
+    def __init__(self, size: tuple[int, int], paper: str) -> None:
+        self._image = Image.new("RGB", (size[0] * _FINE, size[1] * _FINE), paper)
+        self._pen = ImageDraw.Draw(self._image)
+        self._ink: list[complex] = []
+        self._labels: list[tuple[complex, str, str, int]] = []
+
+    def fill(self, corners: Sequence[complex], colour: str) -> None:
+        self._pen.polygon(_fine(corners), colour)
+
+    def stroke(self, path: Sequence[complex], colour: str, width: float) -> None:
+        self._pen.line(_fine(path), colour, round(width * _FINE), joint="curve")
+        for start, end in pairwise(path):
+            steps = int(abs(end - start) / 3) + 1
+            self._ink += [start + (end - start) * step / steps for step in range(steps + 1)]
+
+    def ring(self, centre: complex, radius: float, colour: str, width: float) -> None:
+        reach = (radius + width / 2) * (1 + 1j)
+        self._pen.ellipse(_fine([centre - reach, centre + reach]), outline=colour, width=round(width * _FINE))
+        self._ink += list(centre + radius * np.exp(1j * np.arange(0, 2 * np.pi, 3 / radius)))
+
+    def dot(self, centre: complex, radius: float, colour: str) -> None:
+        self._pen.circle(_fine([centre])[0], radius * _FINE, colour)
+
+    def label(self, text: str, places: Sequence[complex], colour: str, size: int) -> None:
+        """Write `text` at the first of `places` that is clear of ink, or else at the clearest."""
+        half = complex(_font(size).getlength(text) / 2, size * 0.38)
+        apart = np.array(places)[:, None] - np.array(self._ink)
+        gaps = np.hypot((abs(apart.real) - half.real).clip(0), (abs(apart.imag) - half.imag).clip(0)).min(axis=1)
+        place = places[gaps.clip(max=_CLEARANCE).argmax()]
+        self._labels.append((place, text, colour, size))
+        self._ink += [place + complex(half.real * x, half.imag * y) for x in (-1, 0, 1) for y in (-1, 0, 1)]
+
+    def png(self) -> bytes:
+        image = self._image.reduce(_FINE)
+        pen = ImageDraw.Draw(image)
+        for place, text, colour, size in self._labels:
+            baseline = round(place.imag + size * (0.26 if text == "x" else 0.36))
+            pen.text((round(place.real), baseline), text, colour, _font(size), anchor="ms")
+        file = io.BytesIO()
+        image.save(file, "PNG", compress_level=3)
+        return file.getvalue()
+
+
+def _fine(points: Sequence[complex]) -> list[tuple[float, float]]:
+    return [(point.real * _FINE, point.imag * _FINE) for point in points]
 
 
 @dataclass
 class Style:
+    """The size, colours and letters that a figure is drawn with."""
+
     size: tuple[int, int]
     paper: str
     ink: str
@@ -26,7 +86,7 @@ class Style:
 
 
 def fit(figure: Figure, size: tuple[int, int]) -> Figure:
-    """The figure in pixels: as large as the margins allow, and centred."""
+    """Return the figure in pixels, centred and as large as the margins allow."""
     extent = list(figure.points.values())
     if figure.circle:
         centre, rim = (figure.points[name] for name in figure.circle)
@@ -38,12 +98,11 @@ def fit(figure: Figure, size: tuple[int, int]) -> Figure:
     def move(point: complex) -> complex:
         return complex(*size) / 2 + scale * (point - middle).conjugate()
 
-    points = {name: move(point) for name, point in figure.points.items()}
-    return replace(figure, points=points, shaded=[move(point) for point in figure.shaded])
+    return figure.moved(move)
 
 
 def draw(figure: Figure, style: Style) -> bytes:
-    """The figure as a PNG."""
+    """Return the figure as the bytes of a PNG."""
     figure = fit(figure, style.size)
     canvas = Canvas(style.size, style.paper)
     if figure.shaded:
@@ -60,8 +119,8 @@ def _draw_lines(canvas: Canvas, figure: Figure, style: Style) -> None:
         canvas.stroke(_at(figure, path), style.ink, _LINE)
     for segment in figure.dashed:
         start, end = _at(figure, segment)
-        pieces = int(abs(end - start) / 6) | 1  # Odd, so that both ends are ink.
-        stops = [start + (end - start) * piece / pieces for piece in range(pieces + 1)]
+        stretches = int(abs(end - start) / 6) | 1  # An odd number puts a dash at both ends.
+        stops = [start + (end - start) * stretch / stretches for stretch in range(stretches + 1)]
         for dash in list(pairwise(stops))[::2]:
             canvas.stroke(dash, style.ink, _MARK)
     if figure.circle:
@@ -78,9 +137,8 @@ def _draw_marks(canvas: Canvas, figure: Figure, style: Style) -> None:
         sweep = cmath.phase(second / first)
         # Arcs around one corner alternate in size, or they would read as one.
         radius = 18 + 6 * (place % 2) if sum(other[1] == angle[1] for other in figure.angles) > 1 else 20
-        canvas.stroke(
-            [corner + first * cmath.rect(radius, sweep * step / 16) for step in range(17)], style.marks, _MARK
-        )
+        arc = [corner + first * cmath.rect(radius, sweep * step / 16) for step in range(17)]
+        canvas.stroke(arc, style.marks, _MARK)
     for side in figure.equal_sides:
         start, end = _at(figure, side)
         middle, across = (start + end) / 2, 6j * _unit(end - start)

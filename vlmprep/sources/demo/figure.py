@@ -1,19 +1,19 @@
-"""A problem and its diagram, as data. Points are complex numbers, and angles are in degrees."""
+"""Describes a diagram as data. Points are complex numbers, and angles are in degrees."""
 
 import cmath
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
 class Figure:
-    """Points have one-letter names; capitals are shown. The other fields spell paths, segments and angles in them."""
+    """A diagram whose paths, segments and angles are spelled with its points' one-letter names. Only capitals show."""
 
     points: dict[str, complex]
     lines: list[str]
     dashed: list[str] = field(default_factory=list)
-    circle: str = ""  # Its centre, then a point on it.
+    circle: str = ""  # The names of its centre and of a point on it.
     shaded: list[complex] = field(default_factory=list)
     lengths: dict[str, int | str] = field(default_factory=dict)
     angles: dict[str, int | str] = field(default_factory=dict)
@@ -21,39 +21,10 @@ class Figure:
     equal_sides: list[str] = field(default_factory=list)
     upright: bool = False  # Whether it looks wrong when tilted.
 
-
-@dataclass
-class Problem:
-    """In the texts, `[ABC]` stands for those points under the letters that the diagram ends up with."""
-
-    figure: Figure
-    wordings: list[str]
-    rule: str
-    working: str
-    result: int | str
-
-
-@dataclass
-class Kind:
-    """A family of problems: `build(*case)` for each case. No two cases give the same problem."""
-
-    build: Callable[..., Problem]
-    cases: Sequence[tuple[int, ...]]
-
-
-# Legs and hypotenuse of the right triangles with whole sides that are neither huge nor thin.
-RIGHT_TRIANGLES = [
-    (a, b, math.isqrt(a * a + b * b))
-    for a in range(3, 49)
-    for b in range(3, 49)
-    if math.hypot(a, b).is_integer() and max(a, b) <= 2.4 * min(a, b)
-]
+    def moved(self, move: Callable[[complex], complex]) -> "Figure":
+        points = {name: move(point) for name, point in self.points.items()}
+        return replace(self, points=points, shaded=[move(point) for point in self.shaded])
 
 
 def polar(radius: float, degrees: float) -> complex:
     return cmath.rect(radius, math.radians(degrees))
-
-
-def apex(left: float, right: float) -> complex:
-    """The third corner of the triangle on the base from 0 to 1 with these base angles."""
-    return polar(math.sin(math.radians(right)) / math.sin(math.radians(left + right)), left)
