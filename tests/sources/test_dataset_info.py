@@ -5,7 +5,11 @@ import pytest
 from tests.support.layouts import convert, turns
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.sources.dataset_info import lookup
+from vlmprep.sources.finding import dataset_info
+
+
+def lookup(settings):
+    return dataset_info.lookup(settings, dataset_info.locate_index(settings.dataset_info, None))
 
 
 @pytest.fixture
@@ -23,7 +27,6 @@ def read_as(settings, row):
 
 def test_other_sources_are_left_alone(look):
     assert look({"file_name": "a.json"}, path="other") is None
-    assert lookup(SourceSettings(path="set")) is None
 
 
 def test_a_file_and_its_media_are_found_from_the_folder_of_the_list(look, tmp_path):

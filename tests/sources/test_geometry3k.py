@@ -6,7 +6,8 @@ import pytest
 
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
-from vlmprep.sources.geometry3k import is_release, problem_files, read_problem
+from vlmprep.sources.formats.geometry3k import is_release, problem_files, read_problem
+from vlmprep.storage import Location, parent
 
 PROBLEM = {"annotat_text": "Find $x$.", "choices": ["1", "2", "\\sqrt{3}", "4"], "answer": "C"}
 
@@ -18,13 +19,17 @@ def write(folder, data=PROBLEM):
     return f"{folder}/data.json"
 
 
+def read(url):
+    return read_problem(Location(parent(url)))
+
+
 def test_the_real_release_gives_the_hubs_columns(real_data):
     folder = real_data / "geometry3k"
-    files = problem_files(str(folder))
-    assert is_release(str(folder))
+    files = problem_files(Location(folder))
+    assert is_release(Location(folder))
     assert {split: len(urls) for split, urls in files.items()} == {"train": 7, "test": 3}
-    assert all(read_problem(url)["answer"] for urls in files.values() for url in urls)
-    assert read_problem(files["train"][0]) == {
+    assert all(read(url)["answer"] for urls in files.values() for url in urls)
+    assert read(files["train"][0]) == {
         "images": [{"bytes": (folder / "train/11/img_diagram.png").read_bytes(), "path": "img_diagram.png"}],
         "problem": "<image>" + json.loads((folder / "train/11/data.json").read_text())["annotat_text"],
         "answer": "80",
@@ -35,18 +40,18 @@ def test_the_real_release_gives_the_hubs_columns(real_data):
 def test_problems_come_in_numeric_order_and_val_is_validation(tmp_path, protocol):
     root = f"{protocol}{tmp_path}/set [1]"
     urls = {name: write(f"{root}/{name}") for name in ("train/10", "train/9", "train/100", "val/3", "train/notes")}
-    assert is_release(root)
-    assert problem_files(root + "/") == {
+    assert is_release(Location(root))
+    assert problem_files(Location(root + "/")) == {
         "train": [urls["train/9"], urls["train/10"], urls["train/100"]],
         "validation": [urls["val/3"]],
     }
-    assert read_problem(urls["val/3"])["answer"] == "\\sqrt{3}"
+    assert read(urls["val/3"])["answer"] == "\\sqrt{3}"
 
 
 def test_other_folders_and_files_are_no_release(tmp_path):
     Path(write(tmp_path / "train/1")).with_name("img_diagram.png").unlink()
     (tmp_path / "test").write_text("a file")
-    assert not any(is_release(str(tmp_path / name)) for name in ("", "test", "absent"))
+    assert not any(is_release(Location(tmp_path / name)) for name in ("", "test", "absent"))
 
 
 @pytest.mark.parametrize(
@@ -55,10 +60,10 @@ def test_other_folders_and_files_are_no_release(tmp_path):
 def test_a_problem_that_lacks_a_file_is_listed_and_rejected(tmp_path, name, reason):
     urls = [write(tmp_path / "train/1"), write(tmp_path / "train/2")]
     (tmp_path / "train/1" / name).unlink()
-    assert is_release(str(tmp_path))
-    assert problem_files(str(tmp_path)) == {"train": urls}
+    assert is_release(Location(tmp_path))
+    assert problem_files(Location(tmp_path)) == {"train": urls}
     with pytest.raises(RowError, match=f"has no {name}") as caught:
-        read_problem(urls[0])
+        read(urls[0])
     assert caught.value.reason == reason
 
 
@@ -75,7 +80,7 @@ def test_a_problem_that_lacks_a_file_is_listed_and_rejected(tmp_path, name, reas
 )
 def test_a_broken_problem_names_its_fault(tmp_path, data, message):
     with pytest.raises(RowError, match=message):
-        read_problem(write(tmp_path, data))
+        read(write(tmp_path, data))
 
 
 @pytest.mark.parametrize("content", [b'{"answer": ', b"\xff\xfe\xfd", b""])
@@ -83,5 +88,5 @@ def test_a_damaged_file_is_unreadable(tmp_path, content):
     url = write(tmp_path)
     Path(url).write_bytes(content)
     with pytest.raises(RowError, match="not valid JSON") as caught:
-        read_problem(url)
+        read(url)
     assert caught.value.reason == Reason.UNREADABLE

@@ -53,18 +53,14 @@ CLIENT = """
 import json, sys
 from tests.support.reading import chats, source_of, turns
 from vlmprep.errors import VlmprepError
-from vlmprep.storage import locate
-
-def size(url):
-    filesystem, path = locate(url)
-    return len(filesystem.cat_file(path))
+from vlmprep.media.loading import media_bytes
 
 def answer(settings):
     try:
         source, found = source_of(**settings), chats(**settings)
     except VlmprepError as error:
         return {"error": str(error)}
-    images = [size(image.path) for chat in found for image in chat.images]
+    images = [len(media_bytes(image)) for chat in found for image in chat.images]
     splits = [file.split for file in source.files]
     return {"version": source.version, "splits": splits, "answers": [turns(c)[1] for c in found], "images": images}
 

@@ -8,7 +8,7 @@ import unicodedata
 
 from vlmprep.errors import RowError
 from vlmprep.records import Media, Reason
-from vlmprep.storage import StorageOptions, is_url, locate, redact, store_errors
+from vlmprep.storage import Location, StorageOptions, is_url, is_web, redact
 
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
@@ -23,11 +23,9 @@ def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptio
         raise RowError(Reason.MISSING_MEDIA, "it has neither bytes nor a path")
     if is_web(media.path):
         return _download(media.path, max_size)
-    return _read_store(media.path, max_size) if is_url(media.path) else _read_file(media.path, max_size)
-
-
-def is_web(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
+    if is_url(media.path):
+        return _read_store(Location(media.path, options), max_size)
+    return _read_file(media.path, max_size)
 
 
 def respelled(path: str) -> str | None:
@@ -62,18 +60,15 @@ def _read_file(path: str, max_size: int) -> bytes:
         raise _missing(getattr(error, "strerror", error)) from None
 
 
-def _read_store(url: str, max_size: int) -> bytes:
-    """A store that fails ends the run: its rows are not at fault."""
-    with store_errors("read", url):
-        fs, path = locate(url)
-        try:
-            info = fs.info(path)
-        except FileNotFoundError:
-            raise _missing("No such file") from None
-        if info["type"] != "file":
-            raise _missing("it is not a file")
-        _check_size(info["size"], max_size)
-        return bytes(fs.cat_file(path))
+def _read_store(location: Location, max_size: int) -> bytes:
+    """Read a file from a remote store. A store that fails ends the run, because the row is not at fault."""
+    info = location.info()
+    if info is None:
+        raise _missing("No such file")
+    if info["type"] != "file":
+        raise _missing("it is not a file")
+    _check_size(info["size"], max_size)
+    return location.read()
 
 
 def _download(url: str, max_size: int) -> bytes:

@@ -14,8 +14,7 @@ from vlmprep.sources.files import Source, SourceFile
 from vlmprep.sources.formats import FORMATS, reader_of
 from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, Row
 from vlmprep.sources.layouts.exported import ExportedLayout
-from vlmprep.sources.names import parent
-from vlmprep.storage import absolute
+from vlmprep.storage import absolute, parent
 
 _TEXT_CHUNK = (8192, 16 * 10**6)  # Rows and bytes.
 _MEDIA_CHUNK = (256, 64 * 10**6)

@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 
 from vlmprep.records import MediaKind
-from vlmprep.storage import is_url, join
+from vlmprep.storage import base_name, join
+
+child = join
 
 _MEDIA: dict[MediaKind, str] = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic ppm pgm jp2 img image",
@@ -18,32 +20,6 @@ _SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-
-
-def _parts(url: str) -> tuple[str, str]:
-    """The path that names the file, and what follows it: a query, or the rest of a chain such as `::a.zip`."""
-    if url.startswith(("http://", "https://")):
-        path, mark, rest = url.partition("?")
-    elif is_url(url) and "://" in url.partition("::")[0]:
-        path, mark, rest = url.partition("::")
-    else:
-        return url, ""
-    return path, mark + rest
-
-
-def base_name(url: str) -> str:
-    return _parts(url)[0].rstrip("/").rpartition("/")[2]
-
-
-def parent(url: str) -> str:
-    path, rest = _parts(url)
-    folder = path.rpartition("/")[0]
-    return (folder + "/" if folder.endswith(":/") else folder or "/") + (rest if rest.startswith("::") else "")
-
-
-def child(folder: str, name: str) -> str:
-    path, rest = _parts(folder)
-    return (path + name if path.endswith("://") else join(path, name)) + rest
 
 
 def stem_and_suffix(url: str) -> tuple[str, str]:

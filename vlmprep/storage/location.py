@@ -82,14 +82,22 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return Location(join(self.url, name), self.options, self.lease)
 
+    def info(self) -> dict[str, Any] | None:
+        """Return the `type`, the `size` and all else that one request tells, or None if nothing is here."""
+        with self._store("look at") as (store, path), suppress(FileNotFoundError, NotADirectoryError):
+            if not self.is_local:
+                store.invalidate_cache(path)
+            return store.info(path)
+        return None
+
     def kind(self) -> Literal["file", "directory", "other"] | None:
         """Return what is here, if anything. A pipe or a device is "other"."""
-        info = self._info()
+        info = self.info()
         return None if info is None else info["type"]
 
     def size(self) -> int | None:
         """Return the file's bytes, or None where there is no such file."""
-        info = self._info()
+        info = self.info()
         return None if info is None else int(info["size"] or 0)
 
     def state(self) -> str | None:
@@ -99,7 +107,7 @@ class Location:
                 status = os.stat(self.url)
                 # The change time also catches a rewrite that put the old size and modification time back.
                 return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        elif info := self._info():
+        elif info := self.info():
             return redact(" ".join(str(info[key]) for key in _VERSION_KEYS if key in info))
         return None
 
@@ -245,13 +253,6 @@ class Location:
                 with store.errors(action):
                     yield store, store.path
 
-    def _info(self) -> dict[str, Any] | None:
-        with self._store("look at") as (store, path), suppress(FileNotFoundError, NotADirectoryError):
-            if not self.is_local:
-                store.invalidate_cache(path)
-            return store.info(path)
-        return None
-
     def _make_parent(self, store: Any, path: str) -> None:
         self._check_writable(path)
         if not self._is_s3:  # There s3fs would create the bucket, even under a mistyped name.
@@ -291,7 +292,12 @@ class _Disk:
 
     @staticmethod
     def info(path: str) -> dict[str, Any]:
-        status = os.stat(path)
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:  # No file has such a name, but a long list in braces may.
+                raise FileNotFoundError(path) from None
+            raise
         kind = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}.get(stat.S_IFMT(status.st_mode), "other")
         return {"size": status.st_size, "type": kind}
 

@@ -4,22 +4,22 @@ from msgspec import structs
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.sources import dataset_info
 from vlmprep.sources.files import Source, SourceFile
-from vlmprep.sources.finding import hub
-from vlmprep.sources.finding.folders import add_folder
-from vlmprep.sources.finding.found import Found
+from vlmprep.sources.finding import dataset_info, hub
+from vlmprep.sources.finding.folders import Found, add_folder, add_listed
 from vlmprep.sources.finding.listing import expand_braces, glob, is_pattern, kind_of, not_found
-from vlmprep.sources.names import child, split_in, usual_split
-from vlmprep.storage import StorageOptions, absolute, redact
+from vlmprep.sources.names import split_in, usual_split
+from vlmprep.storage import StorageOptions, redact
 
 
 def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
     name = settings.name or redact(settings.path)
-    entry = dataset_info.lookup(settings) if settings.dataset_info else None
-    found = Found(entry or settings)
-    if entry and (info := settings.dataset_info):
-        found.watched.append(absolute(child(info, "dataset_info.json") if kind_of(info) == "directory" else info))
+    found = Found(settings, options or {})
+    if settings.dataset_info:
+        index = dataset_info.locate_index(settings.dataset_info, options)
+        if entry := dataset_info.lookup(settings, index):
+            found.settings = entry
+            found.watched.append(index.url)
     _add(found, found.settings.path)
     if not found.files:
         passed_over = f" Passed over: {', '.join(found.ignored[:5])}." if found.ignored else ""
@@ -30,14 +30,14 @@ def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> 
     files = _of_split(found.files, found.settings)
     if settings.as_split:
         files = [structs.replace(file, split=settings.as_split) for file in files]
-    watched = found.watched + [url for file in files for url in found.contents(file)]
-    return Source(name, found.settings, files, list(dict.fromkeys(watched)), found.version, found.ignored)
+    watched = list(dict.fromkeys(found.watched + [url for file in files for url in found.contents(file)]))
+    return Source(name, found.settings, files, watched, found.version, found.ignored, found.options)
 
 
 def _add(found: Found, path: str) -> None:
     if not path.strip():
         raise UsageError("a source is empty. Give a file, a folder, a URL or a Hub dataset.")
-    kind = kind_of(path)
+    kind = kind_of(path, found.options)
     if kind == "file":
         found.add_file(path)
     elif kind == "directory":
@@ -53,13 +53,16 @@ def _add(found: Found, path: str) -> None:
         found.files.append(SourceFile("demo", "demo", "demo"))
         found.version, found.is_pinned = demo.VERSION, True
     elif hub.is_dataset_id(path):
-        hub.add_dataset(found, path)
+        dataset = hub.find_dataset(path, found.settings)
+        for split, names in dataset.splits:
+            add_listed(found, dataset.root, names, split)
+        found.settings, found.version, found.is_pinned = dataset.settings, dataset.commit, True
     else:
         raise not_found(path, found.settings)
 
 
 def _add_matches(found: Found, pattern: str) -> None:
-    root, files, folders = glob(pattern)
+    root, files, folders = glob(pattern, found.options)
     if not files and not folders:
         raise not_found(pattern, found.settings)
     found.add_matches(root, files)

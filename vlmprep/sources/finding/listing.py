@@ -10,47 +10,36 @@ from itertools import islice
 from typing import Any
 
 from vlmprep.config.sources import SourceSettings
-from vlmprep.errors import DataError, UsageError
-from vlmprep.sources.finding.found import under
-from vlmprep.sources.names import child, natural
-from vlmprep.storage import absolute, is_url, locate, redact, store_errors
+from vlmprep.errors import DataError, StoreError, UsageError
+from vlmprep.sources.names import natural
+from vlmprep.storage import Location, StorageOptions, absolute, is_url, is_web, join, redact
 
 WORK_FOLDER = ".vlmprep-work"
 _MOST_NAMES = 10**6
 
 
-def kind_of(path: str) -> str | None:
-    """`file`, `directory`, or None where there is nothing."""
-    if not is_url(path):
-        local = absolute(path)
-        if os.path.exists(local) and not os.path.isdir(local) and not os.path.isfile(local):
-            raise UsageError(f"{path} is a pipe or a device, and a source is read more than once. Save it to a file.")
-        return "directory" if os.path.isdir(local) else "file" if os.path.isfile(local) else None
-    filesystem, inner = locate(path)
-    with store_errors("read", path):
-        try:
-            return str(filesystem.info(inner)["type"])
-        except FileNotFoundError:
-            return None
+def under(root: str, name: str) -> str:
+    return name if root == "." else join(root, name)
 
 
-def entries(folder: str) -> dict[str, bool]:
-    """Each name in a folder, in natural order, with whether it is a folder."""
-    with store_errors("list", folder):
-        if is_url(folder):
-            filesystem, inner = locate(folder)
-            listed = {item["name"].rstrip("/"): item["type"] == "directory" for item in filesystem.ls(inner, True)}
-            found = {name.rpartition("/")[2]: is_folder for name, is_folder in listed.items() if name != inner}
-        else:  # fsspec asks for each file's size, which is slow among a million images.
-            with os.scandir(absolute(folder)) as listing:
-                found = {entry.name: entry.is_dir() for entry in listing}
+def kind_of(path: str, options: StorageOptions) -> str | None:
+    """Return "file", "directory", or None where there is nothing."""
+    kind = Location(path, options).kind()
+    if kind == "other" and not is_url(path):
+        raise UsageError(f"{path} is a pipe or a device, and a source is read more than once. Save it to a file.")
+    return kind
+
+
+def entries(folder: Location) -> dict[str, bool]:
+    """Return each name in a folder, in natural order, with whether it is a folder."""
+    found = folder.entries()
     return {name: found[name] for name in sorted(found, key=natural) if name}
 
 
-def walk(folder: str, names: dict[str, bool], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The files under a folder, relative to it, but for hidden ones and what vlmprep wrote."""
-    real = folder if is_url(folder) else os.path.realpath(absolute(folder))
-    if real in above:  # A link back up.
+def walk(folder: Location, names: dict[str, bool], above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the files under a folder, relative to it, except hidden ones and those that vlmprep wrote."""
+    real = os.path.realpath(folder.url) if folder.is_local else folder.url
+    if real in above:  # A link leads back up to a folder that is being walked.
         return
     for name, is_folder in names.items():
         if _is_hidden(name):
@@ -58,28 +47,25 @@ def walk(folder: str, names: dict[str, bool], above: tuple[str, ...] = ()) -> It
         if not is_folder:
             yield name
             continue
-        inner = under(folder, name)
+        inner = folder / name
         inner_names = entries(inner)
         if not _is_output(inner, inner_names):
             yield from (f"{name}/{rest}" for rest in walk(inner, inner_names, (*above, real)))
 
 
-def read_json(url: str) -> Any:
-    filesystem, path = locate(url)
-    with store_errors("read", url):
-        text = filesystem.cat_file(path)
+def read_json(file: Location) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(file.read())
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{redact(url)} is not valid JSON: {error}. Write the dataset again.") from error
+        raise DataError(f"{file} is not valid JSON: {error}. Write the dataset again.") from error
 
 
-def manifest_of(folder: str, names: dict[str, bool]) -> dict[str, Any] | None:
+def manifest_of(folder: Location, names: dict[str, bool]) -> dict[str, Any] | None:
     """The folder's manifest, if vlmprep wrote it."""
     if names.get("manifest.json") is not False:
         return None
     try:
-        manifest = read_json(child(folder, "manifest.json"))
+        manifest = read_json(folder / "manifest.json")
     except DataError:
         if "rejected.jsonl" in names:
             raise
@@ -88,7 +74,7 @@ def manifest_of(folder: str, names: dict[str, bool]) -> dict[str, Any] | None:
 
 
 def is_pattern(path: str) -> bool:
-    return bool(re.search(r"[*?\[]", path.partition("?")[0] if path.startswith("http") and is_url(path) else path))
+    return bool(re.search(r"[*?\[]", path.partition("?")[0] if is_web(path) else path))
 
 
 def expand_braces(path: str) -> list[str]:
@@ -108,22 +94,23 @@ def expand_braces(path: str) -> list[str]:
     return paths
 
 
-def glob(pattern: str) -> tuple[str, list[str], list[str]]:
+def glob(pattern: str, options: StorageOptions) -> tuple[str, list[str], list[str]]:
     """The folder where a pattern starts, the files that it matches relative to that, and the folders."""
     path, chain, outer = pattern.partition("::") if "://" in pattern.partition("::")[0] else (pattern, "", "")
     start = path.rfind("/", 0, len(re.split(r"[*?\[]", path)[0])) + 1
-    while (end := path.find("/", start)) > 0 and not chain and kind_of(path[:end]) == "directory":
+    while (end := path.find("/", start)) > 0 and not chain and kind_of(path[:end], options) == "directory":
         start = end + 1  # A folder with brackets in its name.
     root = (path[:start] or ".") + chain + outer
-    if kind_of(root) != "directory":
+    if kind_of(root, options) != "directory":
         return root, [], []
-    matches = dict(_matches(root, entries(root), path[start:].strip("/").split("/")))
+    folder = Location(root, options)
+    matches = dict(_matches(folder, entries(folder), path[start:].strip("/").split("/")))
     names = sorted(matches, key=natural)
     folders = [] if "**" in path else [under(root, name) for name in names if matches[name]]
     return root, [name for name in names if not matches[name]], folders
 
 
-def _matches(folder: str, names: dict[str, bool], parts: list[str]) -> Iterator[tuple[str, bool]]:
+def _matches(folder: Location, names: dict[str, bool], parts: list[str]) -> Iterator[tuple[str, bool]]:
     part, rest = parts[0], parts[1:]
     if part == "**":
         yield from _matches(folder, names, rest or ["*"])
@@ -133,9 +120,9 @@ def _matches(folder: str, names: dict[str, bool], parts: list[str]) -> Iterator[
         if not is_folder:
             yield from [] if rest else [(name, False)]
             continue
-        inner = under(folder, name)
+        inner = folder / name
         inner_names = entries(inner)
-        if _is_output(inner, inner_names) or (part == "**" and os.path.islink(inner)):
+        if _is_output(inner, inner_names) or (part == "**" and os.path.islink(inner.url)):
             continue
         if deeper := parts if part == "**" else rest:
             yield from ((f"{name}/{path}", kind) for path, kind in _matches(inner, inner_names, deeper))
@@ -160,8 +147,8 @@ def _closest(path: str) -> str | None:
         close = _closest(folder)
         return close and os.path.join(close, name)
     try:
-        names = os.listdir(absolute(folder or ".")) + ([] if folder else ["demo"])
-    except OSError:
+        names = Location(folder or ".").names() + ([] if folder else ["demo"])
+    except StoreError:
         return None
     matches = [each for each in names if each.startswith(name + ".")] or difflib.get_close_matches(name, names, 1, 0.7)
     return os.path.join(folder, matches[0]) if matches else None
@@ -171,5 +158,5 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "__", "~$"))
 
 
-def _is_output(folder: str, names: dict[str, bool]) -> bool:
+def _is_output(folder: Location, names: dict[str, bool]) -> bool:
     return WORK_FOLDER in names or manifest_of(folder, names) is not None

@@ -35,7 +35,7 @@ FORMATS = {
     "webdataset": Format("webdataset", ("tar", "tgz"), ragged=True),
     "captions": Format("sidecars"),
     "annotations": Format("sidecars", ragged=True),
-    "geometry3k": Format("problems"),
+    "geometry3k": Format("geometry3k"),
     "demo": Format("drawn"),
 }
 _BY_SUFFIX = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}

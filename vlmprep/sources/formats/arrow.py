@@ -10,7 +10,6 @@ import pyarrow as pa
 from vlmprep.sources.formats.batches import Rows, arrow_errors
 from vlmprep.sources.formats.pieces import PIECE_BYTES, PIECE_ROWS, Numbered, Piece, Reading
 from vlmprep.sources.formats.streams import damaged, open_bytes
-from vlmprep.storage import absolute, is_url
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -44,10 +43,10 @@ def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
 @contextmanager
 def _batches(reading: Reading, first: int) -> Iterator[tuple[Iterator[pa.RecordBatch], bool]]:
     """The batches from the `first` on, and whether getting there is quick."""
-    url = reading.file.url
+    location = reading.file.location
     with open_bytes(reading) as (data, seekable), arrow_errors(reading, "Arrow"):
-        mapped = seekable and not is_url(url)  # Skipping a mapped batch reads only its header.
-        source = pa.memory_map(absolute(url)) if mapped else data
+        mapped = seekable and location.is_local  # Skipping a mapped batch reads only its header.
+        source = pa.memory_map(location.url) if mapped else data
         if data.peek().startswith(b"ARROW1"):
             file = pa.ipc.open_file(source if seekable else io.BytesIO(data.read()))
             yield map(file.get_batch, range(first, file.num_record_batches)), seekable

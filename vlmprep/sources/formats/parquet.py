@@ -55,6 +55,6 @@ def _batch_rows(group: pq.RowGroupMetaData) -> int:
 
 @contextmanager
 def _open(reading: Reading) -> Iterator[pq.ParquetFile]:
-    with open_stored(reading.file.url, reading.file.label) as data, arrow_errors(reading, "parquet"):
+    with open_stored(reading.file) as data, arrow_errors(reading, "parquet"):
         whole = data if data.seekable() else io.BytesIO(data.read())
         yield pq.ParquetFile(whole, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)

@@ -17,8 +17,8 @@ from vlmprep.sources.formats.pieces import (
     unreadable,
 )
 from vlmprep.sources.formats.streams import decode_line, open_text, read_up_to
-from vlmprep.sources.names import child, media_kind, parent
-from vlmprep.storage import redact
+from vlmprep.sources.names import media_kind
+from vlmprep.storage import join, parent, redact
 
 SIDECARS = {"annotations": "json", "captions": "txt"}  # The format, and its files' suffix.
 
@@ -38,7 +38,9 @@ def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
 def _row(reading: Reading, url: str) -> Row:
     settings, kind = reading.settings, media_kind(url) or "image"
     sidecar = sidecar_of(url, reading.file.format)
-    beside = Reading(SourceFile(sidecar, redact(sidecar), "text"), settings, reading.notes)
+    beside = Reading(
+        SourceFile(sidecar, redact(sidecar), "text", options=reading.file.options), settings, reading.notes
+    )
     try:
         with open_text(beside) as (data, _):
             content = read_up_to(data, settings.max_row_size + 1)
@@ -54,7 +56,7 @@ def _row(reading: Reading, url: str) -> Row:
         raise unreadable(f"{beside.file.label}: {row}")
     named = row.pop(f"{kind}s", None)
     if isinstance(named, list) and len(named) > 1:
-        return row | {kind: [child(parent(url), name) if _is_relative(name) else name for name in named]}
+        return row | {kind: [join(parent(url), name) if _is_relative(name) else name for name in named]}
     return row | {kind: url}
 
 

@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from vlmprep.errors import DataError
+from vlmprep.sources.files import SourceFile
 from vlmprep.sources.formats.pieces import Reading, too_large
-from vlmprep.storage import locate, store_errors
 
 BLOCK = 1 << 18
 _ENDLESS = 10**9  # Bytes past the row limit, after which a row's end is no longer looked for.
@@ -63,53 +63,19 @@ class _Forward(io.RawIOBase):
         return self._position
 
 
-class _Stored(io.RawIOBase):
-    """A store's file, whose failures are told apart from damage in its content."""
-
-    def __init__(self, file: BinaryIO, label: str, seekable: bool) -> None:
-        self._file = file
-        self._seekable = seekable
-        self._label = label
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._seekable
-
-    def readinto(self, buffer: Any) -> int:
-        with store_errors("read", self._label):
-            data = self._file.read(len(buffer))
-            # A socket gives what has arrived, and how a file is sniffed must not depend on that.
-            while not self._seekable and len(data) < len(buffer) and (more := self._file.read(len(buffer) - len(data))):
-                data += more
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._file.seek(offset, whence)
-
-
 @contextmanager
-def open_stored(url: str, label: str) -> Iterator[io.BufferedReader]:
-    filesystem, path = locate(url)
-    with store_errors("read", label):
-        if url.startswith(("http://", "https://")) and not _serves_ranges(filesystem, path):
-            file, seekable = filesystem.open(path, "rb", block_size=0), False
-        else:
-            file = filesystem.open(path, "rb")
-            seekable = file.seekable()
-    with file:
-        data: io.BufferedReader = io.BufferedReader(_Stored(file, label, seekable), BLOCK)
+def open_stored(file: SourceFile) -> Iterator[io.BufferedReader]:
+    """Open the file's bytes as they are stored, compressed or not."""
+    with file.location.open(BLOCK) as data:
         if data.peek().startswith(b"version https://git-lfs"):
-            raise DataError(f"{label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+            raise DataError(f"{file.label} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
         yield data
 
 
 @contextmanager
 def open_bytes(reading: Reading) -> Iterator[Stream]:
     """The file's bytes. Compression is told by content, as names often lie."""
-    with open_stored(reading.file.url, reading.file.label) as data:
+    with open_stored(reading.file) as data:
         if read := _decompressor(data):
             yield _forward(partial(_undamaged, read, reading.file.label))
         else:
@@ -179,12 +145,6 @@ def damaged(label: str, kind: str, cause: object) -> DataError:
     return DataError(
         f"{label} is cut off, damaged or not {kind}: {cause}. Fetch or write it again, or give its --format."
     )
-
-
-def _serves_ranges(filesystem: Any, url: str) -> bool:
-    headers = filesystem.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
-    with filesystem.open(url, "rb", block_size=0, headers=headers) as probe:
-        return bool(probe.r.status == 206)
 
 
 def _forward(read: Callable[[int], bytes]) -> Stream:

@@ -6,8 +6,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from vlmprep.config.sources import ColumnField, SourceSettings
-from vlmprep.errors import UsageError
-from vlmprep.storage import absolute, is_url, join, locate, redact, store_errors
+from vlmprep.errors import MissingFileError, UsageError
+from vlmprep.storage import Location, StorageOptions, is_url, join, parent
 
 _FILE_NAME = "dataset_info.json"
 _FORMATTINGS = ("alpaca", "sharegpt", "openai")
@@ -18,20 +18,18 @@ _UNSERVED = {
 }
 
 
-def lookup(settings: SourceSettings) -> SourceSettings | None:
+def lookup(settings: SourceSettings, index: Location) -> SourceSettings | None:
     """The settings for the entry that `settings.path` names, if it names one. The user's own settings win."""
-    if settings.dataset_info is None:
-        return None
-    location, entries = _load(settings.dataset_info)
+    entries = _load(index)
     if settings.path not in entries:
         return None
-    entry, where = entries[settings.path], f"{settings.path!r} in {redact(location)}"
+    entry, where = entries[settings.path], f"{settings.path!r} in {index}"
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key) or {}, dict) for key in ("columns", "tags")):
         raise UsageError(f"{where} must be an object, and so must its columns and tags")
     formatting = entry.get("formatting", "alpaca")
     if formatting not in _FORMATTINGS:
         raise UsageError(f"{where} has the formatting {formatting!r}; vlmprep reads {', '.join(_FORMATTINGS)}")
-    folder = location.rpartition("/")[0]
+    folder = parent(index.url)
     own = {"name": settings.path, "limit": entry.get("num_samples")}
     if entry.get("hf_hub_url"):
         own |= {"subset": entry.get("subset"), "split": entry.get("split", "train")}
@@ -50,21 +48,22 @@ def lookup(settings: SourceSettings) -> SourceSettings | None:
         raise UsageError(f"{where} cannot be used: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def _load(location: str) -> tuple[str, dict[str, Any]]:
-    location = absolute(location)
-    filesystem, path = locate(location)
-    with store_errors("read", location):
-        if filesystem.isdir(path):
-            location, path = join(location, _FILE_NAME), join(path, _FILE_NAME)
-        try:
-            entries = json.loads(filesystem.cat_file(path))
-        except FileNotFoundError:
-            raise UsageError(redact(f"--dataset-info: there is no file {location}")) from None
-        except (ValueError, RecursionError) as error:
-            raise UsageError(redact(f"--dataset-info: {location} is not JSON: {error}")) from None
+def locate_index(path: str, options: StorageOptions | None) -> Location:
+    """Return the file that `--dataset-info` names, which may be given by its folder."""
+    location = Location(path, options)
+    return location / _FILE_NAME if location.kind() == "directory" else location
+
+
+def _load(index: Location) -> dict[str, Any]:
+    try:
+        entries = json.loads(index.read())
+    except MissingFileError:
+        raise UsageError(f"--dataset-info: there is no file {index}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"--dataset-info: {index} is not JSON: {error}") from None
     if not isinstance(entries, dict):
-        raise UsageError(redact(f"--dataset-info: {location} must hold an object that maps names to datasets"))
-    return location, entries
+        raise UsageError(f"--dataset-info: {index} must hold an object that maps names to datasets")
+    return entries
 
 
 def _path(entry: dict[str, Any], folder: str, where: str) -> str:
