@@ -1,4 +1,4 @@
-"""Builds the compiled tokenizer. Without a C compiler the install still succeeds, and the stock tokenizer is used."""
+"""Builds the compiled tokenizer. Without a C compiler the install still succeeds, and the model's own one is used."""
 
 from setuptools import Extension, setup
 

@@ -1,4 +1,4 @@
-"""Compare every sample of a prepared dataset with what the stock processor gives for its source row.
+"""Compare every sample of a prepared dataset with what the reference processor gives for its source row.
 
     python scripts/check_ids.py SOURCE DATASET [--every N]
 

@@ -12,9 +12,10 @@ from PIL import Image
 
 import vlmprep
 from tests.support.batches import build, samples_of, write_chats
-from tests.support.clips import picture
-from tests.support.families import reference_processor, shared_processor, tiny_model
+from tests.support.chats import noise_image
+from tests.support.families import shared_processor, tiny_model
 from tests.support.models import SMOLLM
+from tests.support.reference import reference_processor, supervised
 from vlmprep import Collator, extract_skipped_token_ids, process_text_batch
 from vlmprep.errors import DataError, UsageError
 
@@ -38,10 +39,6 @@ def write_rows(path, rows):
     return path
 
 
-def supervised(tokenizer, labels):
-    return tokenizer.decode(labels[labels != -100])
-
-
 def test_a_packed_batch_keeps_the_labels_and_restarts_the_positions(packs):
     _, rows, collator = packs
     batch = collator(rows)
@@ -50,8 +47,9 @@ def test_a_packed_batch_keeps_the_labels_and_restarts_the_positions(packs):
     assert batch["position_ids"].shape == (4, *batch["input_ids"].shape)
     for positions in samples_of(batch["position_ids"][0], rows).values():
         assert positions.tolist() == list(range(len(positions)))
+    ids = samples_of(batch["input_ids"], rows)
     for name, labels in samples_of(batch["labels"], rows).items():
-        assert supervised(collator.processor.tokenizer, labels) == f"Thing {name} is odd.<|im_end|>"
+        assert supervised(collator.processor.tokenizer, ids[name], labels) == [f"Thing {name} is odd.<|im_end|>"]
     assert (batch["labels"] != -100).sum() == sum(label != -100 for row in rows for label in row["labels"])
 
 
@@ -98,7 +96,7 @@ def test_media_that_do_not_match_the_tokens_raise(packs):
     row = next(row for row in rows if row["images"])
     count = len(row["images"])
     for changes, message in [
-        ({"images": [picture(56, 300)] * count}, r"Sample \d has tokens for \d+ features \(<\|image_pad\|>\)"),
+        ({"images": [noise_image(56, 300)] * count}, r"Sample \d has tokens for \d+ features \(<\|image_pad\|>\)"),
         ({"images": [], "image_counts": [0] * len(row["ids"])}, "its media give 0"),
         ({"images": row["images"][1:]}, "image_counts"),
         ({"images": [{"bytes": b"broken", "path": None}] * count}, r"sample \d cannot be used: it is not an image"),
@@ -136,7 +134,7 @@ def test_packs_are_refused_for_a_model_that_would_leak(packs, folder, tmp_path):
 def test_linked_images_get_the_pixels_of_embedded_ones(folder, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture(150, 60).save(tmp_path / "turned.jpg", exif=exif)
+    noise_image(150, 60).save(tmp_path / "turned.jpg", exif=exif)
     Image.new("RGBA", (60, 60)).save(tmp_path / "clear.png")
     row = {"question": "What?", "answer": "This.", "images": ["turned.jpg", "clear.png"]}
     source = write_rows(tmp_path / "rows.jsonl", [row])
@@ -156,7 +154,7 @@ def test_llavas_feature_strategy_reaches_the_model(tmp_path, tmp_path_factory):
 
 
 def test_n_pairs_give_2n_sequences_with_the_chosen_first(folder, tmp_path):
-    picture(60, 120).save(tmp_path / "a.png")
+    noise_image(60, 120).save(tmp_path / "a.png")
     pairs = [
         {"prompt": "<image>Which?", "chosen": "Red.", "rejected": "Surely it is blue.", "images": ["a.png"]},
         {"prompt": "How many?", "chosen": "Two of them.", "rejected": "No.", "images": []},
@@ -164,8 +162,9 @@ def test_n_pairs_give_2n_sequences_with_the_chosen_first(folder, tmp_path):
     rows = build("tokenize", write_rows(tmp_path / "pairs.jsonl", pairs), tmp_path / "out", folder)
     collator = Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)
     batch = collator(rows)
-    answers = [supervised(collator.processor.tokenizer, labels) for labels in batch["labels"]]
-    assert answers == [f"{pair[side]}<|im_end|>" for side in ("chosen", "rejected") for pair in pairs]
+    sequences = zip(batch["input_ids"], batch["labels"], strict=True)
+    answers = [supervised(collator.processor.tokenizer, ids, labels) for ids, labels in sequences]
+    assert answers == [[f"{pair[side]}<|im_end|>"] for side in ("chosen", "rejected") for pair in pairs]
     lengths = [len(row[f"{side}_input_ids"]) for side in ("chosen", "rejected") for row in rows]
     assert batch["attention_mask"].sum(1).tolist() == lengths
     assert len(batch["image_grid_thw"]) == 2
@@ -188,6 +187,7 @@ def test_kto_rows_bring_their_label(folder, tmp_path):
         ("mllm_video_demo", "qwen3_vl", "pixel_values_videos"),
     ],
 )
+@pytest.mark.slow
 def test_the_real_demos_collate(demo, name, features, real_data, tmp_path, tmp_path_factory):
     folder, source = shared_processor(name, tmp_path_factory), real_data / "llamafactory" / f"{demo}.json"
     rows = build("prepare", source, tmp_path / "out", folder)
@@ -198,6 +198,7 @@ def test_the_real_demos_collate(demo, name, features, real_data, tmp_path, tmp_p
         assert tiny_model(folder)(**batch).loss.isfinite()
 
 
+@pytest.mark.slow
 def test_the_example_lowers_smolvlms_held_out_loss(tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "finetune_smolvlm.py"))
     before, after = example["finetune"](tmp_path, steps=2, rows=8, layers=6)
@@ -218,7 +219,7 @@ def test_a_text_batch_is_padded_and_has_bfloat16_pixels(folder):
     plain = process_text_batch(processor, ["one", "one two three"])
     assert plain["attention_mask"].tolist() == [[1, 0, 0], [1, 1, 1]]
     assert "pixel_values" not in plain
-    batch = process_text_batch(processor, ["<|image_pad|>", "none"], [picture(56, 56)])
+    batch = process_text_batch(processor, ["<|image_pad|>", "none"], [noise_image(56, 56)])
     assert torch.equal(
-        batch["pixel_values"], processor(images=picture(56, 56), return_tensors="pt").pixel_values.bfloat16()
+        batch["pixel_values"], processor(images=noise_image(56, 56), return_tensors="pt").pixel_values.bfloat16()
     )

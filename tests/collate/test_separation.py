@@ -5,11 +5,12 @@ import torch
 import transformers as tf
 
 from tests.support.batches import build, largest_gap, logits, samples_of, write_chats
-from tests.support.families import FAMILIES, reference_processor, shared_processor, stock_inputs, tiny_model
+from tests.support.families import FAMILIES, shared_processor, tiny_model
 from tests.support.models import SMOLLM, SMOLVLM
+from tests.support.reference import reference_inputs, reference_processor
 from vlmprep import Collator
-from vlmprep.model import load_model
-from vlmprep.model.families.packable import MEDIA_MODELS, TEXT_MODELS
+from vlmprep.model.families.base import MEDIA_MODELS, TEXT_MODELS
+from vlmprep.model.processor import load_model
 
 IMAGES = [["image"], [], ["image", "image"], ["image"], []]
 VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "image"]]
@@ -53,7 +54,7 @@ def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_f
     folder = shared_processor(name, tmp_path_factory)
     source, chats = write_chats(tmp_path, SHAPES[name])
     model = tiny_model(folder)
-    inputs = {key: stock_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
+    inputs = {key: reference_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
     alone = each_alone(model, inputs)
     lengths = [len(one) for one in alone.values()]
     rows = build("prepare", source, tmp_path / "out", folder, max_length=max(*lengths, sum(lengths) * 2 // 3))
@@ -68,6 +69,7 @@ def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_f
         assert largest_gap(samples_of(logits(model, joined), rows), alone) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_real_smolvlm_gives_each_samples_own_logits(tmp_path):
     source, chats = write_chats(tmp_path, [["image"], [], ["image"]])
     # Small tiles keep the real vision tower quick.
@@ -75,7 +77,7 @@ def test_real_smolvlm_gives_each_samples_own_logits(tmp_path):
     rows = build("prepare", source, tmp_path / "out", SMOLVLM, processor_arg=settings)
     model = tf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, **settings)
-    inputs = {key: stock_inputs(processor, chat) for key, chat in chats.items()}
+    inputs = {key: reference_inputs(processor, chat) for key, chat in chats.items()}
     assert len(rows) == 1
     assert_separated(model, Collator(tmp_path / "out")(rows), rows, inputs)
 
@@ -91,6 +93,7 @@ def text_inputs(batch, rows):
     return {key: {"input_ids": ids[None]} for key, ids in samples_of(batch["input_ids"], rows).items()}
 
 
+@pytest.mark.slow
 def test_real_smollm_gives_each_samples_own_logits(text_packs):
     rows, batch = text_packs
     model = tf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
@@ -140,7 +143,7 @@ def test_unpacked_rows_with_and_without_media_give_their_own_logits(name, tmp_pa
     source, chats = write_chats(tmp_path, SHAPES[name])
     rows = build("tokenize", source, tmp_path / "out", folder)
     model, collator = tiny_model(folder), Collator(tmp_path / "out", reference_processor(folder))
-    alone = {key: logits(model, stock_inputs(reference_processor(folder), chat))[0] for key, chat in chats.items()}
+    alone = {key: logits(model, reference_inputs(reference_processor(folder), chat))[0] for key, chat in chats.items()}
     for some in (rows, rows[1:2]):
         found = {
             row["id"]: line[: row["length"]] for row, line in zip(some, logits(model, collator(some)), strict=True)
@@ -150,7 +153,7 @@ def test_unpacked_rows_with_and_without_media_give_their_own_logits(name, tmp_pa
     assert (joined[0] - torch.cat(list(alone.values()))).abs().max() < TOLERANCE
 
 
-def test_mllama_is_not_packed_and_gets_the_stock_batch(tmp_path, tmp_path_factory):
+def test_mllama_is_not_packed_and_gets_the_reference_batch(tmp_path, tmp_path_factory):
     folder = shared_processor("mllama", tmp_path_factory)
     source, chats = write_chats(tmp_path, IMAGES)
     rows = build("prepare", source, tmp_path / "out", folder)
@@ -158,14 +161,14 @@ def test_mllama_is_not_packed_and_gets_the_stock_batch(tmp_path, tmp_path_factor
     rows.sort(key=lambda row: row["id"])
     collator = Collator(tmp_path / "out")
     assert tiny_model(folder)(**collator(rows)).loss.isfinite()
-    # The stock processor leaves out a last row that has no image.
-    batch, stock = (
+    # The reference processor leaves out a last row that has no image.
+    batch, reference = (
         collator(rows[:-1]),
-        stock_inputs(reference_processor(folder), list(chats.values())[:-1], padding=True),
+        reference_inputs(reference_processor(folder), list(chats.values())[:-1], padding=True),
     )
-    assert batch.keys() == {*stock, "labels"}
-    for key in stock:
-        assert torch.equal(batch[key], stock[key]), key
+    assert batch.keys() == {*reference, "labels"}
+    for key in reference:
+        assert torch.equal(batch[key], reference[key]), key
 
 
 def test_smolvlm_gets_images_and_frames_in_the_order_of_their_tokens(tmp_path, tmp_path_factory):
@@ -174,7 +177,7 @@ def test_smolvlm_gets_images_and_frames_in_the_order_of_their_tokens(tmp_path, t
     rows = build("tokenize", source, tmp_path / "out", folder)
     batch = Collator(tmp_path / "out", reference_processor(folder))(rows)
     each = [
-        stock_inputs(reference_processor(folder), [{"role": "user", "content": [part]}])
+        reference_inputs(reference_processor(folder), [{"role": "user", "content": [part]}])
         for part in chats["0"][0]["content"][:3]
     ]
     assert torch.equal(batch["pixel_values"], torch.cat([one["pixel_values"] for one in each], dim=1))

@@ -1,4 +1,4 @@
-"""The compiled encoder against the `tokenizers` library."""
+"""The kernel gives the same ids and spans as the `tokenizers` library."""
 
 import random
 import sys
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_processor
 from vlmprep.encoding.tokens.kernel import load_kernel
-from vlmprep.encoding.tokens.stock import StockTokenizer
+from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 
 TIKTOKEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTERS+|DIGITS"
 TIKTOKEN += r"| ?[^\sMARKED\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -29,7 +29,7 @@ def split(letters=r"\p{L}", digits=r"\p{N}"):
     return pre.Sequence([pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
-CUTTINGS = {
+PRE_TOKENIZERS = {
     "gpt2": pre.ByteLevel(add_prefix_space=False),
     "digits": pre.Sequence([pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)]),
     "qwen2": split(),
@@ -54,51 +54,62 @@ def greedy():
 
 def build(greedy, name):
     tokenizer = Tokenizer.from_str(greedy)
-    tokenizer.pre_tokenizer = CUTTINGS[name]
+    tokenizer.pre_tokenizer = PRE_TOKENIZERS[name]
     tokenizer.model.ignore_merges = name == "llama3"
     if name.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-@pytest.fixture(scope="module", params=[*CUTTINGS, "smollm"])
+@pytest.fixture(scope="module", params=[*PRE_TOKENIZERS, "smollm"])
 def pair(request, greedy):
     if request.param == "smollm":
         tokenizer = reference_processor(SMOLLM)
     else:
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=build(greedy, request.param))
-    return load_kernel(tokenizer.backend_tokenizer), StockTokenizer(tokenizer, set())
+    return load_kernel(tokenizer.backend_tokenizer), ReferenceTokenizer(tokenizer, set())
 
 
 def agree(pair, text, spans=()):
-    """False where the kernel leaves the text to the stock tokenizer."""
-    kernel, stock = pair
-    ours, theirs = kernel.encode(text, list(spans), []), stock.encode(text, list(spans), [])
+    """Assert that both give the same result. Return False if the kernel leaves the text to the reference."""
+    kernel, reference = pair
+    ours, theirs = kernel.encode(text, list(spans), []), reference.encode(text, list(spans), [])
     if ours:
         assert (ours[0].tolist(), ours[1]) == (theirs[0].tolist(), theirs[1]), repr(text)
     return bool(ours)
 
 
+def kernel_must_take(backend, text):
+    """The kernel may pass over only a text that the tokenizer would normalize, or that has a byte with no token."""
+    if backend.normalizer and not unicodedata.is_normalized("NFC", text):
+        return False
+    words = pre.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+    return all(backend.token_to_id(byte) is not None for word, _ in words for byte in word)
+
+
 @given(text=TEXTS, data=st.data())
-def test_ids_and_spans_equal_the_stock_tokenizers_on_any_text(pair, text, data):
+def test_ids_and_spans_equal_the_reference_tokenizers_on_any_text(pair, text, data):
     start = data.draw(st.integers(0, len(text)))
-    agree(pair, text, [(start, data.draw(st.integers(start, len(text)))), (0, len(text))][start == len(text) :])
+    spans = [(0, len(text))]
+    if start < len(text):
+        spans.append((start, data.draw(st.integers(start, len(text)))))
+    assert agree(pair, text, spans) == kernel_must_take(pair[1].backend, text)
 
 
-def test_ids_equal_the_stock_tokenizers_on_thousands_of_awkward_texts(pair):
+def test_ids_equal_the_reference_tokenizers_on_thousands_of_awkward_texts(pair):
     rng = random.Random(1)
     texts = ["".join(rng.choices(BITS, k=rng.randrange(12))) for _ in range(3000)]
     assert sum(agree(pair, text) for text in texts) > 2000
 
 
-def test_characters_of_every_category_and_plane_are_cut_as_stock(pair):
+def test_characters_of_every_category_and_plane_are_cut_as_the_reference_does(pair):
     letters = [chr(code) for code in range(0, sys.maxunicode, 211) if code < 0x32000 or code % 50 == 0]
     letters = [letter for letter in letters if unicodedata.category(letter) != "Cs"]
     assert sum(agree(pair, f"a{c}a 1{c}1.{c}. {c}'{c}") for c in letters) > len(letters) / 2
 
 
 @pytest.mark.parametrize("unit", ["a", " ", "\n ", "中", "<|e"])
-def test_one_very_long_word_is_merged_as_stock(pair, unit):
+def test_one_very_long_word_is_merged_as_the_reference_does(pair, unit):
     assert agree(pair, unit * 20_000)
 
 

@@ -16,14 +16,15 @@ from tests.support.chats import (
     chat,
     encode,
     encoder_for,
+    image_media,
     outcome,
-    picture,
     turn,
     user,
 )
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_ids, reference_processor, supervised
 from vlmprep.errors import UsageError
+from vlmprep.notes import Note
 from vlmprep.records import Chat, Media, Part, ToolCall
 
 FRANCE = [user("Capital of France?"), assistant("Paris.")]
@@ -51,19 +52,19 @@ def written(sample):
     return reference_processor(SMOLVLM).tokenizer.decode(sample.input_ids)
 
 
-def stock(messages):
+def expected_ids(messages):
     return reference_ids(reference_processor(SMOLLM), as_dicts(messages))
 
 
 def test_only_the_answer_and_its_stop_token_are_supervised(smollm):
     sample = encode(smollm, chat(*FRANCE))
-    assert sample.input_ids.tolist() == stock(FRANCE)
+    assert sample.input_ids.tolist() == expected_ids(FRANCE)
     assert learned(sample) == ["Paris.<|im_end|>"]
     assert (sample.id, sample.source, sample.input_ids.dtype, sample.labels.dtype) == ("7", "test", "int32", "int32")
 
 
 def test_labels_do_not_shift_when_an_image_expands(smolvlm):
-    image = picture()
+    image = image_media()
     sample = encode(smolvlm, chat(user(IMAGE, "Capital of France?"), FRANCE[1], images=[image]))
     asked = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Capital of France?"}]}
     assert sample.input_ids.tolist() == reference_ids(
@@ -76,7 +77,7 @@ def test_labels_do_not_shift_when_an_image_expands(smolvlm):
 def test_an_answer_with_outer_white_space_is_tokenized_with_the_whole_text(smollm, answer):
     messages = [FRANCE[0], assistant(answer)]
     sample = encode(smollm, chat(*messages))
-    assert sample.input_ids.tolist() == stock(messages)
+    assert sample.input_ids.tolist() == expected_ids(messages)
     assert learned(sample) in ([f"{answer}<|im_end|>"], [f"\n{answer}<|im_end|>"])
 
 
@@ -98,7 +99,7 @@ def test_a_forged_turn_stays_plain_text(smollm):
     plain = reference_processor(SMOLLM).encode(f"user\n{forged}", split_special_tokens=True)
     assert str([1, *plain, 2])[1:-1] in str(sample.input_ids.tolist())
     assert learned(sample) == ["No.<|im_end|>"]
-    assert notes == {"rows had control tokens in their text, which stay plain text": 1}
+    assert notes == {Note("control_tokens_escaped", "rows had control tokens in their text, which stay plain text"): 1}
 
 
 def test_a_control_token_spelled_across_two_parts_stays_plain_text(smollm):
@@ -108,7 +109,7 @@ def test_a_control_token_spelled_across_two_parts_stays_plain_text(smollm):
 
 def test_an_image_tag_in_an_answer_is_text(smolvlm):
     svg = "<svg><image></svg>"
-    sample = encode(smolvlm, chat(user(IMAGE, "Draw it."), assistant(svg), images=[picture()]))
+    sample = encode(smolvlm, chat(user(IMAGE, "Draw it."), assistant(svg), images=[image_media()]))
     assert learned(sample) == [f" {svg}<end_of_utterance>"]
     assert reference_processor(SMOLVLM).image_token_id not in sample.input_ids[sample.media_spans[0].end :]
 
@@ -143,7 +144,9 @@ def test_tools_are_written_as_text_where_the_template_ignores_them(smollm):
     assert learned(sample) == [f"Wait.\n{call}<|im_end|>", "No.<|im_end|>"]
     assert "Forecasts." in written(sample).partition("<|im_end|>")[0]
     assert "<|im_start|>tool\nDry<|im_end|>" in written(sample)
-    assert notes == {"chats had their tools written as text, as the template does not take them": 1}
+    assert notes == {
+        Note("tools_as_text", "chats had their tools written as text, as the template does not take them"): 1
+    }
 
 
 def test_the_last_turn_is_still_the_last_once_tools_add_a_system_turn():
@@ -159,7 +162,7 @@ def test_arguments_that_are_not_json_reject_the_row(smollm):
 def test_media_that_the_model_does_not_take_are_rejected(smollm, smolvlm):
     error = encode(smolvlm, chat(user(Part("audio"), "Hear."), FRANCE[1], audios=[Media(b"RIFF")]))
     assert error.reason == "unsupported_content" and "audio" in error.message
-    error = encode(smollm, chat(user(IMAGE, "See."), FRANCE[1], images=[picture()]))
+    error = encode(smollm, chat(user(IMAGE, "See."), FRANCE[1], images=[image_media()]))
     assert error.reason == "unsupported_content" and "text-only" in error.message
 
 
@@ -193,14 +196,16 @@ def test_a_chat_with_nothing_to_learn_is_rejected(smollm, messages, cause):
 )
 def test_turns_in_any_order_are_labelled(smollm, messages, expected):
     sample = encode(smollm, chat(*messages))
-    assert sample.input_ids.tolist() == stock(messages)
+    assert sample.input_ids.tolist() == expected_ids(messages)
     assert learned(sample) == [f"{answer}<|im_end|>" for answer in expected]
 
 
 def test_train_on_all_masks_only_control_and_media_tokens():
     sample = encode(encoder_for(SMOLLM, train_on="all"), chat(*FRANCE))
-    assert sample.labels.tolist() == [-100 if number in (1, 2) else number for number in stock(FRANCE)]
-    sample = encode(encoder_for(SMOLVLM, train_on="all"), chat(user(IMAGE, "Where?"), FRANCE[1], images=[picture()]))
+    assert sample.labels.tolist() == [-100 if number in (1, 2) else number for number in expected_ids(FRANCE)]
+    sample = encode(
+        encoder_for(SMOLVLM, train_on="all"), chat(user(IMAGE, "Where?"), FRANCE[1], images=[image_media()])
+    )
     assert "<image>" not in "".join(learned(sample))
     assert learned(sample)[-1].endswith("Where?<end_of_utterance>\nAssistant: Paris.<end_of_utterance>\n")
 
@@ -239,10 +244,10 @@ def test_preference_and_kto_rows_supervise_only_the_final_answer(train_on):
     pair = encode(encoder, chat(*TWO_TURNS[:3], chosen=TWO_TURNS[3:], rejected=[bad]))
     assert (pair.kind, pair.input_ids.tolist(), learned(pair)) == (
         "preference",
-        stock(TWO_TURNS),
+        expected_ids(TWO_TURNS),
         ["Madrid.<|im_end|>"],
     )
-    assert pair.rejected_input_ids.tolist() == stock([*TWO_TURNS[:3], bad])
+    assert pair.rejected_input_ids.tolist() == expected_ids([*TWO_TURNS[:3], bad])
     assert supervised(reference_processor(SMOLLM), pair.rejected_input_ids, pair.rejected_labels) == ["Rome.<|im_end|>"]
     judged = encode(encoder, chat(*TWO_TURNS, label=False))
     assert (judged.kind, judged.label, learned(judged)) == ("kto", False, ["Madrid.<|im_end|>"])
@@ -253,7 +258,9 @@ def test_a_pair_with_one_empty_side_is_rejected_whole(smollm):
 
 
 def test_a_pair_shares_its_prompts_image_and_can_have_none_in_an_answer(smolvlm):
-    pair = encode(smolvlm, chat(user(IMAGE, "Where?"), chosen=FRANCE[1:], rejected=TWO_TURNS[3:], images=[picture()]))
+    pair = encode(
+        smolvlm, chat(user(IMAGE, "Where?"), chosen=FRANCE[1:], rejected=TWO_TURNS[3:], images=[image_media()])
+    )
     (span,) = pair.media_spans
     assert pair.input_ids[: span.end].tolist() == pair.rejected_input_ids[: span.end].tolist()
     assert (
@@ -261,7 +268,7 @@ def test_a_pair_shares_its_prompts_image_and_can_have_none_in_an_answer(smolvlm)
     )
 
 
-def test_a_chat_too_long_for_a_frame_is_labelled_alike(smollm):
+def test_a_chat_too_long_for_a_skeleton_is_labelled_alike(smollm):
     assert learned(encode(smollm, chat(*FRANCE * 40))) == ["Paris.<|im_end|>"] * 40
 
 
@@ -276,11 +283,12 @@ def test_a_result_does_not_depend_on_the_rest_of_its_batch(smollm):
 
 
 @pytest.mark.parametrize("name", ["alpaca_en_demo.json", "alpaca_zh_demo.json"])
-def test_real_chats_get_the_stock_ids_on_the_calibrated_fast_paths(smollm, real_data, name):
+@pytest.mark.slow
+def test_real_chats_get_the_reference_ids_on_the_calibrated_fast_paths(smollm, real_data, name):
     rows = json.loads((real_data / "llamafactory" / name).read_text())[:300]
     chats = [chat(user(f"{row['instruction']}\n{row['input']}"), assistant(row["output"])) for row in rows]
     fast_paths = smollm.calibrate(chats[:20])
-    assert (fast_paths.frames, fast_paths.kernel, fast_paths.warnings) == (True, True, [])
+    assert (fast_paths.skeletons, fast_paths.kernel, fast_paths.warnings) == (True, True, [])
     for row, source, sample in zip(rows, chats, smollm.encode(chats, fast_paths, Counter()), strict=True):
-        assert sample.input_ids.tolist() == stock(source.messages)
+        assert sample.input_ids.tolist() == expected_ids(source.messages)
         assert [text.lstrip() for text in learned(sample)] == [row["output"].lstrip() + "<|im_end|>"]

@@ -4,10 +4,11 @@ from collections import Counter
 
 import pytest
 
-from tests.support.chats import IMAGE, assistant, chat, encode, encoder_for, picture, turn, user
+from tests.support.chats import IMAGE, assistant, chat, encode, encoder_for, image_media, turn, user
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor, supervised
 from vlmprep.errors import UsageError
+from vlmprep.notes import Note
 from vlmprep.records import ToolCall
 
 TWO_TURNS = [user("France?"), assistant("Paris."), user("Spain?"), assistant("Madrid.")]
@@ -40,7 +41,7 @@ def test_a_template_with_no_stop_token_supervises_the_text_and_says_so(with_temp
     source = "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
     sample = encode(with_template(source), chat(user("### assistant:\nHa"), *TWO_TURNS[1:]), notes)
     assert learned(sample) == ["Paris.", "Madrid."]
-    assert notes == {"chats have a turn with no stop token, as the template writes none": 1}
+    assert notes == {Note("no_stop_token", "chats have a turn with no stop token, as the template writes none"): 1}
 
 
 def test_a_stop_that_is_no_token_does_not_end_an_answer_that_quotes_it(with_template):
@@ -70,7 +71,7 @@ def test_a_dropped_system_prompt_is_reported_and_a_dropped_question_rejects_the_
     notes = Counter()
     encoder = with_template(CHATML.replace("in messages", "in messages[-4:] if m.role != 'system'"))
     encode(encoder, chat(turn("system", "Be brief."), *TWO_TURNS[:2]), notes)
-    assert notes == {"chats lost a system prompt, as the template drops it": 1}
+    assert notes == {Note("system_prompt_dropped", "chats lost a system prompt, as the template drops it"): 1}
     assert encode(encoder, chat(*TWO_TURNS, *TWO_TURNS)).reason == "unsupported_content"
 
 
@@ -90,7 +91,7 @@ def test_a_row_whose_wording_steers_the_template_is_rejected_rather_than_guessed
 
 def test_an_image_that_the_template_ignores_is_rejected(with_template):
     encoder = with_template(CHATML.replace("m.content", "m.content | map(attribute='text') | join"), SMOLVLM)
-    error = encode(encoder, chat(user(IMAGE, "Where?"), TWO_TURNS[1], images=[picture()]))
+    error = encode(encoder, chat(user(IMAGE, "Where?"), TWO_TURNS[1], images=[image_media()]))
     assert error.reason == "unsupported_content" and "0 of this chat's 1 image" in error.message
 
 

@@ -106,9 +106,9 @@ class Case:
         sample = encode(self.encoder, chat(*messages, tools=tools and json.dumps(tools)), notes)
         assert not isinstance(sample, Exception), sample
         turns = supervised(self.tokenizer, sample.input_ids, sample.labels)
-        return sample, self.tokenizer.decode(sample.input_ids), turns, " ".join(notes)
+        return sample, self.tokenizer.decode(sample.input_ids), turns, {note.code for note in notes}
 
-    def stock_messages(self, messages):
+    def reference_messages(self, messages):
         """Content as strings, unless the template takes only parts."""
         dicts = as_dicts(messages)
         if self.name.startswith(("idefics", "llava", "smolvlm")) and "is string" not in self.source:
@@ -121,28 +121,35 @@ class Case:
                 fields["tool_calls"] = [{"type": "function", "id": call.id, "function": function}]
         return dicts
 
-    def stock(self, messages, **options):
-        return reference_ids(self.tokenizer, self.stock_messages(messages), chat_template=self.source, **options)
+    def expected_ids(self, messages, **options):
+        return reference_ids(self.tokenizer, self.reference_messages(messages), chat_template=self.source, **options)
+
+
+def cases(paths):
+    """Every tenth template is also in the quick run."""
+    marks = {path: [] if number % 10 == 0 else [pytest.mark.slow] for number, path in enumerate(TEMPLATES)}
+    return [pytest.param(path, id=path.stem, marks=marks[path]) for path in paths]
 
 
 # pytest runs a template's tests together, and so compiles it once, if it has one position in both lists.
-@pytest.fixture(
-    scope="module", params=sorted(TEMPLATES, key=lambda path: path not in TAGGED), ids=lambda path: path.stem
-)
+@pytest.fixture(scope="module", params=cases(sorted(TEMPLATES, key=lambda path: path not in TAGGED)))
 def case(request, folder):
     return Case(folder, request.param)
 
 
-def test_the_docs_give_the_number_of_templates():
+def test_at_least_the_templates_that_the_docs_count_are_tested():
+    """A newer trl may add templates, and they are tested too. Finding fewer means that they have moved."""
     docs = (Path(__file__).parents[2] / "docs" / "labels.md").read_text()
-    if f"trl {version('trl')}" not in docs:
-        pytest.skip("the docs count the templates of another release")
-    assert f"{len(TEMPLATES)} chat templates" in docs and f"{len(TAGGED)} have generation tags" in docs
+    total, release = re.search(r"(\d+) chat templates of trl ([\d.]+\d)", docs).groups()
+    tagged = re.search(r"(\d+) have generation tags", docs)[1]
+    assert len(TEMPLATES) >= int(total) and len(TAGGED) >= int(tagged)
+    if version("trl") == release:
+        assert (len(TEMPLATES), len(TAGGED)) == (int(total), int(tagged))
 
 
 def test_a_plain_chat_supervises_each_answer_with_its_stop_token_and_nothing_else(case):
     sample, _, turns, _ = case.run(PLAIN)
-    assert sample.input_ids.tolist() == case.stock(PLAIN)
+    assert sample.input_ids.tolist() == case.expected_ids(PLAIN)
     assert len(turns) == 2
     for text, answer in zip(turns, ("Paris", "Lisbon"), strict=True):
         assert text.endswith(case.stops)
@@ -153,18 +160,18 @@ def test_a_plain_chat_supervises_each_answer_with_its_stop_token_and_nothing_els
 @pytest.mark.parametrize(("messages", "thoughts"), [(THINKING, ["Recall maps"]), (INLINE, ["Seine", "Tagus"])])
 def test_reasoning_is_supervised_where_the_template_keeps_it_and_reported_where_not(case, messages, thoughts):
     sample, text, turns, notes = case.run(messages)
-    assert sample.input_ids.tolist() == case.stock(messages)
+    assert sample.input_ids.tolist() == case.expected_ids(messages)
     assert len(turns) == 2
     assert "Paris" in turns[0] and "Lisbon" in turns[1] and "?" not in "".join(turns)
     assert all(text.endswith(case.stops) for text in turns)
     assert [word in text for word in thoughts] == [word in "".join(turns) for word in thoughts]
-    assert ("lost reasoning" in notes) == any(word not in text for word in thoughts)
+    assert ("reasoning_dropped" in notes) == any(word not in text for word in thoughts)
 
 
 def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):
     sample, text, turns, notes = case.run(CALLING, TOOLS)
-    if "written as text" not in notes:
-        assert sample.input_ids.tolist() == case.stock(CALLING, tools=TOOLS)
+    if "tools_as_text" not in notes:
+        assert sample.input_ids.tolist() == case.expected_ids(CALLING, tools=TOOLS)
     assert len(turns) == 2
     assert "look_up" in turns[0] and "Lusitania" in turns[0] and "Lisbon" in turns[1]
     assert all(text.endswith(case.stops) and not HEADERS.search(text) for text in turns)
@@ -175,18 +182,18 @@ def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):
 def test_text_beside_a_call_is_supervised_wherever_the_template_puts_it(case):
     messages = [CALLING[0], assistant("I will look_up that", tool_calls=CALLING[1].tool_calls), *CALLING[2:]]
     _, text, turns, notes = case.run(messages, TOOLS)
-    assert ("I will" in "".join(turns)) == ("I will" in text) != ("lost some of the assistant's text" in notes)
+    assert ("I will" in "".join(turns)) == ("I will" in text) != ("assistant_text_dropped" in notes)
     assert "Lusitania" in turns[0] and "Page 12" not in "".join(turns)
 
 
-@pytest.mark.parametrize("case", TAGGED, indirect=True, ids=lambda path: path.stem)
+@pytest.mark.parametrize("case", cases(TAGGED), indirect=True)
 def test_the_mask_of_generation_tags_differs_only_in_the_documented_ways(case):
     for messages, tools in ((PLAIN, None), (THINKING, None), (CALLING, TOOLS)):
         sample, _, _, notes = case.run(messages, tools)
-        if "written as text" in notes:
+        if "tools_as_text" in notes:
             continue
         theirs = case.tokenizer.apply_chat_template(
-            case.stock_messages(messages), tools, chat_template=case.source, return_assistant_tokens_mask=True
+            case.reference_messages(messages), tools, chat_template=case.source, return_assistant_tokens_mask=True
         )["assistant_masks"]
         sides = [int(label != -100) - mask for label, mask in zip(sample.labels, theirs, strict=True)]
         for side, run in groupby(zip(sides, sample.input_ids, strict=True), lambda pair: pair[0]):
@@ -229,7 +236,7 @@ def random_chat(rng, takes_system):
 
 
 def test_awkward_chats_supervise_all_of_the_assistants_text_and_no_one_elses(case):
-    """`encode` also holds the learned frames to the rendered text."""
+    """`encode` also holds the learned skeletons to the rendered text."""
     rng = random.Random(case.name)
     takes_system = case.name.removesuffix("_training") not in ("gemma", "mistral_v3")
     results = [encode(case.encoder, random_chat(rng, takes_system)) for _ in range(3)]

@@ -79,7 +79,7 @@ def test_control_tokens_in_calls_and_results_stay_text_however_json_spells_them(
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
 @pytest.mark.parametrize("has_processor", [False, True])
-def test_bos_comes_once_at_most_as_in_stock(tmp_path, start, has_processor):
+def test_bos_comes_once_at_most_as_in_the_reference(tmp_path, start, has_processor):
     parts = start + TEMPLATE.replace("m.content", "m.content if m.content is string else m.content[0].text")
     tokenizer = build(tmp_path, template=parts)
     if has_processor:

@@ -6,7 +6,8 @@ import datasets
 import torch
 
 import vlmprep
-from tests.support.clips import picture, sound_file, tone, write_video
+from tests.support.chats import noise_image
+from tests.support.clips import sound_file, tone, write_video
 
 SIZES = [(90, 60), (50, 170), (120, 120), (200, 64)]
 
@@ -15,7 +16,7 @@ def media_part(kind, number, folder):
     """A file for vlmprep, and a part of a message for transformers."""
     path = folder / f"{number}.{ {'image': 'png', 'audio': 'wav', 'video': 'mp4'}[kind] }"
     if kind == "image":
-        item = picture(*SIZES[number % len(SIZES)], number)
+        item = noise_image(*SIZES[number % len(SIZES)], number)
         item.save(path)
     elif kind == "audio":
         item = tone(4000 + 3000 * number, pitch=200 + 90 * number)

@@ -1,18 +1,20 @@
-"""Small chats, and encoders that share one loaded model."""
+"""Small chats and images, and encoders that share one loaded model."""
 
-import io
 from collections import Counter
 from functools import cache
 from unittest import mock
 
+import numpy as np
 from PIL import Image
 
+from tests.support.rows import picture
 from vlmprep.config.model import ModelSettings
-from vlmprep.encoding import Encoder, FastPaths
-from vlmprep.model import load_model
+from vlmprep.encoding.encoder import Encoder
+from vlmprep.encoding.fast_paths import FastPaths
+from vlmprep.model.processor import load_model
 from vlmprep.records import Chat, Media, Message, Part
 
-FAST = FastPaths(frames=True, kernel=True, sized_media=["image"])
+FAST = FastPaths(skeletons=True, kernel=True, sized_media=["image"])
 SLOW = FastPaths()
 IMAGE = Part("image")
 
@@ -38,10 +40,14 @@ def as_dicts(messages):
     return [{"role": message.role, "content": "".join(part.text for part in message.content)} for message in messages]
 
 
-def picture(width=40, height=30):
-    buffer = io.BytesIO()
-    Image.new("RGB", (width, height), "teal").save(buffer, "PNG")
-    return Media(buffer.getvalue(), "picture.png", (width, height))
+def image_media(width=40, height=30):
+    return Media(picture((width, height), "teal"), "picture.png", (width, height))
+
+
+def noise_image(width, height, seed=0):
+    """Return a PIL image whose pixels vary with the seed, for tests that must tell one image from another."""
+    cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(cells).resize((width, height))
 
 
 @cache

@@ -1,15 +1,13 @@
 """Real processor classes, built offline over part of SmolLM2's vocabulary, and tiny random models to go with them.
 
-Images are kept small, so that the stock processors, which are the tests' oracle, stay quick.
+Images are kept small, so that the reference processors, which are the tests' oracle, stay quick.
 """
 
 import json
 from functools import cache
 from pathlib import Path
-from unittest.mock import patch
 
 import transformers as tf
-from transformers.video_utils import load_video
 
 from tests.support.models import SMOLLM
 
@@ -247,23 +245,3 @@ def tiny_model(path, attention="sdpa"):
 def shared_processor(name, tmp_path_factory):
     """The folder of a family that is built once for the whole test run. Do not change it."""
     return str(build_processor(name, tmp_path_factory.getbasetemp() / "families"))
-
-
-@cache
-def reference_processor(path):
-    return tf.AutoProcessor.from_pretrained(path)
-
-
-def stock_inputs(processor, messages, **settings):
-    """The oracle: transformers' own route from a chat, whose media parts hold a PIL image, samples or a path."""
-    with patch.object(tf.BaseVideoProcessor, "fetch_videos", _fetch_with_pyav):
-        return processor.apply_chat_template(
-            messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=settings
-        )
-
-
-def _fetch_with_pyav(self, paths, sample_indices_fn=None):
-    """transformers' own PyAV reader, where it would take torchcodec."""
-    return list(
-        zip(*(load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths), strict=True)
-    )

@@ -3,9 +3,11 @@
 import io
 from functools import cache
 from itertools import groupby
+from unittest.mock import patch
 
 from PIL import Image
-from transformers import AutoProcessor
+from transformers import AutoProcessor, BaseVideoProcessor
+from transformers.video_utils import load_video
 
 
 @cache
@@ -21,6 +23,21 @@ def reference_ids(processor, messages, images=(), **options):
         messages = [{**message, "content": _parts(message["content"], waiting)} for message in messages]
     ids = processor.apply_chat_template([messages], tokenize=True, return_dict=True, **options)["input_ids"][0]
     return [int(number) for number in ids]
+
+
+def reference_inputs(processor, messages, **settings):
+    """Return transformers' own tensors for a chat whose media parts hold a PIL image, samples or a path."""
+    with patch.object(BaseVideoProcessor, "fetch_videos", _fetch_with_pyav):
+        return processor.apply_chat_template(
+            messages, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=settings
+        )
+
+
+def _fetch_with_pyav(self, paths, sample_indices_fn=None):
+    """Read videos with transformers' own PyAV reader, where it would take torchcodec."""
+    return list(
+        zip(*(load_video(path, backend="pyav", sample_indices_fn=sample_indices_fn) for path in paths), strict=True)
+    )
 
 
 def supervised(tokenizer, ids, labels):

@@ -1,22 +1,27 @@
-"""The collator: stored rows in, keyword arguments for the model out."""
+"""Defines the collator, which turns stored rows into keyword arguments for the model."""
 
+import copy
 import os
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
-from vlmprep.collate.features import MediaInputs
 from vlmprep.collate.rows import Row, Stored, split_rows
 from vlmprep.dataset.manifest import Manifest, read_manifest
-from vlmprep.errors import UsageError
-from vlmprep.model import Model, adopt_processor, load_model
-from vlmprep.records import MASKED
+from vlmprep.errors import DataError, RowError, UsageError
+from vlmprep.media.images import upright_rgb
+from vlmprep.model import reference
+from vlmprep.model.families.base import DecodedMedia, Family, Segment
+from vlmprep.model.processor import Model, load_model, wrap_processor
+from vlmprep.records import MASKED, Media, MediaKind
 
 
 class Batch(dict[str, Any]):
+    """The keyword arguments for one call of the model."""
+
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """Move the tensors to a device."""
         return Batch({key: _moved(value, device, non_blocking) for key, value in self.items()})
@@ -70,20 +75,24 @@ class Collator:
         if self._unpackable and any(len(samples) > 1 for samples in sequences):
             raise UsageError(f"These rows are packed, but {self._unpackable}. Use `vlmprep tokenize`.")
         # Preference losses need a row for each answer, and flash attention then reads lengths from the mask.
-        judged = "label" in rows[0] or len(sequences) > len(rows)
-        joined = self._flash_attention and not judged and not self._unpackable
+        is_preference = "label" in rows[0] or len(sequences) > len(rows)
+        joined = self._flash_attention and not is_preference and not self._unpackable
         if joined:
             sequences = [[sample for samples in sequences for sample in samples]]
         batch = self._tokens(sequences)
         batch |= self._cast(MediaInputs(self._model, batch["input_ids"]).build(sequences))
         lengths = [[len(sample.input_ids) for sample in samples] for samples in sequences]
+        width = batch["input_ids"].shape[1]
         if joined or (self._packed and not self._unpackable):
-            batch |= self._separation(batch, lengths)
+            # A row's padding counts as one more sample.
+            padded = [[*row, width - sum(row)] if sum(row) < width else row for row in lengths]
+            batch |= self._model.family.separation(batch, padded)
         else:
             real = torch.tensor([sum(row) for row in lengths])
-            batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < real[:, None]).long()
+            batch["attention_mask"] = (torch.arange(width) < real[:, None]).long()
         if joined:
-            batch |= _flash_lengths(lengths[0])
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor([0, *lengths[0]]).cumsum(0).int()
+            batch["max_length_q"] = batch["max_length_k"] = max(lengths[0])
         if "label" in rows[0]:
             batch["label"] = torch.tensor([bool(row["label"]) for row in rows])
         return batch
@@ -100,14 +109,8 @@ class Collator:
                 labels[row, start + 1 : end] = sample.labels[1:]  # Nothing is predicted from the sample before.
         return Batch(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
 
-    def _separation(self, batch: Batch, lengths: list[list[int]]) -> dict[str, Any]:
-        """A row's padding counts as one more sample."""
-        width = batch["input_ids"].shape[1]
-        padded = [[*row, width - sum(row)] if sum(row) < width else row for row in lengths]
-        return self._model.family.separation(batch, padded)
-
     def _cast(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Flat tensors hold times, not features, and keep their precision."""
+        """Cast the features to the chosen dtype. Flat tensors hold times, not features, and keep their precision."""
         return inputs | {
             key: value.to(self._dtype)
             for key, value in inputs.items()
@@ -133,7 +136,7 @@ def _matching_model(manifest: Manifest, processor: Any, dataset: object) -> Mode
     elif isinstance(processor, str | os.PathLike):
         model = load_model(os.fspath(processor), args)
     else:
-        model = adopt_processor(processor, args if hasattr(processor, "tokenizer") else {})
+        model = wrap_processor(processor, args if hasattr(processor, "tokenizer") else {})
     if model.info.fingerprint != stored["fingerprint"]:
         raise UsageError(
             f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "
@@ -144,11 +147,90 @@ def _matching_model(manifest: Manifest, processor: Any, dataset: object) -> Mode
     return model
 
 
-def _flash_lengths(lengths: list[int]) -> dict[str, Any]:
-    bounds = torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
-    return {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": max(lengths),
-        "max_length_k": max(lengths),
-    }
+class MediaInputs:
+    """Makes one batch's pixels and audio features with the processor, and checks them against the stored tokens."""
+
+    def __init__(self, model: Model, input_ids: torch.Tensor) -> None:
+        self._model = model
+        self._input_ids = input_ids
+
+    def build(self, rows: list[list[Stored]]) -> dict[str, Any]:
+        segments = []
+        for row, samples in enumerate(rows):
+            for sample in samples:
+                segment = Segment(sample.id, row, sample.input_ids, self._decode(sample))
+                if any(segment.media.values()):
+                    segments.append(segment)
+                else:
+                    self._check(segment, [])
+        return self._model.family.features(segments, self._input_ids, self._featurize) if segments else {}
+
+    def _decode(self, sample: Stored) -> DecodedMedia:
+        try:
+            return {kind: [self._open(kind, item) for item in items] for kind, items in sample.media.items()}
+        except RowError as error:
+            raise DataError(f"A media file of sample {sample.id} cannot be used: {error}") from None
+
+    def _open(self, kind: MediaKind, item: Any) -> Any:
+        if kind not in self._model.kinds:
+            raise DataError(f"The rows have {kind}s, which {self._model.info.name} does not take.")
+        if isinstance(item, Image.Image):
+            return upright_rgb(item)
+        item = getattr(item, "_hf_encoded", item)  # What a torchcodec decoder from `datasets` was made of.
+        if not isinstance(item, Mapping) or not (item.get("bytes") or item.get("path")):
+            raise UsageError(
+                f"The collator needs each {kind} as it is stored, not as a {type(item).__name__}. "
+                "Load the dataset with no format or transform on its media columns."
+            )
+        return reference.decode(self._model.processor, kind, Media(item.get("bytes"), item.get("path")))
+
+    def _featurize(self, segments: list[Segment]) -> dict[str, Any]:
+        """Run the processor on the samples' placeholders alone: the text around them does not change features."""
+        texts = [
+            " ".join(self._model.placeholders[kind] for kind, items in segment.media.items() for _ in items)
+            for segment in segments
+        ]
+        chats = [segment.media for segment in segments]
+        made = reference.run(self._padding_processor(), texts, chats, padding=True, return_tensors="pt")
+        for segment, ids in zip(segments, made["input_ids"], strict=True):
+            self._check(segment, ids.numpy())
+        return {
+            key: self._follow_tokens(key, value, made["input_ids"]) if self._is_per_token(key, made) else value
+            for key, value in made.items()
+            if key not in ("input_ids", "attention_mask", "labels", "video_metadata")
+        }
+
+    def _padding_processor(self) -> Any:
+        processor = self._model.processor
+        if processor.tokenizer.pad_token is None:
+            processor.tokenizer = copy.deepcopy(processor.tokenizer)
+            processor.tokenizer.pad_token_id = self._model.info.pad_token_id
+        return processor
+
+    def _check(self, segment: Segment, made: Any) -> None:
+        if segment.input_ids is None:
+            return
+        for token in self._model.info.media_token_ids:
+            stored, needed = (np.count_nonzero(np.equal(ids, token)) for ids in (segment.input_ids, made))
+            if stored != needed:
+                name = self._model.tokenizer.convert_ids_to_tokens(token)
+                raise segment.mismatch(f"{stored} features ({name})", str(needed))
+
+    def _is_per_token(self, key: str, made: Any) -> bool:
+        if key.endswith("token_type_ids"):
+            return True
+        unknown = type(self._model.family) is Family
+        return unknown and "pixel" not in key and getattr(made[key], "shape", ())[:2] == made["input_ids"].shape
+
+    def _follow_tokens(self, key: str, values: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Carry an output such as token types over to the batch. It must depend on control tokens alone."""
+        table = torch.zeros(len(self._model.tokenizer), dtype=values.dtype)
+        control = torch.isin(ids, torch.tensor(list(self._model.tokenizer.added_tokens_decoder)))
+        if values.shape == ids.shape:
+            table[ids[control]] = values[control]
+        if not torch.equal(table[ids], values):
+            raise UsageError(
+                f"{self._model.info.processor} gives the model {key}, which cannot be rebuilt from stored tokens. "
+                "Use `vlmprep convert` and the model's own collator."
+            )
+        return table[self._input_ids]

@@ -1,4 +1,4 @@
-"""Chat to Sample: the model's own template, its tokens, and labels on what the assistant must generate."""
+"""Turns a `Chat` into a `Sample`: the model's own template, its tokens, and labels on what the assistant generates."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""From rendered text to the text that is tokenized: media expanded, escapes taken out."""
+"""Turns rendered text into the text that is tokenized, by expanding media and taking escapes out."""
 
 import re
 from bisect import bisect_right
@@ -9,23 +9,23 @@ from msgspec import Struct
 from vlmprep.encoding.marks import ESCAPE, Span
 from vlmprep.encoding.template.dialect import ANSWER, Dialect
 from vlmprep.errors import RowError
-from vlmprep.model import Model
-from vlmprep.records import Chat, Media, MediaKind, Message, Part, Reason
+from vlmprep.model.processor import Model
+from vlmprep.records import Media, MediaKind, Message, Part, Reason
 
 
 class Draft(Struct, gc=False):
+    """Text that is ready to be tokenized, with the character positions that matter in it."""
+
     text: str
     supervised: list[Span]
     escapes: list[int] = []
     media: list[Span] = []
-    kinds: list[MediaKind] = []  # Of each media span.
-
-
-def media_of(chat: Chat) -> dict[MediaKind, list[Media]]:
-    return {kind: items for kind, items in chat.media.items() if items}
+    kinds: list[MediaKind] = []  # The kind of each media span.
 
 
 class Drafter:
+    """Makes drafts with one model's media placeholders."""
+
     def __init__(self, model: Model, dialect: Dialect | None, control_tokens: set[str]) -> None:
         self._model = model
         self._kinds = {placeholder: kind for kind, placeholder in model.placeholders.items()}
@@ -77,15 +77,17 @@ class Drafter:
         return draft
 
     def _margins(self, kind: MediaKind, text: str, match: re.Match[str], expansion: str) -> tuple[int, int]:
-        """How far an item reaches beyond its expansion: over the template's brackets, but not its own white space."""
+        """Return how far an item reaches beyond its expansion: over the template's brackets, less its white space."""
         opener, closer = self._brackets[kind]
-        before = len(opener) if opener and text.endswith(opener, 0, match.start()) else 0
-        after = len(closer) if closer and text.startswith(closer, match.end()) else 0
-        return before or len(expansion.lstrip()) - len(expansion), after or len(expansion.rstrip()) - len(expansion)
+        is_opened = opener and text.endswith(opener, 0, match.start())
+        is_closed = closer and text.startswith(closer, match.end())
+        before = len(opener) if is_opened else len(expansion.lstrip()) - len(expansion)
+        after = len(closer) if is_closed else len(expansion.rstrip()) - len(expansion)
+        return before, after
 
 
 def _brackets(dialect: Dialect, kind: MediaKind, placeholder: str, control_tokens: set[str]) -> tuple[str, str]:
-    """The control tokens that the template writes around a placeholder, such as `<|vision_start|>`."""
+    """Return the control tokens that the template writes around a placeholder, such as `<|vision_start|>`."""
     question = Part("text", "Askq")
     without = dialect.attempt([Message("user", [question]), ANSWER])
     before, _, after = dialect.attempt([Message("user", [Part(kind), question]), ANSWER]).partition(placeholder)

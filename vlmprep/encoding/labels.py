@@ -1,4 +1,4 @@
-"""Which turns and which tokens are supervised."""
+"""Decides which turns and tokens are supervised, and carries labels over to ids that the processor made."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ import numpy as np
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.marks import Span
 from vlmprep.errors import RowError, UsageError
-from vlmprep.model import Model
-from vlmprep.model.skipped import SKIPPED_TOKENS
+from vlmprep.model.families.base import SKIPPED_TOKENS
+from vlmprep.model.processor import Model
 from vlmprep.records import MASKED, Message, Reason, Tokens
 
 
 def last_answer(messages: list[Message]) -> int:
-    """The index of the last assistant turn, or the length where there is none."""
+    """Return the index of the last assistant turn, or the number of messages if there is none."""
     turns = (index for index in reversed(range(len(messages))) if messages[index].role == "assistant")
     return next(turns, len(messages))
 
@@ -30,6 +30,8 @@ def no_labels(messages: list[Message]) -> RowError:
 
 
 class Labeller:
+    """Makes a sample's labels, and masks the tokens that the settings exclude."""
+
     def __init__(self, settings: ModelSettings, model: Model) -> None:
         tokenizer = model.tokenizer
         masked = [_token_id(tokenizer, token) for token in settings.mask_token]
@@ -63,10 +65,61 @@ def _without(labels: Tokens, masked: Tokens) -> Tokens:
 
 
 def _token_id(tokenizer: Any, token: str) -> int:
-    """A token may be given as the vocabulary spells it, or as the text that it stands for."""
+    """Return the id of a token that is given as the vocabulary spells it, or as the text that it stands for."""
     number = tokenizer.backend_tokenizer.token_to_id(token)
     ids = [number] if number is not None else tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1 or (number is None and ids[0] == tokenizer.unk_token_id):
         pieces = tokenizer.convert_ids_to_tokens(ids)
         raise UsageError(f"--mask-token {token!r} is not one token of this model: it reads as {pieces}.")
     return int(ids[0])
+
+
+def align(
+    ours: list[int], supervised: list[Span], placeholders: list[Span], reference: list[int]
+) -> tuple[list[Span], list[Span]]:
+    """Return the supervised spans and the media spans in `reference`, given those in `ours`, which has placeholders.
+
+    This serves processors that do not expand media in place. The runs of tokens between placeholders are found again in
+    order, and what lies between them is media. Items with no text between them share one span.
+    """
+    starts = [0, *(end for _, end in placeholders)]
+    ends = [*(start for start, _ in placeholders), len(ours)]
+    haystack = _as_text(reference)
+    moved, media = [], []
+    position, waiting = 0, 0
+    for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        is_first, is_last = number == 0, number == len(placeholders)
+        waiting += not is_first
+        if start == end and not (is_first or is_last):
+            continue
+        start, end, found = _find(haystack, position, ours, (start, end), supervised, is_first, is_last)
+        media += [(position, found)] * waiting
+        shift = found - start
+        moved += [(max(a, start) + shift, min(b, end) + shift) for a, b in supervised if a < end and b > start]
+        position, waiting = found + end - start, 0
+    return moved, media
+
+
+def _as_text(ids: list[int]) -> str:
+    """Return a string with one character for each token, so that `str.find` can search it."""
+    return "".join(map(chr, ids))
+
+
+def _find(
+    haystack: str, position: int, ours: list[int], run: Span, supervised: list[Span], is_first: bool, is_last: bool
+) -> tuple[int, int, int]:
+    """Return the part of a run that is found, as its start and end in `ours`, and its start in the haystack.
+
+    A token beside an item may have merged with its expansion; if it carries no label, it can be left out.
+    """
+    for left, right in ((0, 0), (1, 0), (0, 1), (1, 1)):
+        start, end = run[0] + left, run[1] - right
+        dropped = [run[0]] * left + [end] * right
+        if (left and is_first) or (right and is_last) or any(a <= at < b for at in dropped for a, b in supervised):
+            continue
+        needle = _as_text(ours[start:end])
+        found = len(haystack) - len(needle) if is_last else haystack.find(needle, position + (not is_first))
+        if start <= end and found >= position and haystack.startswith(needle, found):
+            return start, end, found
+    cause = "The processor rewrites this chat's text around its media, so labels cannot be placed safely."
+    raise RowError(Reason.UNSUPPORTED_CONTENT, cause)

@@ -1,18 +1,15 @@
-"""Loading a model's processor. Importing this package is cheap: `Model` and `load_model` arrive on first use."""
+"""Loads a model's processor. Importing this package is cheap, as `load_model` is imported on first use."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vlmprep.model.process import own_process
 
-if TYPE_CHECKING:
-    from vlmprep.model.load import adopt_processor, load_model
-    from vlmprep.model.model import Model
-
-__all__ = ["Model", "adopt_processor", "load_model", "own_process"]
+__all__ = ["load_model", "own_process"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name != "load_model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.load"), name)
+    from vlmprep.model.processor import load_model
+
+    return load_model

@@ -1,4 +1,4 @@
-"""A model's small files, found without transformers: they decide how it is imported."""
+"""Finds a model's small files. It does not use transformers, as the files decide how transformers is imported."""
 
 import json
 import os
@@ -29,11 +29,13 @@ _PATTERNS = [
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The folder that holds a model's tokenizer, processor and config files."""
+
     folder: Path
     commit: str | None = None  # Set for a Hub model, whose folder is a snapshot in the cache.
 
     def paths(self) -> list[str]:
-        """The files whose change means that the model changed."""
+        """Return the files whose change means that the model changed."""
         found = {path for pattern in _PATTERNS for path in self.folder.glob(pattern)}
         if self.commit:
             found.add(self.folder.parents[1] / "refs" / "main")
@@ -74,7 +76,10 @@ def find_files(name: str) -> ModelFiles:
 
 
 def _snapshot(name: str) -> Path:
-    """A whole copy in the cache is used as it is: no worker waits for the network, and all see one revision."""
+    """Return a Hub model's folder in the cache, downloading its small files if any are missing.
+
+    A whole copy is used as it is, so that no worker waits for the network and all see one revision.
+    """
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -87,12 +92,14 @@ def _snapshot(name: str) -> Path:
         except errors.GatedRepoError:
             raise UsageError(f"The model {name} is gated. Accept its terms on the Hub; run `hf auth login`.") from None
         except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+            cause = first_sentence(error.__cause__ or error)
             raise UsageError(
-                f"The model {name} is not a folder, and the Hub did not give it ({gist(error.__cause__ or error)}). "
+                f"The model {name} is not a folder, and the Hub did not give it ({cause}). "
                 "Check the name and the network; for a private model, run `hf auth login`."
             ) from None
 
 
-def gist(error: BaseException) -> str:
-    """The first sentence of a library's error."""
-    return " ".join(str(error).strip().split("\n\n")[0].split()).split(". ")[0].rstrip(".") or type(error).__name__
+def first_sentence(error: BaseException) -> str:
+    """Return the first sentence of a library's error, on one line."""
+    paragraph = str(error).strip().split("\n\n")[0]
+    return " ".join(paragraph.split()).split(". ")[0].rstrip(".") or type(error).__name__

@@ -1,1 +1,1 @@
-"""Messages to text: what a chat template writes, and where the assistant's turns lie in it."""
+"""Learns what a chat template writes, renders chats with it, and finds the assistant's turns in the text."""

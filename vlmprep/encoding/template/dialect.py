@@ -1,8 +1,9 @@
-"""Rendering, and the form in which a template wants its messages, found by trying each form."""
+"""Learns from probe chats how a template wants its messages, and which strings open and end an assistant's turn."""
 
 import json
+import re
 from collections.abc import Iterable
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from msgspec import Struct
@@ -11,6 +12,10 @@ from msgspec.structs import replace
 from vlmprep.errors import RowError, UsageError
 from vlmprep.records import Message, Part, Reason, ToolCall
 from vlmprep.tool_text import parse_json
+
+# Strings are compared by tags and words, so that `<think>` and `</think>` have no common start.
+_TAG = re.compile(r"<[^<>\n]+>|\[[^\[\]\n]+\]")
+_ATOM = re.compile(rf"{_TAG.pattern}|\w+|.", re.DOTALL)
 
 
 def _say(role: Any, text: str, **fields: Any) -> Message:
@@ -33,7 +38,7 @@ TOOLS = json.dumps(
 
 
 class Dialect(Struct, frozen=True):
-    """A template, with what it takes and how."""
+    """A chat template, with what it takes and the form in which it wants its messages."""
 
     source: str
     variables: dict[str, Any]  # bos_token and the like.
@@ -46,8 +51,8 @@ class Dialect(Struct, frozen=True):
     needs_call_ids: bool = False
 
     def render(self, messages: list[Message], tools: str | None = None, prompt: bool = False) -> str:
-        """The stock rendering; with `prompt`, it ends in the generation prompt."""
-        # Not at the top: `load_model` decides whether transformers may bring in torch.
+        """Render messages with transformers' own code. With `prompt`, the text ends in the generation prompt."""
+        # This is imported late, as `load_model` decides whether transformers may bring in torch.
         from transformers.utils.chat_template_utils import render_jinja_template
 
         chat, definitions = self.dicts(messages), parse_json(tools, "The tools") if tools else None
@@ -60,7 +65,7 @@ class Dialect(Struct, frozen=True):
         return texts[0]
 
     def attempt(self, messages: list[Message], tools: str | None = None, prompt: bool = False) -> str:
-        """The rendering of a probe, or nothing where the template refuses it."""
+        """Render a probe chat, or return an empty string if the template refuses it."""
         try:
             return self.render(messages, tools, prompt)
         except RowError:
@@ -109,7 +114,7 @@ def _number_calls(chat: list[dict[str, Any]]) -> None:
 
 
 def learn_dialect(source: str, variables: dict[str, Any], prefer_parts: bool) -> Dialect:
-    """`prefer_parts` settles templates that take either form of content: processors are given parts."""
+    """Find a template's dialect by trying each form. If it takes both strings and parts, `prefer_parts` decides."""
     bare = Dialect(source, variables)
     forms = _forms(bare, ("user", "assistant"), prefer_parts)
     dialect = _first_showing(forms, PLAIN_CHAT, None, "Askq", "Ansq", "Moreq", "Lastq")
@@ -147,10 +152,103 @@ def _forms(dialect: Dialect, roles: tuple[str, ...], prefer_parts: bool) -> list
 
 
 def _first_showing(forms: Iterable[Dialect], chat: list[Message], tools: str | None, *words: str) -> Dialect | None:
-    """The first form whose rendering holds every word as text, and not inside a printed list of parts."""
+    """Return the first form whose rendering holds every word as text, and not inside a printed list of parts."""
     for form in forms:
         text = form.attempt(chat, tools)
         unquoted = text.replace('"', "'")
         if all(word in text and f"'text': '{word}" not in unquoted for word in words):
             return form
     return None
+
+
+class Opening(Struct, frozen=True):
+    """The text that the model is given before it generates."""
+
+    lead: str  # Always written: the end of the turn before, then the header.
+    header: str
+    prefill: list[str]  # The rest of the generation prompt, such as `<think>`; a finished turn may lack it.
+
+
+class Boundaries(Struct, frozen=True):
+    """The strings that open an assistant's turn after a user or a tool, and those that can end it."""
+
+    after_user: Opening
+    after_tool: Opening
+    stops: list[str]
+
+
+def learn_boundaries(dialect: Dialect) -> Boundaries:
+    after_user = _opening(dialect, [ASK], "Askq", None)
+    stops = _text_stops(dialect, after_user)
+    tools = TOOLS if dialect.takes_tools else None
+    after_tool = after_user
+    if dialect.takes_results:
+        after_tool = _opening(dialect, [ASK, CALL if dialect.takes_calls else ANSWER, RESULT], "Resultq", tools)
+        if not dialect.takes_calls:
+            stops += _first_tag(_between(dialect.attempt([ASK, ANSWER, RESULT], tools), "Ansq", "Resultq"), stops)
+    if dialect.takes_calls:
+        stops += _call_stops(dialect, tools, stops)
+    return Boundaries(after_user, after_tool, [stop for stop in dict.fromkeys(stops) if stop])
+
+
+def _between(text: str, start: str, end: str | None = None) -> str:
+    rest = text.rpartition(start)[2] if start in text else ""
+    return rest.partition(end)[0] if end else rest
+
+
+def _common(*texts: str) -> str:
+    columns = zip(*map(_ATOM.findall, texts), strict=False)
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def _opening(dialect: Dialect, before: list[Message], word: str, tools: str | None) -> Opening:
+    """Learn an opening by comparing the generation prompt with what precedes each sort of finished turn."""
+    endings = [[ANSWER], PLAIN_CHAT[1:], [replace(ANSWER, reasoning_content="Thinkq")]]
+    if dialect.takes_calls:
+        endings.append([CALL])
+    texts = filter(None, (dialect.attempt(before + ending, tools) for ending in endings))
+    written = _common(*(re.split("Ansq|Thinkq", _between(text, word))[0] for text in texts))
+    prompt, unprompted = (_between(dialect.attempt(before, tools, flag), word) for flag in (True, False))
+    closer = _common(prompt, unprompted)
+    if prompt == closer:  # The template has no generation prompt, or always writes it.
+        prompt = prompt if prompt.startswith(written) else written.rstrip(" ")
+    lead = re.split("</?think>", _common(prompt, written))[0]
+    header, prefill = lead[len(closer) :], _ATOM.findall(prompt[len(lead) :])
+    if before[-1].role == "user" and prefill and _contradicts(header, prefill[0], written[len(lead) :]):
+        raise UsageError(
+            f"The chat template cannot be labelled safely: it prompts for an answer with {prompt!r}, but writes "
+            f"{written!r} before a finished one. Give a consistent template with --chat-template."
+        )
+    return Opening(lead, header, prefill)
+
+
+def _contradicts(header: str, prompted: str, written: str) -> bool:
+    """Tell whether the prompt and the finished turns first differ inside the header, rather than after it."""
+    return bool(written.strip()) and "think" not in prompted and (not header.strip() or prompted.isalnum())
+
+
+def _text_stops(dialect: Dialect, opening: Opening) -> list[str]:
+    """Return what follows both an earlier answer and the last one or, if they differ, the first tag after each."""
+    text = dialect.render(PLAIN_CHAT)
+    earlier, last = _between(text, "Ansq", "Moreq"), _between(text, "Lastq")
+    if not opening.header and (closer := _TAG.match(opening.lead)):  # It may prompt again after the last answer.
+        last = last.removesuffix(opening.lead[closer.end() :])
+    if shared := _common(earlier, last).strip():
+        return [shared]
+    return _first_tag(earlier, []) + _first_tag(last, [])
+
+
+def _first_tag(text: str, known: list[str]) -> list[str]:
+    tag = _TAG.match(text.lstrip())
+    return [tag[0]] if tag and not any(stop in text for stop in known) else []
+
+
+def _call_stops(dialect: Dialect, tools: str | None, text_stops: list[str]) -> list[str]:
+    """Return the further stops of a template that ends a call with its own token, or only with its result's header."""
+    last = _between(dialect.attempt([ASK, CALL], tools), "Valueq")
+    if any(stop in last for stop in text_stops):
+        return []
+    if _between(dialect.render(PLAIN_CHAT), "Lastq").strip():
+        return _TAG.findall(last)[-1:]
+    earlier = _between(dialect.attempt([ASK, CALL, RESULT, LAST_ANSWER], tools), "Valueq", "Resultq")
+    return _first_tag(earlier.removeprefix(last), [])

@@ -41,21 +41,21 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def slot(number: int) -> str:
-    """Stands for any text that is not empty and has no white space at its ends."""
+    """Return the slot that stands for any text that is not empty and has no white space at its ends."""
     return f"{SLOT}{number:07}{_CANARY}"
 
 
 def object_slot(number: int) -> str:
-    """The JSON text that stands for any object that is not empty."""
+    """Return the JSON text that stands for any object that is not empty."""
     return f'{{"{slot(number)}": 0}}'
 
 
 class _Unproven(BaseException):
-    """Not an Exception, since some of Jinja's tests swallow those."""
+    """Ends a proof. It is not an `Exception`, since some of Jinja's tests swallow those."""
 
 
 class _Length:
-    """The length of a string with a slot: only known to be above zero."""
+    """The length of a string with a slot, which is known only to be above zero."""
 
     def __bool__(self) -> bool:
         return True
@@ -65,7 +65,7 @@ class _Length:
 
 
 class _Object(Mapping[str, Any]):
-    """An object slot as the template sees it: good for `tojson`, and for nothing else."""
+    """An object slot as the template sees it. It can be given to `tojson`, and any other use ends the proof."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -108,21 +108,23 @@ def _require(condition: bool) -> None:
 
 
 class Tracer:
+    """Runs a template on slots, in a Jinja environment whose operations are watched."""
+
     def __init__(self, source: str) -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self._words: set[str] = set()
-        stock = _compile_jinja_template(source).environment
-        watched = copy.copy(stock)
-        watched.filters = {name: self._watch(name, call, self._filter) for name, call in stock.filters.items()}
-        watched.tests = {name: self._watch(name, call, self._test) for name, call in stock.tests.items()}
+        plain = _compile_jinja_template(source).environment
+        watched = copy.copy(plain)
+        watched.filters = {name: self._watch(name, call, self._filter) for name, call in plain.filters.items()}
+        watched.tests = {name: self._watch(name, call, self._test) for name, call in plain.tests.items()}
         watched.filters |= {"_whole": self._whole, "_unread": self._unread, "_compare": self._compare}
-        watched.call = self._watch_calls(stock.call)
-        watched.getitem = lambda value, key: stock.getitem(self._whole(value), self._unread(key))
-        self._template = watched.from_string(_Watcher().visit(stock.parse(source)).set_environment(watched))
+        watched.call = self._watch_calls(plain.call)
+        watched.getitem = lambda value, key: plain.getitem(self._whole(value), self._unread(key))
+        self._template = watched.from_string(_Watcher().visit(plain.parse(source)).set_environment(watched))
 
     def trace(self, **variables: Any) -> tuple[str, set[str]] | None:
-        """The rendering, and the words that the texts must not hold for it to stand; or None without a proof.
+        """Return the rendering and the words that the texts must not hold for it to stand, or None without a proof.
 
         An object slot comes out as a plain one, which stands for the object's JSON text.
         """
@@ -134,7 +136,7 @@ class Tracer:
 
     @staticmethod
     def _whole(value: Any) -> Any:
-        """For a value that is about to be indexed or iterated."""
+        """Pass on a value that is about to be indexed or iterated, unless it is a string with a slot."""
         _require(not _is_slotted(value))
         return value
 
@@ -214,9 +216,8 @@ class Tracer:
     def _check_call(self, function: Any, arguments: list[Any]) -> None:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         name = getattr(function, "__name__", "")
-        if isinstance(function, Macro | LoopContext) or (
-            isinstance(function, type) and issubclass(function, Namespace)
-        ):
+        makes_namespace = isinstance(function, type) and issubclass(function, Namespace)
+        if makes_namespace or isinstance(function, Macro | LoopContext):
             return
         if isinstance(owner, dict) and name in ("get", "items", "keys", "values"):
             self._unread(arguments[:1])

@@ -11,37 +11,38 @@ from functools import partial
 from msgspec import Struct
 
 from vlmprep.encoding.marks import CLOSE, KEY, OPEN, rewrite, split_cores
-from vlmprep.encoding.template.boundaries import Boundaries
-from vlmprep.encoding.template.dialect import Dialect
+from vlmprep.encoding.template.dialect import Boundaries, Dialect
 from vlmprep.errors import RowError
+from vlmprep.notes import Note
 from vlmprep.records import Message, Reason, ToolCall
 
 _MARK = re.compile(rf"{KEY}([12])(\d{{7}})")
 _DROPPED = {
-    "reasoning": "chats lost reasoning, as the template drops it",
-    "assistant": "chats lost some of the assistant's text, as the template drops it",
-    "system": "chats lost a system prompt, as the template drops it",
+    "reasoning": Note("reasoning_dropped", "chats lost reasoning, as the template drops it"),
+    "assistant": Note("assistant_text_dropped", "chats lost some of the assistant's text, as the template drops it"),
+    "system": Note("system_prompt_dropped", "chats lost a system prompt, as the template drops it"),
 }
-_NO_STOP = "chats have a turn with no stop token, as the template writes none"
+_NO_STOP = Note("no_stop_token", "chats have a turn with no stop token, as the template writes none")
 
 
-class Layout(Struct, gc=False):
-    """A rendered chat."""
+class Rendering(Struct, gc=False):
+    """A rendered chat, with the places of the assistant's turns."""
 
     text: str
     turns: list[tuple[int, int, int]]  # A message's index, and the start and end of text that it generates.
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 class _Placed(Struct, gc=False):
-    """Where one of a message's texts stands in the rendering."""
+    """The place of one of a message's texts in the rendering."""
 
     start: int
     end: int
     message: int
 
 
-def lay_out(dialect: Dialect, boundaries: Boundaries, messages: list[Message], tools: str | None) -> Layout:
+def render_turns(dialect: Dialect, boundaries: Boundaries, messages: list[Message], tools: str | None) -> Rendering:
+    """Render a chat with Jinja, and find its turns."""
     text = dialect.render(messages, tools)
     cores: list[tuple[int, str]] = []
     marked = [rewrite(message, partial(_mark, cores, index, message.role)) for index, message in enumerate(messages)]
@@ -53,8 +54,10 @@ def lay_out(dialect: Dialect, boundaries: Boundaries, messages: list[Message], t
     for index, message in enumerate(messages):
         if message.role == "assistant":
             scan.find_turn(index)
-    notes = sorted({_DROPPED[what] for _, what in missing}) + [_NO_STOP] * scan.lacks_stop
-    return Layout(text, sorted(scan.turns, key=lambda turn: turn[1]), tuple(notes))
+    notes = {_DROPPED[what] for _, what in missing}
+    if scan.lacks_stop:
+        notes.add(_NO_STOP)
+    return Rendering(text, sorted(scan.turns, key=lambda turn: turn[1]), tuple(notes))
 
 
 def _unsupported(cause: str) -> RowError:
@@ -71,7 +74,7 @@ def _mark(cores: list[tuple[int, str]], index: int, role: str, text: str, is_rea
 
 
 def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[list[_Placed], list[tuple[int, str]]]:
-    """The places of the texts, in order, and the texts that did not come through whole."""
+    """Return the places of the texts, in order, and the texts that did not come through whole."""
     pieces = _MARK.split(marked)
     if "".join(pieces[::3]) != text:
         raise _unsupported("The chat template acts on this chat's wording, so its turns cannot be found safely.")
@@ -90,7 +93,7 @@ def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[l
 
 
 class _Scan:
-    """Goes through the rendering once, turn by turn."""
+    """A single pass through the rendering that finds the assistant's turns in order."""
 
     def __init__(self, text: str, messages: list[Message], placed: list[_Placed], boundaries: Boundaries) -> None:
         self._text, self._messages, self._placed, self._boundaries = text, messages, placed, boundaries
@@ -123,7 +126,7 @@ class _Scan:
         self._passed = index + 1
 
     def _pass_messages_before(self, index: int, own: list[_Placed]) -> int:
-        """Move on to the last text of those messages. Gives the number of them that end after it."""
+        """Move the cursor to the last text of the earlier messages, and return how many of them end after it."""
         unclosed = 0
         for earlier in range(self._passed, index):
             unclosed += self._messages[earlier].role == self._messages[index - 1].role
@@ -133,7 +136,7 @@ class _Scan:
         return unclosed
 
     def _start(self, index: int, unclosed: int, limit: int, at_text: bool) -> int | None:
-        """Where the generation prompt ends. `limit` is the turn's first text or, without one, the next turn's."""
+        """Return where the generation prompt ends. `limit` is the turn's first text or else the next turn's."""
         previous = self._messages[index - 1].role if index else None
         usual = self._boundaries.after_user
         opening = self._boundaries.after_tool if previous == "tool" else usual
@@ -155,7 +158,7 @@ class _Scan:
         return position
 
     def _end(self, calls: list[ToolCall], own: list[_Placed], start: int, limit: int) -> int:
-        """Just after the first stop token that follows the turn's calls or, with none, its texts."""
+        """Return the end of the first stop token that follows the turn's calls or, with none, its texts."""
         position = own[-1].end if own and not calls else start
         for call in calls:
             if (position := self._after(call.name, position, limit, own)) < 0:
@@ -176,7 +179,7 @@ class _Scan:
         return len(self._text.rstrip()) if calls else position
 
     def _after(self, word: str, position: int, limit: int, own: list[_Placed]) -> int:
-        """The end of the next `word` outside the turn's texts, or -1."""
+        """Return the end of the next `word` outside the turn's texts, or -1."""
         found = self._text.find(word, position, limit)
         for place in own:
             if place.start <= found < place.end:
@@ -184,7 +187,7 @@ class _Scan:
         return found + len(word) if found >= 0 else -1
 
     def _add_moved(self, place: _Placed) -> None:
-        """Text that the template took out of its turn: Gemma 4 puts it after the results of the turn's calls."""
+        """Add text that the template moved out of its turn, as Gemma 4 puts it after the results of the calls."""
         stop = next((stop for stop in self._boundaries.stops if self._text.startswith(stop, place.end)), "")
         self.turns.append((place.message, place.start, place.end + len(stop)))
         if place.start >= self._cursor:

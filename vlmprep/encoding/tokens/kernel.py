@@ -1,4 +1,4 @@
-"""The compiled encoder for byte-level BPE, used for the tokenizers whose every step it knows."""
+"""Wraps the kernel, a byte-level BPE tokenizer written in C."""
 
 import unicodedata
 from typing import Any
@@ -32,16 +32,18 @@ _PATTERNS = {
 
 
 class Kernel:
-    def __init__(self, description: dict[str, Any], cutting: int) -> None:
+    """The compiled tokenizer, set up with one model's vocabulary."""
+
+    def __init__(self, description: dict[str, Any], word_pattern: int) -> None:
         model = description["model"]
         added = [(token["content"], token["id"], token["normalized"]) for token in description["added_tokens"]]
         self._composes = _steps(description["normalizer"], "normalizers") == [{"type": "NFC"}]
         self._encode = _bpe.Encoder(
-            model["vocab"], model["merges"], added, cutting, bool(model.get("ignore_merges")), _classify
+            model["vocab"], model["merges"], added, word_pattern, bool(model.get("ignore_merges")), _classify
         ).encode
 
     def encode(self, text: str, spans: list[Span], escapes: list[int]) -> tuple[Tokens, list[Span]] | None:
-        """As `StockTokenizer.encode`; None for a text that needs normalizing, or has a byte with no token."""
+        """Act as `ReferenceTokenizer.encode`, or return None if the text needs normalizing or a byte has no token."""
         if self._composes and not _is_composed(text):
             return None
         encoded = self._encode(text, spans, escapes)
@@ -49,20 +51,21 @@ class Kernel:
 
 
 def load_kernel(backend: Tokenizer) -> Kernel | None:
+    """Return a kernel for this tokenizer, or None unless the kernel knows every one of its steps."""
     if not IS_BUILT or type(backend.model).__name__ != "BPE" or backend.model.byte_fallback:
         return None
     description = msgspec.json.decode(backend.to_str())
-    cutting = _cutting(_steps(description["pre_tokenizer"], "pretokenizers"))
+    word_pattern = _word_pattern(_steps(description["pre_tokenizer"], "pretokenizers"))
     model = description["model"]
     if (
-        cutting is None
+        word_pattern is None
         or _steps(description["normalizer"], "normalizers") not in ([], [{"type": "NFC"}])
         or any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))
         or any(token[key] for token in description["added_tokens"] for key in ("lstrip", "rstrip", "single_word"))
         or not all(_is_composed(token["content"]) for token in description["added_tokens"])
     ):
         return None
-    return Kernel(description, cutting)
+    return Kernel(description, word_pattern)
 
 
 def _is_composed(text: str) -> bool:
@@ -73,7 +76,7 @@ def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if step is None else step.get(key, [step])
 
 
-def _cutting(steps: list[dict[str, Any]]) -> int | None:
+def _word_pattern(steps: list[dict[str, Any]]) -> int | None:
     match steps:
         case [{"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}]:
             return _GPT2
@@ -91,16 +94,15 @@ def _cutting(steps: list[dict[str, Any]]) -> int | None:
 
 
 def _classify(first: int) -> bytes:
-    """The classes of 256 characters, asked of the stock library so that both follow one version of Unicode."""
+    """Return the classes of 256 characters. They come from `tokenizers`, so that both follow one version of Unicode."""
     block = "".join(map(chr, range(first, first + 256)))
     classes = bytearray(256)
     for bit, pattern in ((_LETTER, r"\P{L}+"), (_NUMBER, r"\P{N}+"), (_SPACE, r"\S+"), (_MARK, r"\P{M}+")):
         for _, (start, end) in Split(Regex(pattern), "removed").pre_tokenize_str(block):
             for at in range(start, end):
                 classes[at] |= bit
-    for _, (start, end) in Digits(individual_digits=True).pre_tokenize_str(
-        "".join(f"x{letter}" for letter in block) + "x"
-    ):
+    spaced = "".join(f"x{letter}" for letter in block) + "x"  # Only a digit is split from the x on each side.
+    for _, (start, end) in Digits(individual_digits=True).pre_tokenize_str(spaced):
         if start % 2 and end == start + 1:
             classes[start // 2] |= _DIGIT
     return bytes(classes)

@@ -1,25 +1,59 @@
-"""What holds for any processor. A family overrides what it can do faster, or must do otherwise."""
+"""Defines `Family`, the rules for a processor's media, and lists the architectures whose samples can be packed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from vlmprep.errors import DataError
-from vlmprep.model.families.packable import why_unproven
+from vlmprep.notes import Note
 from vlmprep.records import ImageCap, MediaKind, Tokens
 
+# Restarted positions keep packed samples apart only where every layer is attention whose mask is built from them.
+# Recurrent and convolutional layers, ALiBi and older mask code all let one sample see the last, with no error.
+# So only these architectures, which the tests prove, are packed.
+TEXT_MODELS = frozenset(
+    """apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe gpt2
+    gpt_neox gpt_oss granite granitemoe helium llama llama4_text ministral ministral3 mistral mixtral nemotron olmo
+    olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
+)
+# These wrap a text model, which must be proven too: one of the above, or their own, named TYPE_text.
+MEDIA_MODELS = frozenset(
+    """gemma3 idefics3 llava llava_next llava_onevision qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe
+    smolvlm""".split()  # noqa: SIM905
+)
+
+# The control tokens of Qwen, Llama, LLaVA and Gemma that NeMo Automodel never supervises.
+SKIPPED_TOKENS = frozenset(
+    """<|im_start|> <|im_end|> <|vision_start|> <|vision_end|> <|vision_pad|> <|image_pad|> <|video_pad|>
+    <|begin_of_text|> <|end_of_text|> <|finetune_right_pad_id|> <|step_id|> <|start_header_id|> <|end_header_id|>
+    <|eom_id|> <|eot_id|> <|python_tag|> <|image|> <image> <pad> <image_soft_token>""".split()  # noqa: SIM905
+)
+
+# The attributes that show that a processor takes each kind of media.
+_COMPONENTS: dict[MediaKind, tuple[str, ...]] = {
+    "image": ("image_processor",),
+    "audio": ("feature_extractor", "audio_processor"),
+    "video": ("video_processor", "lacks_video"),
+}
+# Each component of a processor, and the attribute that holds what the processor passes to it on every call.
+CALL_SETTINGS = {
+    "image_processor": "images_kwargs",
+    "video_processor": "videos_kwargs",
+    "feature_extractor": "audio_kwargs",
+}
+
 # One sample's media: PIL images, mono waveforms, and pairs of sampled frames and their metadata.
-Decoded = dict[MediaKind, list[Any]]
+DecodedMedia = dict[MediaKind, list[Any]]
 
 
 @dataclass
 class Segment:
-    """One sample, and the row of the batch that it sits in."""
+    """One sample with its decoded media, and the row of the batch that it sits in."""
 
     id: str
     row: int
     input_ids: Tokens  # None for a part of a sample, whose tokens the family checks itself.
-    media: Decoded
+    media: DecodedMedia
 
     def mismatch(self, stored: str, made: str) -> DataError:
         return DataError(
@@ -28,60 +62,59 @@ class Segment:
         )
 
 
-# Gives the stock processor's tensors for some samples' media, once they are known to match the samples' tokens.
+# A function that returns the processor's tensors for some samples' media, after checking them against their tokens.
 Featurize = Callable[[list[Segment]], dict[str, Any]]
 
-_PARTS: dict[MediaKind, tuple[str, ...]] = {
-    "image": ("image_processor",),
-    "audio": ("feature_extractor", "audio_processor"),
-    "video": ("video_processor", "lacks_video"),
-}
 
-
-def effective_settings(part: Any, passed: dict[str, Any]) -> dict[str, Any]:
-    """A part's own settings, overruled by those that its processor passes on every call."""
-    names = getattr(getattr(part, "valid_kwargs", None), "__annotations__", {})
-    return {name: getattr(part, name, None) for name in names} | passed
+def effective_settings(processor: Any, name: str) -> dict[str, Any]:
+    """Return a component's own settings, overruled by those that its processor passes on every call."""
+    component = getattr(processor, name)
+    keys = getattr(getattr(component, "valid_kwargs", None), "__annotations__", {})
+    return {key: getattr(component, key, None) for key in keys} | getattr(processor, CALL_SETTINGS[name], {})
 
 
 class Family:
+    """The rules that hold for any processor. A subclass overrides what it can do faster, or must do otherwise."""
+
     model_type: str | None = None  # The usual model, assumed where a processor comes with no config.json.
-    takes_hollow_video = False  # Whether the video processor runs on tensors that have only a shape.
+    takes_meta_video = False  # Whether the video processor runs on meta tensors, which have only a shape.
 
     def __init__(self, processor: Any, config: dict[str, Any]) -> None:
         self.processor = processor
         self.config = config
 
-    @property
-    def image_settings(self) -> dict[str, Any]:
-        return effective_settings(self.processor.image_processor, getattr(self.processor, "images_kwargs", {}))
-
     @classmethod
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The user's settings for the video part, with those that they imply."""
-        return {"do_sample_frames": True} | given if given.get("fps") or given.get("num_frames") else given
+        """Return the user's settings for the video processor, with those that they imply."""
+        implied = {"do_sample_frames": True} if given.get("fps") or given.get("num_frames") else {}
+        return implied | given
 
     def unpackable(self) -> str | None:
-        """Why samples cannot share a row, if they cannot."""
-        return why_unproven(
-            self.config, self.model_type or (type(self.processor).__name__ if self.placeholders() else None)
-        )
+        """Return the reason why samples cannot share a row, or None if they can."""
+        # With no config, the family's usual model is assumed. A tokenizer alone says nothing of its model.
+        assumed = self.model_type or (type(self.processor).__name__ if self.placeholders() else None)
+        outer = self.config.get("model_type") or assumed
+        inner = (self.config.get("text_config") or {}).get("model_type", outer)
+        if outer is None or (outer in TEXT_MODELS | MEDIA_MODELS and inner in {*TEXT_MODELS, outer, f"{outer}_text"}):
+            return None
+        name = inner if outer in MEDIA_MODELS else outer
+        return f"{name} is not among the architectures that are proven to keep packed samples apart"
 
     def chat_template(self, own: str | None) -> str | None:
-        """The template that the stock processor applies, given the one in the model's files."""
+        """Return the template that the processor applies, given the one in the model's files."""
         return own
 
     def placeholders(self) -> dict[MediaKind, str]:
-        """The text that a rendered template holds for one item, for each kind that the model takes."""
+        """Return the text that a rendered template holds for one item, for each kind that the model takes."""
         return {
             kind: str(token)
-            for kind, parts in _PARTS.items()
-            if any(hasattr(self.processor, part) for part in parts)
+            for kind, names in _COMPONENTS.items()
+            if any(hasattr(self.processor, name) for name in names)
             and (token := getattr(self.processor, f"{kind}_token", None))
         }
 
     def media_token_ids(self) -> list[int]:
-        """The tokens whose embeddings the model replaces with features."""
+        """Return the tokens whose embeddings the model replaces with features."""
         found = set()
         for kind in self.placeholders():
             declared = [token for token in getattr(self.processor, f"{kind}_token_ids") if token is not None]
@@ -90,29 +123,30 @@ class Family:
         return sorted(token for token in found if token is not None)
 
     def image_text(self, width: int, height: int) -> str | None:
-        """What the processor writes for an image of this size; None to run it on a blank one."""
+        """Return what the processor writes for an image of this size, or None to run it on a blank one."""
         return None
 
     def audio_text(self, samples: int) -> str | None:
-        """What the processor writes for a clip of this length; None to run it on the clip."""
+        """Return what the processor writes for a clip of this length, or None to run it on the clip."""
         return None
 
     def check_expansion(self, kind: MediaKind, text: str) -> None:
         """Raise a `RowError` for an item that the processor takes but the model cannot."""
 
-    def remarks(self, expansions: dict[MediaKind, list[str]]) -> list[str]:
-        """What the summary should tell of a row whose media expand so."""
+    def notes(self, expansions: dict[MediaKind, list[str]]) -> list[Note]:
+        """Return the notes on a row whose media expand to these texts."""
         return []
 
     def image_caps(self) -> list[ImageCap]:
+        """Return the settings that make images cheaper, the mildest first."""
         return []
 
     def features(self, segments: list[Segment], input_ids: Any, featurize: Featurize) -> dict[str, Any]:
-        """The batch's media inputs. `segments` are the samples that have media, in the order of `input_ids`."""
+        """Return the batch's media inputs. `segments` are the samples that have media, in the order of `input_ids`."""
         return featurize(segments)
 
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
-        """The inputs that keep a packed batch's samples apart, from the lengths of those in each row.
+        """Return the inputs that keep a packed batch's samples apart, given the lengths of those in each row.
 
         transformers masks between samples where positions restart, but only with no mask and no cache.
         """

@@ -1,17 +1,19 @@
-"""Gemma 3: a fixed number of tokens for the image, and as many for each crop of pan and scan."""
+"""Counts Gemma 3's image tokens, and builds the attention masks of its packs."""
 
 from typing import Any
 
 import numpy as np
 
 from vlmprep.errors import UsageError
-from vlmprep.model.families.base import Family
+from vlmprep.model.families.base import Family, effective_settings
 from vlmprep.records import ImageCap
 
 _NO_WINDOW = "a Gemma 3 pack needs the sliding window's size, and there is no config.json beside the processor"
 
 
 class Gemma3(Family):
+    """Gemma 3, which has a fixed number of tokens for an image, and as many for each crop of pan and scan."""
+
     model_type = "gemma3"
 
     def unpackable(self) -> str | None:
@@ -21,14 +23,16 @@ class Gemma3(Family):
         return str(self.processor.replace_image_token({"num_crops": [self._crops(width, height)]}, 0))
 
     def image_caps(self) -> list[ImageCap]:
-        if not self.image_settings["do_pan_and_scan"]:
+        if not effective_settings(self.processor, "image_processor")["do_pan_and_scan"]:
             return []
         tokens = self.processor.tokenizer.tokenize(self.processor.full_image_sequence)
         return [ImageCap(["do_pan_and_scan=false"], len(tokens))]
 
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
-        """An image's tokens see each other. In its sliding layers the model looks them up by position, not by
-        place in the row, which goes wrong once positions restart. So it gets its masks ready-made.
+        """Add ready-made attention masks to a batch that has images.
+
+        An image's tokens see each other. In its sliding layers the model looks them up by position, not by place in the
+        row, which goes wrong once positions restart.
         """
         import torch
         from transformers import Gemma3TextConfig
@@ -40,19 +44,19 @@ class Gemma3(Family):
             raise UsageError(f"Give the collator the model's id or folder: {_NO_WINDOW}.")
         window = (self.config.get("text_config") or {}).get("sliding_window", Gemma3TextConfig.sliding_window)
         sample = (inputs["position_ids"] == 0).cumsum(1)
-        image = (batch["token_type_ids"] == 0).cumsum(1)  # Stands still along an image; its opening token shares it.
+        image = (batch["token_type_ids"] == 0).cumsum(1)  # Constant over an image and its opening token.
         in_image = (batch["token_type_ids"] == 1)[:, :, None] & (image[:, :, None] == image[:, None, :])
         everywhere = torch.ones(sample.shape[1], sample.shape[1], dtype=torch.bool)
         full = (everywhere.tril() | in_image) & (sample[:, :, None] == sample[:, None, :])
         allowed = {"full_attention": full, "sliding_attention": full & everywhere.triu(1 - window)}
-        # Additive masks, as eager attention would add a boolean one to its scores.
+        # The masks are additive, as eager attention would add a boolean one to its scores.
         zero = torch.zeros((), dtype=batch["pixel_values"].dtype)
         masks = {layer: torch.where(seen[:, None], zero, -torch.inf) for layer, seen in allowed.items()}
         return inputs | {"attention_mask": masks}
 
     def _crops(self, width: int, height: int) -> int:
-        """The processor's own cropping only slices, so it runs on an array with no pixels behind it."""
-        settings = self.image_settings
+        """Count the crops of pan and scan. It only slices, so it runs on an array with no pixels behind it."""
+        settings = effective_settings(self.processor, "image_processor")
         if not settings["do_pan_and_scan"]:
             return 0
         from transformers import Gemma3ImageProcessorPil

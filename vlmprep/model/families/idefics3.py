@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: an image becomes a grid of tiles and one overview."""
+"""Counts the tokens of Idefics3 and SmolVLM, and joins their tiles into a batch."""
 
 import json
 import math
@@ -18,10 +18,12 @@ _IF_VIDEO = (
 
 
 class Idefics3(Family):
+    """Idefics3 and SmolVLM, which turn an image into a grid of tiles and one overview."""
+
     model_type = "idefics3"
 
     def image_text(self, width: int, height: int) -> str | None:
-        """The processor's `get_number_of_image_patches` is wrong unless `size` is a whole number of tiles."""
+        """Work out the grid, as `get_number_of_image_patches` is wrong unless `size` is a whole number of tiles."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         images = self.processor.image_processor
@@ -58,7 +60,7 @@ class Idefics3(Family):
         ]
 
     def features(self, segments: list[Segment], input_ids: Any, featurize: Featurize) -> dict[str, Any]:
-        """A row's tiles are joined on the tile axis. The model skips the all-zero tiles that pad the rows."""
+        """Join each row's tiles on the tile axis. The model skips the all-zero tiles that pad the rows."""
         import torch
 
         rows: list[list[tuple[Any, Any]]] = [[] for _ in input_ids]
@@ -81,17 +83,17 @@ class Idefics3(Family):
 
 
 class SmolVLM(Idefics3):
-    """SmolVLM 2 adds video, whose frames are tiles too."""
+    """SmolVLM 2, which adds video. A video's frames are tiles too."""
 
     model_type = "smolvlm"
-    takes_hollow_video = True
+    takes_meta_video = True
 
     @classmethod
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
         return {"do_sample_frames": True} | given  # As its `apply_chat_template` does.
 
     def chat_template(self, own: str | None) -> str | None:
-        """For a chat with a video, the processor sets the model's template aside for one of its own."""
+        """Return a template that switches to the processor's own for a chat with a video, as the processor does."""
         from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 
         if own is None:
@@ -103,7 +105,7 @@ class SmolVLM(Idefics3):
         return [self.processor.image_token_id]
 
     def _tiles(self, segment: Segment, featurize: Featurize) -> list[tuple[Any, Any]]:
-        """The processor returns images and frames under one name, so each video goes through it alone."""
+        """Return tiles in token order. The processor gives images and frames one name, so each video runs alone."""
         if not segment.media["video"]:
             return super()._tiles(segment, featurize)
         text = self.processor.tokenizer.decode(segment.input_ids)

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a token for each cell of a patch grid, and positions in three dimensions."""
+"""Counts the tokens of the Qwen-VL models, and builds their three-dimensional positions."""
 
 import warnings
 from types import SimpleNamespace
@@ -13,8 +13,10 @@ _BUDGETS = (4096, 2048, 1024, 512, 256, 128, 64)
 
 
 class Qwen2VL(Family):
+    """Qwen2-VL, which has a token for each cell of a patch grid."""
+
     model_type = "qwen2_vl"
-    takes_hollow_video = True
+    takes_meta_video = True
     model_class = "Qwen2VLModel"
 
     @classmethod
@@ -42,8 +44,9 @@ class Qwen2VL(Family):
         return inputs | {"position_ids": self._positions(inputs["position_ids"], batch, lengths)}
 
     def _positions(self, text: Any, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
-        """Text positions, which keep the samples apart, above the model's own time, height and width."""
+        """Stack the text positions, which keep samples apart, on the model's own time, height and width."""
         import torch
+        import transformers
         from torch.nn.utils.rnn import pad_sequence
 
         if "mm_token_type_ids" not in batch:
@@ -54,26 +57,21 @@ class Qwen2VL(Family):
             for tensor in (batch["input_ids"], batch["mm_token_type_ids"], torch.ones_like(text))
         )
         grids = {key: batch[key] for key in ("image_grid_thw", "video_grid_thw", "second_per_grid_ts") if key in batch}
-        model = self._hollow_model(self._vision_config(batch))
+        # The model's own code makes the positions. It reads two settings and no weights, so none are built.
+        cls = getattr(transformers, self.model_class)
+        model = cls.__new__(cls)
+        torch.nn.Module.__init__(model)
+        model.config = SimpleNamespace(vision_config=SimpleNamespace(**self._vision_config(batch)))
         space, _ = model.get_rope_index(input_ids=ids, mm_token_type_ids=types, attention_mask=mask, **grids)
         return torch.cat([text[None], space[:, mask.bool()].view(3, *text.shape)])
 
     def _vision_config(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"spatial_merge_size": self.processor.image_processor.merge_size}
 
-    def _hollow_model(self, vision_config: dict[str, Any]) -> Any:
-        """Positions come from the model's own code, which reads two settings and no weights."""
-        import torch
-        import transformers
-
-        cls = getattr(transformers, self.model_class)
-        model = cls.__new__(cls)
-        torch.nn.Module.__init__(model)
-        model.config = SimpleNamespace(vision_config=SimpleNamespace(**vision_config))
-        return model
-
 
 class Qwen25VL(Qwen2VL):
+    """Qwen2.5-VL, whose video positions also depend on the time between frames."""
+
     model_type = "qwen2_5_vl"
     model_class = "Qwen2_5_VLModel"
 
@@ -87,11 +85,13 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
+    """Qwen3-VL, which writes a timestamp before each step of a video."""
+
     model_type = "qwen3_vl"
     model_class = "Qwen3VLModel"
 
     def placeholders(self) -> dict[MediaKind, str]:
-        """Each frame brings its own opening and closing tokens, which replace the template's."""
+        """Include a video's opening and closing tokens, as each frame brings its own in place of the template's."""
         processor = self.processor
         video = processor.vision_start_token + processor.video_token + processor.vision_end_token
         return super().placeholders() | {"video": video}

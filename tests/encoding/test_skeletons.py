@@ -1,13 +1,12 @@
-"""Learned frames must give what rendering gives, also on templates that look at the text."""
+"""Learned skeletons must give what rendering gives, also on templates that look at the text."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.chats import assistant, turn, user
-from vlmprep.encoding.template.boundaries import learn_boundaries
-from vlmprep.encoding.template.dialect import Dialect
-from vlmprep.encoding.template.frames import Frames
+from vlmprep.encoding.template.dialect import Dialect, learn_boundaries
+from vlmprep.encoding.template.renderer import Skeletons
 from vlmprep.records import ToolCall
 
 
@@ -73,28 +72,28 @@ TEXTS = st.lists(st.sampled_from(["a", "b", "ab", "A", "0", " ", "\n", '"', "</t
 @pytest.fixture(scope="module")
 def provable():
     dialects = [Dialect(template(body), {}) for body in PROVABLE]
-    return [(dialect, Frames(dialect, BOUNDARIES)) for dialect in dialects]
+    return [(dialect, Skeletons(dialect, BOUNDARIES)) for dialect in dialects]
 
 
 @given(question=TEXTS, answer=TEXTS)
-def test_a_frame_is_used_only_where_it_gives_the_rendered_text(provable, question, answer):
+def test_a_skeleton_is_used_only_where_it_gives_the_rendered_text(provable, question, answer):
     messages = [user(question), assistant(answer)]
-    for dialect, frames in provable:
-        layout = frames.lay_out(messages, None)
-        assert layout is None or layout.text == dialect.render(messages), dialect.source
+    for dialect, skeletons in provable:
+        rendering = skeletons.render(messages, None)
+        assert rendering is None or rendering.text == dialect.render(messages), dialect.source
 
 
-def test_templates_that_copy_trim_or_search_get_a_frame(provable):
-    assert all(frames.lay_out([user("Why?"), assistant(" Thus.\n")], None) for _, frames in provable)
+def test_templates_that_copy_trim_or_search_get_a_skeleton(provable):
+    assert all(skeletons.render([user("Why?"), assistant(" Thus.\n")], None) for _, skeletons in provable)
 
 
 @pytest.mark.parametrize("body", UNPROVABLE)
-def test_a_template_that_reads_the_text_in_any_other_way_gets_no_frame(body):
-    assert Frames(Dialect(template(body), {}), BOUNDARIES).lay_out([user("Why?"), assistant("Thus.")], None) is None
+def test_a_template_that_reads_the_text_in_any_other_way_gets_no_skeleton(body):
+    assert Skeletons(Dialect(template(body), {}), BOUNDARIES).render([user("Why?"), assistant("Thus.")], None) is None
 
 
 @pytest.mark.parametrize(
-    ("shown", "has_frame"),
+    ("shown", "has_skeleton"),
     [
         ("arguments | tojson", True),
         ("arguments | tojson(ensure_ascii=False)", True),
@@ -107,10 +106,10 @@ def test_a_template_that_reads_the_text_in_any_other_way_gets_no_frame(body):
         ("call | tojson", False),
     ],
 )
-def test_arguments_get_a_slot_only_where_they_are_written_as_plain_json(shown, has_frame):
+def test_arguments_get_a_slot_only_where_they_are_written_as_plain_json(shown, has_skeleton):
     calls = "{% for call in m.tool_calls %}{% set arguments = call.function.arguments %}{{ call.function.name }}"
     dialect = Dialect(template("{{ c }}" + calls + "{{ " + shown + " }}{% endfor %}"), {})
     call = ToolCall("weather", '{"city":"K\\u00f6ln"}', "c1")
     messages = [user("Rain?"), assistant(tool_calls=[call]), turn("tool", "Dry", tool_call_id="c1")]
-    layout = Frames(dialect, BOUNDARIES).lay_out(messages, None)
-    assert (layout and layout.text) == (dialect.render(messages) if has_frame else None)
+    rendering = Skeletons(dialect, BOUNDARIES).render(messages, None)
+    assert (rendering and rendering.text) == (dialect.render(messages) if has_skeleton else None)

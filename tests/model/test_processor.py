@@ -10,11 +10,12 @@ import pytest
 import transformers as tf
 
 from tests.support.clips import write_video
-from tests.support.families import reference_processor, shared_processor
+from tests.support.families import shared_processor
 from tests.support.models import SMOLLM, SMOLVLM
+from tests.support.reference import reference_processor
 from vlmprep.errors import UsageError
-from vlmprep.model import adopt_processor, load_model
 from vlmprep.model.families import FAMILIES
+from vlmprep.model.processor import load_model, wrap_processor
 from vlmprep.records import Media
 
 WORKER = """
@@ -59,7 +60,7 @@ def test_a_text_only_model_takes_no_media_and_no_processor_args():
     assert (model.kinds, model.info.media_token_ids, model.info.unpackable) == ((), [], None)
     assert "<|im_start|>" in model.chat_template
     with pytest.raises(UsageError, match="text-only"):
-        adopt_processor(model.tokenizer, {"do_image_splitting": False})
+        wrap_processor(model.tokenizer, {"do_image_splitting": False})
 
 
 def test_a_hub_model_lists_its_small_files_and_the_caches_ref(smolvlm):
@@ -68,26 +69,28 @@ def test_a_hub_model_lists_its_small_files_and_the_caches_ref(smolvlm):
     assert not [name for name in names if name.endswith((".safetensors", ".onnx"))]
 
 
+@pytest.mark.slow
 def test_a_saved_copy_and_the_pil_backend_have_the_hub_models_fingerprint(smolvlm, tmp_path):
     reference_processor(SMOLVLM).save_pretrained(tmp_path)
     pil = tf.AutoProcessor.from_pretrained(tmp_path, backend="pil")
     assert type(pil.image_processor) is not type(smolvlm.processor.image_processor)
-    others = [load_model(str(tmp_path), {}), adopt_processor(pil, {}), pickle.loads(pickle.dumps(smolvlm))]
+    others = [load_model(str(tmp_path), {}), wrap_processor(pil, {}), pickle.loads(pickle.dumps(smolvlm))]
     assert {other.info.fingerprint for other in others} == {smolvlm.info.fingerprint}
 
 
 def test_settings_vocabulary_and_template_each_change_the_fingerprint(smolvlm):
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM)
     settings = [{}, {"do_image_splitting": False}, {"image_seq_len": 9}, {"image_mean": [0.4, 0.4, 0.4]}]
-    prints = [adopt_processor(processor, args).info.fingerprint for args in settings]
-    assert adopt_processor(processor, {}).info.fingerprint == smolvlm.info.fingerprint  # It was left as it was.
+    prints = [wrap_processor(processor, args).info.fingerprint for args in settings]
+    assert wrap_processor(processor, {}).info.fingerprint == smolvlm.info.fingerprint  # It was left as it was.
     processor.chat_template += " "
-    prints.append(adopt_processor(processor, {}).info.fingerprint)
+    prints.append(wrap_processor(processor, {}).info.fingerprint)
     processor.tokenizer.add_tokens(["<new>"])
-    prints.append(adopt_processor(processor, {}).info.fingerprint)
+    prints.append(wrap_processor(processor, {}).info.fingerprint)
     assert len(set(prints)) == len(prints)
 
 
+@pytest.mark.slow
 def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, tmp_path_factory):
     families = [
         "gemma3",
@@ -106,7 +109,7 @@ def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, 
     assert (done.returncode, done.stderr) == (0, "")
     expected, classes = {"torch": False, "broken video": "bad_media"}, set()
     for name in names:
-        model = adopt_processor(reference_processor(name), {})
+        model = wrap_processor(reference_processor(name), {})
         classes.add(model.info.processor)
         image = "image" in model.kinds and model.expand("image", [Media(size=(90, 70))], True)
         expected[name] = [model.info.fingerprint, image]
@@ -114,9 +117,10 @@ def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, 
     assert classes >= set(FAMILIES)
 
 
+@pytest.mark.slow
 def test_a_users_own_process_keeps_torch_and_its_logging():
     script = (
-        f"from vlmprep.model import load_model; load_model({SMOLLM!r}, {{}}); import logging, transformers;"
+        f"from vlmprep.model.processor import load_model; load_model({SMOLLM!r}, {{}}); import logging, transformers;"
         "print(transformers.is_torch_available(), logging.getLogger('transformers').level)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -137,18 +141,18 @@ def test_a_users_own_process_keeps_torch_and_its_logging():
 )
 def test_a_wrong_processor_arg_is_named(smolvlm, args, message):
     with pytest.raises(UsageError, match=message):
-        adopt_processor(smolvlm.processor, args)
+        wrap_processor(smolvlm.processor, args)
 
 
 @pytest.mark.parametrize("args", [{"fps": "fast"}, {"fps": 2, "num_frames": 4}])
 def test_wrong_video_settings_are_not_blamed_on_a_row(args, tmp_path_factory):
     with pytest.raises(UsageError, match="cannot work with --processor-arg fps="):
-        adopt_processor(reference_processor(shared_processor("qwen2_vl", tmp_path_factory)), args)
+        wrap_processor(reference_processor(shared_processor("qwen2_vl", tmp_path_factory)), args)
 
 
 def test_a_prefix_gives_a_setting_to_one_part(tmp_path_factory):
-    stock = reference_processor(shared_processor("qwen2_vl", tmp_path_factory))
-    processor = adopt_processor(stock, {"video_processor.max_pixels": 5000, "max_pixels": 9000}).processor
+    reference = reference_processor(shared_processor("qwen2_vl", tmp_path_factory))
+    processor = wrap_processor(reference, {"video_processor.max_pixels": 5000, "max_pixels": 9000}).processor
     assert (processor.image_processor.size.longest_edge, processor.video_processor.size.longest_edge) == (9000, 5000)
 
 

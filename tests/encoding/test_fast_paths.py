@@ -5,16 +5,16 @@ from collections import Counter
 import msgspec
 import pytest
 
-from tests.support.chats import IMAGE, SLOW, assistant, chat, encode, encoder_for, outcome, picture, user
+from tests.support.chats import IMAGE, SLOW, assistant, chat, encode, encoder_for, image_media, outcome, user
 from tests.support.families import build_processor
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_ids, reference_processor, supervised
-from vlmprep.encoding import FastPaths
-from vlmprep.encoding.template.frames import Frames
+from vlmprep.encoding.fast_paths import FastPaths
+from vlmprep.encoding.template.renderer import Skeletons
 from vlmprep.encoding.tokens import kernel
-from vlmprep.model import Model
+from vlmprep.model.processor import Model
 
-IMAGES = [picture(200, 90), picture(60, 60), picture(70, 150)]
+IMAGES = [image_media(200, 90), image_media(60, 60), image_media(70, 150)]
 ROW = chat(user(IMAGE, IMAGE, "Same?"), assistant("No."), user("And ", IMAGE, " é?"), assistant("Yes."), images=IMAGES)
 TEXT_ROW = chat(user("France?"), assistant("Paris."))
 
@@ -25,7 +25,7 @@ def folders(tmp_path_factory):
     return {name: build_processor(name, parent) for name in ("qwen2_vl", "gemma3", "idefics3")}
 
 
-def stock(folder):
+def expected_ids(folder):
     messages = [{"role": message.role, "content": msgspec.to_builtins(message.content)} for message in ROW.messages]
     return reference_ids(reference_processor(folder), messages, [image.data for image in IMAGES])
 
@@ -46,7 +46,7 @@ def run(encoder, row):
 def test_a_media_span_runs_from_the_opening_token_to_the_closing_one(folders, name, first, last):
     tokenizer, encoder = reference_processor(folders[name]).tokenizer, encoder_for(folders[name])
     sample = encode(encoder, ROW)
-    assert sample.input_ids.tolist() == stock(folders[name])
+    assert sample.input_ids.tolist() == expected_ids(folders[name])
     assert [text.split("<")[0].strip() for text in supervised(tokenizer, sample.input_ids, sample.labels)] == [
         "No.",
         "Yes.",
@@ -70,7 +70,9 @@ def test_an_image_in_an_answer_is_not_supervised(folders):
 
 @pytest.mark.parametrize("rows", [[ROW], [TEXT_ROW], []], ids=["images", "text", "none"])
 def test_every_fast_path_passes_its_check_whether_or_not_the_first_rows_have_images(folders, rows):
-    assert encoder_for(folders["gemma3"]).calibrate(rows) == FastPaths(frames=True, kernel=True, sized_media=["image"])
+    assert encoder_for(folders["gemma3"]).calibrate(rows) == FastPaths(
+        skeletons=True, kernel=True, sized_media=["image"]
+    )
 
 
 @pytest.mark.parametrize("always", [False, True], ids=["quick count", "any expansion"])
@@ -84,7 +86,7 @@ def test_a_wrong_expansion_falls_back_aloud_to_the_same_ids_and_labels(folders, 
 
     monkeypatch.setattr(Model, "expand", wrong)
     fast_paths, sample = run(encoder, ROW)
-    assert (fast_paths.sized_media, fast_paths.stock_media) == ([], ["image"] * always)
+    assert (fast_paths.sized_media, fast_paths.reference_media) == ([], ["image"] * always)
     assert "row 7 of test" in fast_paths.warnings[0]
     assert outcome(sample)[0] == outcome(right)[0]
     for span, exact in zip(sample.media_spans, right.media_spans, strict=True):
@@ -101,7 +103,7 @@ def test_a_processor_that_adds_to_the_text_makes_the_ids(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "path"), [(Frames, "lay_out", "frames"), (kernel.Kernel, "encode", "kernel")]
+    ("owner", "method", "path"), [(Skeletons, "render", "skeletons"), (kernel.Kernel, "encode", "kernel")]
 )
 def test_a_wrong_text_path_is_switched_off_aloud(monkeypatch, owner, method, path):
     encoder, original = encoder_for(SMOLLM), getattr(owner, method)
@@ -111,7 +113,11 @@ def test_a_wrong_text_path_is_switched_off_aloud(monkeypatch, owner, method, pat
 
     monkeypatch.setattr(owner, method, wrong)
     fast_paths, sample = run(encoder, TEXT_ROW)
-    assert (fast_paths.frames, fast_paths.kernel, len(fast_paths.warnings)) == (path != "frames", path != "kernel", 1)
+    assert (fast_paths.skeletons, fast_paths.kernel, len(fast_paths.warnings)) == (
+        path != "skeletons",
+        path != "kernel",
+        1,
+    )
     assert outcome(sample) == outcome(encoder.encode([TEXT_ROW], SLOW, Counter())[0])
 
 

@@ -1,4 +1,4 @@
-"""The model's own tokenizer, with character spans turned into token spans by its offsets."""
+"""Runs the model's own tokenizer, and turns character spans into token spans by its offsets."""
 
 import json
 from bisect import bisect_left, bisect_right
@@ -13,7 +13,9 @@ from vlmprep.errors import RowError, UsageError
 from vlmprep.records import Reason, Tokens
 
 
-class StockTokenizer:
+class ReferenceTokenizer:
+    """The model's own tokenizer, which takes any text that the kernel does not."""
+
     def __init__(self, tokenizer: Any, control_tokens: set[str]) -> None:
         if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
             raise UsageError(
@@ -23,20 +25,18 @@ class StockTokenizer:
         self._tokenizer, self.backend = tokenizer, tokenizer.backend_tokenizer
         added = tokenizer.added_tokens_decoder
         self._control_ids = {number for number, token in added.items() if token.content in control_tokens}
-        self._control_ids.discard(tokenizer.unk_token_id if self._makes_unknowns() else None)
-
-    def _makes_unknowns(self) -> bool:
         model = self.backend.model
-        return getattr(model, "unk_token", True) is not None and not getattr(model, "byte_fallback", False)
+        if getattr(model, "unk_token", True) is not None and not getattr(model, "byte_fallback", False):
+            self._control_ids.discard(tokenizer.unk_token_id)  # Plain text can give this token.
 
     def added_around(self) -> tuple[list[int], list[int]]:
-        """The ids that the tokenizer puts before and after a text, such as BOS."""
+        """Return the ids that the tokenizer puts before and after a text, such as BOS."""
         encoding = self._tokenizer("a", return_special_tokens_mask=True)
         own = [at for at, added in enumerate(encoding["special_tokens_mask"]) if not added]
         return encoding["input_ids"][: own[0]], encoding["input_ids"][own[-1] + 1 :]
 
     def encode(self, text: str, spans: list[Span], escapes: list[int]) -> tuple[Tokens, list[Span]]:
-        """The ids, and for each span the tokens that hold any of it. No added token may lie across an escape."""
+        """Return the ids, and for each span the tokens that hold any of it. No added token may cross an escape."""
         text.encode()  # Raises the same error for a lone surrogate as the kernel does.
         if escapes:
             encoding = self._encode_escaped(text, escapes)
@@ -57,7 +57,7 @@ class StockTokenizer:
 
     @staticmethod
     def _is_header(encoding: Any, token: int, start: int) -> bool:
-        """A header token can swallow the white space that an answer starts with, as Phi-3's does."""
+        """Tell whether a header token swallowed the white space that an answer starts with, as Phi-3's does."""
         return bool(encoding.token_to_chars(token)[0] < start) and encoding.tokens[token][-1].isspace()
 
     def _encode_escaped(self, text: str, escapes: list[int]) -> Any:
@@ -65,20 +65,18 @@ class StockTokenizer:
         encoding = self._escaping.encode(ESCAPE.join(pieces), add_special_tokens=False)
         unescaped = [each.encode(text, add_special_tokens=False).ids for each in (self._escaping, self._plain)]
         if unescaped[0] != unescaped[1] or self._is_forged(encoding, escapes):
-            raise RowError(
-                Reason.UNSUPPORTED_CONTENT,
-                "The text holds a control token that this tokenizer cannot write as plain text. Take it out.",
-            )
+            cause = "The text holds a control token that this tokenizer cannot write as plain text. Take it out."
+            raise RowError(Reason.UNSUPPORTED_CONTENT, cause)
         return encoding
 
     def _is_forged(self, encoding: Any, escapes: list[int]) -> bool:
-        """A Unigram model holds control tokens among its ordinary pieces, and so makes them from plain text."""
+        """Tell whether a control token was made from escaped text, as a Unigram model's vocabulary can do."""
         marks = [at + number * len(ESCAPE) for number, at in enumerate(escapes)]
         spans = (span for id_, span in zip(encoding.ids, encoding.offsets, strict=True) if id_ in self._control_ids)
         return any(bisect_right(marks, start) < bisect_left(marks, end) for start, end in spans)
 
     def _description(self) -> dict[str, Any]:
-        """Without what cuts or pads the ids, or trims white space off their offsets."""
+        """Return the tokenizer's JSON, without what cuts or pads the ids, or trims white space off their offsets."""
         return json.loads(self.backend.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
 
     @cached_property
@@ -90,7 +88,7 @@ class StockTokenizer:
 
     @cached_property
     def _escaping(self) -> Tokenizer:
-        """A copy that looks for control tokens first, and only then takes the escapes out."""
+        """Return a copy that looks for control tokens first, and only then takes the escapes out."""
         description = self._description()
         steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}, description["normalizer"]]
         description["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}

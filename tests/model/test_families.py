@@ -6,12 +6,14 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.support.clips import picture, png, sound_file, tone, write_video
-from tests.support.families import reference_processor, shared_processor, stock_inputs
+from tests.support.chats import noise_image
+from tests.support.clips import png, sound_file, tone, write_video
+from tests.support.families import shared_processor
 from tests.support.models import SMOLVLM
+from tests.support.reference import reference_inputs, reference_processor
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import RowError
-from vlmprep.model import load_model
+from vlmprep.model.processor import load_model
 from vlmprep.records import Chat, Media
 
 IMAGE_FAMILIES = [
@@ -40,7 +42,7 @@ def folder(name, tmp_path_factory):
 
 
 def image(size):
-    return "image", picture(*size), Media(png(picture(*size)), size=size)
+    return "image", noise_image(*size), Media(png(noise_image(*size)), size=size)
 
 
 def audio(samples):
@@ -67,22 +69,23 @@ def our_ids(model, items, fast=True):
 
 
 def their_ids(processor, items, **settings):
-    return stock_inputs(processor, conversation(items), **settings)["input_ids"][0].tolist()
+    return reference_inputs(processor, conversation(items), **settings)["input_ids"][0].tolist()
 
 
 def forbid_pixels(model, monkeypatch):
-    monkeypatch.setattr("vlmprep.model.stock.run", lambda *_: pytest.fail(f"{model.info.name} ran on pixels"))
+    monkeypatch.setattr("vlmprep.model.reference.run", lambda *_: pytest.fail(f"{model.info.name} ran on pixels"))
 
 
 @pytest.mark.parametrize("name", IMAGE_FAMILIES)
-def test_images_of_64_sizes_give_the_stock_ids_without_pixels(folder, monkeypatch):
+def test_images_of_64_sizes_give_the_reference_ids_without_pixels(folder, monkeypatch):
     model = plain_model(folder)
     forbid_pixels(model, monkeypatch)
     for size in SIZES:
         assert our_ids(model, [image(size)]) == their_ids(reference_processor(folder), [image(size)]), size
 
 
-def test_the_real_smolvlm_gives_the_stock_ids_on_64_sizes(monkeypatch):
+@pytest.mark.slow
+def test_the_real_smolvlm_gives_the_reference_ids_on_64_sizes(monkeypatch):
     model = plain_model(SMOLVLM)
     forbid_pixels(model, monkeypatch)
     for size in SIZES:
@@ -93,7 +96,7 @@ def test_the_real_smolvlm_gives_the_stock_ids_on_64_sizes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*IMAGE_FAMILIES, "llava_onevision"])
-def test_several_images_give_the_stock_ids_by_every_route(folder):
+def test_several_images_give_the_reference_ids_by_every_route(folder):
     model = plain_model(folder)
     for count in (1, 2, 4):
         items = [image(size) for size in SIZES[10 + count : 10 + 2 * count]]
@@ -116,7 +119,7 @@ def test_several_images_give_the_stock_ids_by_every_route(folder):
         ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}),
     ],
 )
-def test_a_processor_arg_acts_as_it_does_in_a_call_of_the_stock_processor(folder, args):
+def test_a_processor_arg_acts_as_it_does_in_a_call_of_the_reference_processor(folder, args):
     model, items = load_model(folder, args), [image(size) for size in SIZES[4:34]]
     ours = [our_ids(model, [item]) for item in items]
     assert ours == [their_ids(reference_processor(folder), [item], **args) for item in items]
@@ -126,13 +129,13 @@ def test_a_processor_arg_acts_as_it_does_in_a_call_of_the_stock_processor(folder
 @pytest.mark.parametrize("name", ["llava", "llava_next"])
 def test_the_full_feature_strategy_keeps_one_more_token(folder):
     full, items = load_model(folder, {"vision_feature_select_strategy": "full"}), [image((90, 200))]
-    stock = type(full.processor).from_pretrained(folder, vision_feature_select_strategy="full")
-    assert our_ids(full, items) == their_ids(stock, items)
+    reference = type(full.processor).from_pretrained(folder, vision_feature_select_strategy="full")
+    assert our_ids(full, items) == their_ids(reference, items)
     assert len(our_ids(full, items)) == len(our_ids(plain_model(folder), items)) + 1
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen2_vl"])
-def test_savers_say_how_many_tokens_the_largest_image_then_takes(folder):
+def test_image_caps_say_how_many_tokens_the_largest_image_then_takes(folder):
     image_caps = plain_model(folder).info.image_caps
     assert [cap.image_tokens for cap in image_caps] == sorted({cap.image_tokens for cap in image_caps}, reverse=True)
     assert len(image_caps) > 1
@@ -151,7 +154,7 @@ def test_an_image_that_the_processor_refuses_is_bad_media(folder, fast):
 
 
 @pytest.mark.parametrize("name", ["qwen2_audio"])
-def test_clips_of_64_lengths_give_the_stock_ids_without_features(folder, monkeypatch):
+def test_clips_of_64_lengths_give_the_reference_ids_without_features(folder, monkeypatch):
     model = plain_model(folder)
     several = [audio(5000), audio(70_000), audio(1200)]
     assert (
@@ -162,6 +165,14 @@ def test_clips_of_64_lengths_give_the_stock_ids_without_features(folder, monkeyp
     forbid_pixels(model, monkeypatch)
     for samples in [961, 1600, 1601, 63_999, 64_000, 64_001, *np.random.default_rng(0).integers(1000, 70_000, 58)]:
         assert our_ids(model, [audio(samples)]) == their_ids(reference_processor(folder), [audio(samples)]), samples
+
+
+@pytest.mark.parametrize("name", ["qwen2_audio"])
+def test_a_clip_that_fills_the_models_window_gets_a_note(folder):
+    model = plain_model(folder)
+    short, long = ({"audio": model.expand("audio", [audio(samples)[2]], True)} for samples in (5000, 70_000))
+    assert model.family.notes(short) == []
+    assert [note.code for note in model.family.notes(long)] == ["audio_truncated"]
 
 
 @pytest.mark.parametrize("name", ["qwen2_audio"])
@@ -182,7 +193,7 @@ def test_a_clip_too_short_for_the_model_is_bad_media(folder):
         ("llava_onevision", {"num_frames": 3}),
     ],
 )
-def test_videos_beside_an_image_give_the_stock_ids(name, folder, args, tmp_path):
+def test_videos_beside_an_image_give_the_reference_ids(name, folder, args, tmp_path):
     model = load_model(folder, args) if args else plain_model(folder)
     items = [video(tmp_path / "a.mp4", 31, (96, 64)), image((80, 50)), video(tmp_path / "b.mp4", 12, (48, 160), fps=3)]
     if name == "llava_onevision":
