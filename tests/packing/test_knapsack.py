@@ -117,6 +117,7 @@ def random():
     return np.random.default_rng(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [1024, 2048, 8192])
 def test_a_million_real_text_lengths_all_but_reach_the_bound(real_data, random, capacity):
     rows = json.loads((real_data / "llamafactory" / "alpaca_en_demo.json").read_text())
@@ -124,6 +125,7 @@ def test_a_million_real_text_lengths_all_but_reach_the_bound(real_data, random, 
     assert percent_over(random.choice(words, 1_000_000), capacity) <= 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capacity", "items"), [(2048, 1_000_000), (4096, 1_000_000), (1_000_000, 30_000)])
 def test_lengths_from_25_to_45_percent_come_close_to_their_limit(random, capacity, items):
     assert percent_over(random.integers(capacity // 4, capacity * 45 // 100, items, endpoint=True), capacity) <= 3.3
@@ -140,6 +142,7 @@ def test_clusters_of_image_lengths_are_mixed(random):
     assert percent_over(image_tokens + random.integers(10, 120, 300_000), 4096) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("counts", "max_images"), [([1], 16), ([0, 0, 1, 1, 2, 4], 20), (range(100), 120)])
 def test_tokens_and_images_are_both_used_up(random, counts, max_images):
     images = random.choice(counts, 20_000)
@@ -153,6 +156,7 @@ def test_limits_hold_when_image_counts_are_too_varied_to_index(random, monkeypat
     check(knapsack(lengths, 600, images=images, max_images=100), lengths, 600, images, 100)
 
 
+@pytest.mark.slow
 def test_planning_takes_few_bytes_an_item(random):
     lengths = random.integers(30, 600, 6_000_000, dtype=np.int32)
     tracemalloc.start()

@@ -12,6 +12,8 @@ from vlmprep.sources import demo
 from vlmprep.sources.demo.catalogue import compose
 from vlmprep.sources.demo.drawing import fit
 
+pytestmark = pytest.mark.slow  # The tests share all 360 pictures, which take seconds to draw.
+
 
 @pytest.fixture(scope="module")
 def rows():

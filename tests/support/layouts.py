@@ -1,14 +1,15 @@
-"""Rows in, chats out, in a form that is short to write down."""
+"""Helpers that detect a layout from a few rows, convert one, and show the chat in a form that is short to compare."""
 
 from collections import Counter
 
 import pytest
 
+from tests.support.rows import picture
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError, UsageError
 from vlmprep.sources.layouts import detect
 
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(64))
+PNG = picture()
 
 
 def layout_of(*rows, columnar=False, collapse_audio_marks=False, **settings):
@@ -17,25 +18,25 @@ def layout_of(*rows, columnar=False, collapse_audio_marks=False, **settings):
 
 
 def convert(row, *, sample=None, notes=None, **settings):
-    """The chat of `row`, as row 7 of a file in /data whose layout is detected from `sample`, or from the row."""
+    """Return the chat of `row`, as row 7 of a file in /data. The layout is detected from `sample`, or from the row."""
     layout = layout_of(*(sample or [row]), **settings)
     return layout.convert(row, 7, "source", "/data", Counter() if notes is None else notes)
 
 
-def refusal(row, **settings):
+def row_error(row, **settings):
     with pytest.raises(RowError) as caught:
         convert(row, **settings)
     return caught.value
 
 
-def doubt(*rows, **settings):
+def usage_error(*rows, **settings):
     with pytest.raises(UsageError) as caught:
         layout_of(*rows, **settings)
     return str(caught.value)
 
 
 def turns(messages):
-    """Each turn as its role and its parts: text as it is, media as `...`."""
+    """Return each turn as its role and its parts, with text as it is and media as `...`."""
     return [(turn.role, *(part.text if part.type == "text" else ... for part in turn.content)) for turn in messages]
 
 

@@ -213,7 +213,7 @@ def pace_images(histogram: Histogram) -> BinPlan:
     pictured = np.flatnonzero(histogram.images)
     tokens_an_image = histogram.lengths[pictured] / histogram.images[pictured]
     cheapest_last = pictured[np.argsort(-tokens_an_image, kind="stable")].tolist()
-    tokens, images = histogram.tokens, int(histogram.images @ histogram.counts)
+    tokens, images = int(histogram.lengths @ histogram.counts), int(histogram.images @ histogram.counts)
     while images:
         share = min(inventory.max_images, math.ceil(images * inventory.capacity / max(tokens, 1)))
         inventory.take(inventory.longest(inventory.room, inventory.image_room))

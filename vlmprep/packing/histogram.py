@@ -24,10 +24,6 @@ class Histogram:
     capacity: int
     max_images: int  # 0 where images are not limited. `images` is then all zero.
 
-    @property
-    def tokens(self) -> int:
-        return int(self.lengths @ self.counts)
-
 
 @dataclass(frozen=True)
 class BinPlan:

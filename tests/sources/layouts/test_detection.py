@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.layouts import PNG, assistant, convert, doubt, layout_of, paths, refusal, turns, user
-from vlmprep.sources.layouts import Number
-from vlmprep.sources.layouts.columns import NAMES
+from tests.support.layouts import PNG, assistant, convert, layout_of, paths, row_error, turns, usage_error, user
+from vlmprep.notes import Note
+from vlmprep.sources.layouts import NAMES, Number
 
 IMAGE = {"bytes": PNG, "path": None}
 CHAT = [user("Q"), assistant("A")]
@@ -109,7 +109,7 @@ DOUBTS = {
 @pytest.mark.parametrize("name", DOUBTS)
 def test_a_doubtful_shape_stops_with_its_columns_and_a_flag_that_settles_it(name):
     row, flag, expected = DOUBTS[name]
-    message = doubt(row)
+    message = usage_error(row)
     assert message.startswith("rows.jsonl: ") and f"Columns found: {', '.join(row)}." in message and flag in message
     words = shlex.split(flag)
     settings = {"column": words[1::2]} if words[0] == "--column" else {"response_template": words[0]}
@@ -118,13 +118,13 @@ def test_a_doubtful_shape_stops_with_its_columns_and_a_flag_that_settles_it(name
 
 def test_unknown_columns_stop_the_run_and_can_be_named():
     row = {"Frage": "Q", "Antwort": {"text": "A"}, "Bild": "1.png"}
-    assert "--column prompt=NAME" in doubt(row)
+    assert "--column prompt=NAME" in usage_error(row)
     chat = convert(row, column=["prompt=frage", "response=Antwort.text", "images=Bild"])
     assert (turns(chat.messages), paths(chat.images)) == (VQA, ["1.png"])
 
 
 def test_the_template_offered_for_two_queries_keeps_the_prompt():
-    message = doubt({"instruction": "Q", "input": "I", "context": "C", "output": "A"})
+    message = usage_error({"instruction": "Q", "input": "I", "context": "C", "output": "A"})
     assert "--prompt-template '{instruction}\\n{input}\\n{context}'" in message
 
 
@@ -136,15 +136,15 @@ def test_the_manual_lists_every_usual_name():
 
 
 def test_answers_whose_questions_are_all_empty_are_not_taken_for_captions():
-    assert "--prompt-template" in doubt({"image": IMAGE, "question": "", "answer": "A"})
+    assert "--prompt-template" in usage_error({"image": IMAGE, "question": "", "answer": "A"})
 
 
 def test_one_turn_a_row_is_not_taken_for_plain_text():
-    assert "one turn of a conversation" in doubt({"role": "user", "content": "Q"})
+    assert "one turn of a conversation" in usage_error({"role": "user", "content": "Q"})
 
 
 def test_a_mistyped_column_gets_a_suggestion():
-    assert "Did you mean 'question'?" in doubt({"question": "Q", "answer": "A"}, column=["prompt=qeustion"])
+    assert "Did you mean 'question'?" in usage_error({"question": "Q", "answer": "A"}, column=["prompt=qeustion"])
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_mistyped_column_gets_a_suggestion():
     ],
 )
 def test_a_flag_that_would_do_nothing_is_an_error(settings, flag):
-    assert f"no use for {flag}" in doubt({"messages": CHAT, "note": "N"}, **settings)
+    assert f"no use for {flag}" in usage_error({"messages": CHAT, "note": "N"}, **settings)
 
 
 def test_the_mapping_the_unused_columns_and_the_hints_are_told():
@@ -177,7 +177,7 @@ def test_columns_that_are_empty_or_absent_in_the_sample_are_read_later(sampled):
     chat = convert(row, sample=[{"instruction": "Q", "output": "A", **sampled}], notes=notes)
     assert turns(chat.messages) == [("system", "S"), ("user", ..., "q"), ("assistant", "a"), ("user", "Q\nI"), QA[1]]
     assert (chat.id, paths(chat.images), json.loads(chat.tools)[0]["function"]) == ("x", ["a.png"], {"name": "f"})
-    assert notes == {"rows had the unused column 'extra'": 1}
+    assert notes == {Note("unused_column", "rows had the unused column 'extra'"): 1}
 
 
 def test_a_named_column_of_a_usual_name_may_start_after_the_sample():
@@ -207,7 +207,7 @@ def test_a_file_joined_from_several_layouts_is_read_whole():
 
 @pytest.mark.parametrize("stray", [{"text": "made by a script"}, {"prompt": "Q"}, {"junk": 1}, {"messages": []}])
 def test_a_stray_row_is_rejected_and_does_not_change_the_layout(stray):
-    error = refusal(stray, sample=[{"messages": CHAT}, stray])
+    error = row_error(stray, sample=[{"messages": CHAT}, stray])
     assert (error.reason, error.id) == ("bad_conversation", "7")
 
 
@@ -250,6 +250,6 @@ def test_a_layout_can_be_sent_to_a_worker(name):
 
 
 def test_layouts_import_nothing_heavy():
-    code = "import sys, vlmprep.sources.layouts, vlmprep.sources.dataset_info; print(*sys.modules)"
+    code = "import sys, vlmprep.sources.layouts, vlmprep.sources.finding.dataset_info; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"numpy", "pyarrow", "PIL", "datasets", "torch"}.isdisjoint(loaded)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.layouts import turns
 from vlmprep.config.sources import SourceSettings
+from vlmprep.notes import Note
 from vlmprep.sources import cut, read, resolve
 
 LOCAL_SETS = {
@@ -93,4 +94,4 @@ def test_each_mathv_image_stands_at_its_first_mention(real_data):
         assert turns(chat.messages) == [("user", *filter(None, parts)), ("assistant", row["answer"])]
         assert (chat.id, [image.path for image in chat.images]) == (row["id"], [str(path.parent / row["image"])])
     marks = sum(row["question"].count("<image") - ("<image1>" in row["question"]) for row in rows)
-    assert notes == {"numbered image marks stayed text": marks}
+    assert notes == {Note("image_mark_stayed_text", "numbered image marks stayed text"): marks}

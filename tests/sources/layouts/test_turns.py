@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from tests.support.layouts import PNG, assistant, convert, doubt, layout_of, paths, refusal, turns, user
+from tests.support.layouts import PNG, assistant, convert, layout_of, paths, row_error, turns, usage_error, user
+from vlmprep.notes import Note
 from vlmprep.records import Media, ToolCall
 from vlmprep.sources.layouts import Number
 
 CHAT = [user("Q"), assistant("A")]
 QA = [("user", "Q"), ("assistant", "A")]
 ENCODED = base64.b64encode(PNG).decode()
-WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 
 
 def chat_of(*messages, **settings):
@@ -39,7 +39,7 @@ def test_tags_name_other_keys_and_roles():
     row = {"log": [{"who": "Client", "said": "Q"}, {"who": "agent", "said": "A"}]}
     tags = {"role_tag": "who", "content_tag": "said", "user_tag": "client", "assistant_tag": "agent"}
     assert turns(convert(row, tags=tags).messages) == QA
-    assert "unknown tag 'usr_tag'" in doubt(row, tags={"usr_tag": "client"})
+    assert "unknown tag 'usr_tag'" in usage_error(row, tags={"usr_tag": "client"})
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_tags_name_other_keys_and_roles():
     ],
 )
 def test_a_bad_turn_rejects_its_row_and_says_why(message, reason, words):
-    error = refusal({"id": "r1", "messages": [user("Q"), message]})
+    error = row_error({"id": "r1", "messages": [user("Q"), message]})
     assert (error.reason, error.id) == (reason, "r1") and words in error.message
 
 
@@ -110,7 +110,10 @@ def test_a_weight_of_zero_or_false_switches_a_turn_off(key, value, weight):
 def test_keys_that_are_not_read_are_counted():
     notes = Counter()
     chat_of(user("Q", country="NO"), assistant([{"type": "text", "text": "A", "score": 1}]), notes=notes)
-    assert notes == {"turns had the unused key 'country'": 1, "content parts had the unused key 'score'": 1}
+    assert notes == {
+        Note("unused_turn_key", "turns had the unused key 'country'"): 1,
+        Note("unused_part_key", "content parts had the unused key 'score'"): 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -150,46 +153,3 @@ def test_a_thought_before_a_function_call_is_kept():
 )
 def test_a_tool_result_may_be_any_json_value(message, text):
     assert turns(chat_of(message).messages) == [("tool", text)]
-
-
-@pytest.mark.parametrize(
-    "cell",
-    [
-        [WEATHER],
-        WEATHER,
-        json.dumps([WEATHER]),
-        [json.dumps(WEATHER)],
-        [{"type": "function", "function": WEATHER}],
-        [{"type": "function", **WEATHER}],
-        [{"name": "weather", "input_schema": WEATHER["parameters"]}],
-        [{"name": "weather", "parameters": json.dumps(WEATHER["parameters"])}],
-    ],
-)
-def test_tools_in_any_form_become_one_json_text(cell):
-    assert convert({"messages": CHAT, "tools": cell}).tools == json.dumps([{"type": "function", "function": WEATHER}])
-
-
-@pytest.mark.parametrize("cell", ["[]", "", None, [], "a hammer", ["hammer"]])
-def test_a_tools_column_with_no_definitions_gives_no_tools(cell):
-    assert convert({"messages": CHAT, "tools": cell}).tools is None
-
-
-def test_nulls_from_parquet_structs_are_dropped_and_the_authors_own_are_kept():
-    import pyarrow as pa
-
-    def row(arguments):
-        call = assistant(None, tool_calls=[{"name": "f", "arguments": arguments}])
-        return {"messages": [user("Q"), call], "tools": [{"name": "f", "parameters": arguments}]}
-
-    padded = pa.Table.from_pylist([row({"a": 1}), row({"b": "é"})]).to_pylist()[1]
-    chat = convert(padded, columnar=True)
-    assert chat.messages[1].tool_calls[0].arguments == '{"b": "é"}' and "null" not in chat.tools
-    assert convert(padded).messages[1].tool_calls[0].arguments == '{"a": null, "b": "é"}'
-    assert convert(row('{"a": null}'), columnar=True).messages[1].tool_calls[0].arguments == '{"a": null}'
-
-
-def test_tools_that_the_system_turn_lists_are_not_added_again():
-    system = {"from": "system", "value": f"You may call <tools>{json.dumps([WEATHER])}</tools>"}
-    row = {"conversations": [system, {"from": "human", "value": "Q"}], "tools": json.dumps([WEATHER])}
-    assert convert(row).tools is None and "--column tools=tools" in layout_of(row).hints[0]
-    assert "weather" in convert(row, column=["tools=tools"]).tools

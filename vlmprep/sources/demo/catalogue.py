@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from random import Random
 
-from vlmprep.sources.demo.drawing import Style
-from vlmprep.sources.demo.figure import Figure, polar
+from vlmprep.sources.demo.drawing import Figure, Style, polar
 from vlmprep.sources.demo.problems import CASES, Problem
 
 _NAMES = "ABCDEFGHIJ"

@@ -1,22 +1,44 @@
-"""Draws a figure to scale as a PNG, with its labels clear of its lines."""
+"""Describes a diagram as data, and draws it to scale as a PNG. Points are complex numbers; angles are in degrees."""
 
 import cmath
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from vlmprep.sources.demo.figure import Figure, polar
-
 _FINE = 3  # Pillow draws jagged lines, so they are drawn this much larger and then reduced.
 _CLEARANCE, _MARGIN = 4.0, 40  # The pixels kept free around a label, and around the figure.
 _LINE, _MARK = 2.0, 1.4  # The widths of lines and of marks.
-
 _font = cache(ImageFont.load_default)
+
+
+@dataclass
+class Figure:
+    """A diagram whose paths, segments and angles are spelled with its points' one-letter names. Only capitals show."""
+
+    points: dict[str, complex]
+    lines: list[str]
+    dashed: list[str] = field(default_factory=list)
+    circle: str = ""  # The names of its centre and of a point on it.
+    shaded: list[complex] = field(default_factory=list)
+    lengths: dict[str, int | str] = field(default_factory=dict)
+    angles: dict[str, int | str] = field(default_factory=dict)
+    right_angles: list[str] = field(default_factory=list)
+    equal_sides: list[str] = field(default_factory=list)
+    upright: bool = False  # Whether it looks wrong when tilted.
+
+    def moved(self, move: Callable[[complex], complex]) -> "Figure":
+        points = {name: move(point) for name, point in self.points.items()}
+        return replace(self, points=points, shaded=[move(point) for point in self.shaded])
+
+
+def polar(radius: float, degrees: float) -> complex:
+    return cmath.rect(radius, math.radians(degrees))
 
 
 class Canvas:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from vlmprep.sources.demo.figure import Figure, polar
+from vlmprep.sources.demo.drawing import Figure, polar
 
 
 @dataclass

@@ -2,9 +2,8 @@
 
 from vlmprep.sources.layouts.columns import NAMES, folded
 from vlmprep.sources.layouts.detection import detect
-from vlmprep.sources.layouts.exported import ExportedLayout
 from vlmprep.sources.layouts.layout import Layout
-from vlmprep.sources.layouts.stored import STORED
+from vlmprep.sources.layouts.stored import STORED, ExportedLayout
 from vlmprep.sources.layouts.values import Number, RawRow
 
 __all__ = ["NAMES", "STORED", "ExportedLayout", "Layout", "Number", "RawRow", "detect", "folded"]

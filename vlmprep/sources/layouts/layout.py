@@ -1,59 +1,140 @@
-"""A layout turns the rows of one file into chats."""
+"""Defines `Layout`, which turns one file's raw rows into chats, and the conversion that detected layouts share."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from vlmprep.errors import RowError
+from vlmprep.notes import Note, Notes
 from vlmprep.records import Chat, Message, Part, Reason
-from vlmprep.sources.layouts.cells import CellPicker, Cells, Several
-from vlmprep.sources.layouts.columns import NAMES, Columns, dig, folded
-from vlmprep.sources.layouts.draft import Draft
-from vlmprep.sources.layouts.marks import Supply, place_media
-from vlmprep.sources.layouts.media import media_list
-from vlmprep.sources.layouts.media_columns import MEDIA_FIELDS
-from vlmprep.sources.layouts.template import Template
+from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, dig, folded, image_number
+from vlmprep.sources.layouts.context import RowContext
+from vlmprep.sources.layouts.media import RowMedia, media_list, place_media
+from vlmprep.sources.layouts.template import ColumnTemplate
 from vlmprep.sources.layouts.tools import tool_definitions
-from vlmprep.sources.layouts.values import as_text, blank, malformed, shown, truth, unsupported
+from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
 
 _CORE_FIELDS = ("messages", "prompt", "response", "text", "chosen", "rejected")
 _RARE_FIELDS = frozenset({"tools", "kto_tag", *MEDIA_FIELDS})
+_MAX_KEY_SETS = 1000  # How many different sets of keys a `_CellPicker` remembers.
+_UNUSED_COLUMN = Note("unused_column", "rows had the unused column")
+
+FieldValues = dict[str, Any]  # A row's values by field, without the nulls.
 
 
-class Reading(NamedTuple):
-    """What a layout's module says about a sample that it fits."""
+class LayoutMatch(NamedTuple):
+    """A layout that fits a sample, as its `match_*` function returns it."""
 
     name: str
-    build: Callable[[Chat, Cells, Draft], None]  # Fills the chat's turns or text.
-    remark: str = ""
+    build: Callable[[Chat, FieldValues, RowContext], None]  # Fills the chat's turns or text.
+    remark: str = ""  # It is shown after the layout's description.
 
 
 class Layout(ABC):
-    unused: list[str]  # Columns that nothing reads.
-    hints: list[str]  # One line each, for the user.
+    """The way in which one file's raw rows become chats. It is pickled and sent to workers."""
+
+    unused: list[str]  # The columns that nothing reads.
+    hints: list[str]  # Advice for the user, one line each.
     has_media: bool
 
     @abstractmethod
     def describe(self) -> str:
-        """One line: the layout's name, and which column feeds which field."""
+        """Return one line with the layout's name and the column that feeds each field."""
 
     @abstractmethod
-    def convert(self, row: dict[str, Any], position: int, source: str, media_base: str, notes: Counter[str]) -> Chat:
-        """The row's chat, or a `RowError` with its id. `notes` counts what the summary should tell."""
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
+        """Return the row's chat, or raise a `RowError` with its id. What the summary should tell goes to `notes`."""
+
+
+class _MediaCells(list[Any]):
+    """The cells of media columns that follow each other, such as `image_1` and `image_2`."""
+
+
+class _FieldPlaces(NamedTuple):
+    """The places of the fields in rows that have one set of keys."""
+
+    single: list[tuple[str, Any, ColumnPath]]  # Each holds a field, the row's key, and the path into its value.
+    several: dict[str, list[ColumnPath]]
+    new: list[Any]  # Keys that the sample lacked and that nothing reads.
+
+
+class _CellPicker:
+    """A look-up of each field's value in a row. Rows need not have the keys that the sample had."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.chosen = {field: found for field, found in columns.chosen.items() if field not in columns.templated}
+        self.late = _late_names(columns)
+        self._several = columns.several
+        self._encoded = columns.encoded
+        self._seen = set(map(folded, columns.names))
+        self._takes_numbered = "images" in columns.chosen and "images" not in columns.named
+        self._places: dict[tuple[Any, ...], _FieldPlaces] = {}
+
+    def pick(self, row: RawRow, context: RowContext) -> FieldValues:
+        single, several, new = self._places.get(tuple(row)) or self._locate(row)
+        cells: FieldValues = {}
+        for field, key, path in single:
+            value = dig(row[key], path) if path else row[key]
+            if value is None:
+                continue
+            if field not in cells or blank(cells[field]):
+                cells[field] = value
+            elif not blank(value) and value != cells[field]:
+                context.note_unused(_UNUSED_COLUMN, key)
+        for field, found in several.items():
+            values = _MediaCells(dig(row, path) for path in found)
+            if not all(map(blank, values)):
+                cells[field] = values if blank(cells.get(field)) else _MediaCells([cells[field], *values])
+        for key in new:
+            if not blank(row[key]):
+                context.note_unused(_UNUSED_COLUMN, key)
+        for field in self._encoded:
+            if field in cells:
+                cells[field] = structured(cells[field])
+        return cells
+
+    def _locate(self, row: RawRow) -> _FieldPlaces:
+        keys = {folded(key): key for key in row}
+        places = _FieldPlaces([], {field: list(self.chosen[field]) for field in self._several}, [])
+        for field, found in self.chosen.items():
+            for name, *path in found:
+                if field not in self._several and (name in row or folded(name) in keys):
+                    places.single.append((field, name if name in row else keys[folded(name)], tuple(path)))
+        for name, key in sorted(keys.items(), key=lambda item: image_number(item[0]) or 0):
+            if name in self.late:
+                places.single.append((self.late[name], key, ()))
+            elif name not in self._seen and self._takes_numbered and image_number(name) is not None:
+                places.several.setdefault("images", []).append((key,))
+            elif name not in self._seen:
+                places.new.append(key)
+        if len(self._places) < _MAX_KEY_SETS:
+            self._places[tuple(row)] = places
+        return places
+
+
+def _late_names(columns: Columns) -> dict[str, str]:
+    """Map each usual name that holds nothing in the sample to the field that it feeds if a later row fills it."""
+    empty = {name for name in columns.free() if not columns.values([(name,)])}
+    taken = {folded(name) for name in columns.names if name not in empty}
+    late: dict[str, str] = {}
+    for field in columns.chosen:
+        if field not in columns.named and field not in columns.templated:
+            tiers = NAMES[field] if field in MEDIA_FIELDS else NAMES[field][:1]
+            late |= {name: field for tier in tiers for name in tier.split() if name not in taken and name not in late}
+    return late
 
 
 class ColumnLayout(Layout):
-    """What all layouts share: id, system prompt, tools, media and KTO label. The `Reading` supplies the turns."""
+    """A detected layout. It reads the id, system prompt, tools, media and KTO label; its match builds the turns."""
 
-    def __init__(self, reading: Reading, columns: Columns, templates: dict[str, Template]) -> None:
-        self.reading = reading
-        self._dialect = columns.dialect
+    def __init__(self, match: LayoutMatch, columns: Columns, templates: dict[str, ColumnTemplate]) -> None:
+        self.match = match
+        self._syntax = columns.syntax
         self._system = columns.settings.system
         self._templates = templates
-        self._picker = CellPicker(columns)
+        self._picker = _CellPicker(columns)
         self._is_kto = bool(columns.chosen.get("kto_tag"))
-        self._core = [steps for field in _CORE_FIELDS for steps in columns.chosen.get(field, ())]
+        self._core = [path for field in _CORE_FIELDS for path in columns.chosen.get(field, ())]
         self.unused = [name for name in columns.free() if folded(name) not in self._picker.late]
         self.hints = columns.hints
         self.has_media = any(columns.chosen.get(field) for field in MEDIA_FIELDS)
@@ -63,33 +144,33 @@ class ColumnLayout(Layout):
         sources = {field: f"({names})" if ", " in names else names for field, names in sources.items()}
         sources |= {field: repr(template.text) for field, template in self._templates.items()}
         mapping = ", ".join(f"{field} <- {sources[field]}" for field in NAMES if field in sources)
-        line = f"{self.reading.name}: {mapping}" + (f" ({self.reading.remark})" if self.reading.remark else "")
+        line = f"{self.match.name}: {mapping}" + (f" ({self.match.remark})" if self.match.remark else "")
         return line if line.isprintable() else repr(line)
 
     def reads(self, name: str) -> bool:
-        return any(steps[0] == name for found in self._picker.chosen.values() for steps in found)
+        return any(path[0] == name for found in self._picker.chosen.values() for path in found)
 
-    def claims(self, row: dict[str, Any]) -> bool:
-        """Whether `row` fills any of the columns that make this layout what it is."""
-        return not all(blank(dig(row, steps)) for steps in self._core)
+    def claims(self, row: RawRow) -> bool:
+        """Return whether `row` fills any of the columns that this layout's turns or text come from."""
+        return not all(blank(dig(row, path)) for path in self._core)
 
-    def convert(self, row: dict[str, Any], position: int, source: str, media_base: str, notes: Counter[str]) -> Chat:
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
         chat = Chat(str(position), source)
-        draft = Draft(self._dialect, media_base, notes)
+        context = RowContext(self._syntax, media_base, notes)
         try:
             if not isinstance(row, dict):
                 raise RowError(Reason.UNREADABLE, f"the row is {shown(row)}, not an object with named fields")
-            cells = self._picker.pick(row, draft)
+            cells = self._picker.pick(row, context)
             if "id" in cells:
                 chat.id = as_text(cells["id"]) or chat.id
             for field, template in self._templates.items():
                 if (text := template.render(row)) is not None:
                     cells[field] = text
-            self.reading.build(chat, cells, draft)
+            self.match.build(chat, cells, context)
             if "system" in cells or self._system:
-                _add_system(chat, cells.get("system"), self._system, draft)
-            if draft.unplaced or self._is_kto or not _RARE_FIELDS.isdisjoint(cells):
-                _finish(chat, cells, self._is_kto, draft)
+                _add_system(chat, cells.get("system"), self._system, context)
+            if context.unplaced or self._is_kto or not _RARE_FIELDS.isdisjoint(cells):
+                _add_tools_media_and_label(chat, cells, self._is_kto, context)
         except RowError as error:
             error.id = chat.id
             raise
@@ -99,31 +180,31 @@ class ColumnLayout(Layout):
 
 
 class MixedLayout(Layout):
-    """A file that was joined from files of different layouts. Each row goes to the first layout that claims it."""
+    """The layout of a file joined from files of different layouts. Each row goes to the first that claims it."""
 
-    def __init__(self, layouts: list[ColumnLayout], unused: list[str]) -> None:
+    def __init__(self, layouts: list[ColumnLayout]) -> None:
         self._layouts = layouts
-        self.unused = unused
+        self.unused = [name for name in layouts[0].unused if not any(other.reads(name) for other in layouts[1:])]
         self.hints = list(dict.fromkeys(hint for layout in layouts for hint in layout.hints))
         self.has_media = any(layout.has_media for layout in layouts)
 
     def describe(self) -> str:
         return "; in other rows ".join(layout.describe() for layout in self._layouts)
 
-    def convert(self, row: dict[str, Any], position: int, source: str, media_base: str, notes: Counter[str]) -> Chat:
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
         layout = next((layout for layout in self._layouts if layout.claims(row)), self._layouts[0])
         return layout.convert(row, position, source, media_base, notes)
 
 
-def _add_system(chat: Chat, own: Any, default: str | None, draft: Draft) -> None:
+def _add_system(chat: Chat, own: Any, default: str | None, context: RowContext) -> None:
     if blank(own):
         add_default_system(chat, default)
         return
-    message = draft.say("system", own)
+    message = context.turn("system", own)
     if chat.messages[0].role != "system":
         chat.messages.insert(0, message)
     elif chat.messages[0].content != message.content:
-        draft.notes["rows kept their own system turn, not their system column"] += 1
+        context.notes[Note("system_column_ignored", "rows kept their own system turn, not their system column")] += 1
 
 
 def add_default_system(chat: Chat, text: str | None) -> None:
@@ -131,20 +212,20 @@ def add_default_system(chat: Chat, text: str | None) -> None:
         chat.messages.insert(0, Message("system", [Part("text", as_text(text))]))
 
 
-def _finish(chat: Chat, cells: Cells, is_kto: bool, draft: Draft) -> None:
-    supply = {
+def _add_tools_media_and_label(chat: Chat, cells: FieldValues, is_kto: bool, context: RowContext) -> None:
+    row_media = {
         kind: media
         for field, kind in MEDIA_FIELDS.items()
-        if field in cells and any(media := _supply(cells[field], draft.media_base))
+        if field in cells and any(media := _row_media(cells[field], context.media_base))
     }
-    if not supply and any(cells.get(field) == "" for field in MEDIA_FIELDS):
-        draft.notes["rows had an empty media cell, and are text only"] += 1
-    if supply and chat.text is not None:
+    if not row_media and any(cells.get(field) == "" for field in MEDIA_FIELDS):
+        context.notes[Note("empty_media_cell", "rows had an empty media cell, and are text only")] += 1
+    if row_media and chat.text is not None:
         raise unsupported("a plain-text row has media; to read its text as a caption, give --column response=NAME")
     if "tools" in cells:
-        chat.tools = tool_definitions(cells["tools"], draft.dialect.columnar)
-    if supply or draft.unplaced:
-        place_media(chat, supply, draft)
+        chat.tools = tool_definitions(cells["tools"], context.syntax.columnar)
+    if row_media or context.unplaced:
+        place_media(chat, row_media, context)
     if is_kto or not blank(cells.get("kto_tag")):
         chat.label = truth(cells.get("kto_tag"))
         if chat.label is None:
@@ -153,8 +234,8 @@ def _finish(chat: Chat, cells: Cells, is_kto: bool, draft: Draft) -> None:
             raise malformed("the row has a KTO label but does not end with an answer to judge")
 
 
-def _supply(cell: Any, base: str) -> Supply:
-    supply: Supply = []
-    for one in cell if isinstance(cell, Several) else [cell]:
-        supply += media_list(one, base) or [None]
-    return supply
+def _row_media(cell: Any, base: str) -> RowMedia:
+    row_media: RowMedia = []
+    for one in cell if isinstance(cell, _MediaCells) else [cell]:
+        row_media += media_list(one, base) or [None]
+    return row_media

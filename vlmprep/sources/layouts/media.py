@@ -1,20 +1,27 @@
-"""A media cell, in any of its usual forms, as `Media`. No file is opened here."""
+"""Reads a media cell in any of its usual forms, and gives each item its place in the turns. It opens no file."""
 
 import binascii
 import re
+from collections.abc import Iterator
+from copy import copy
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from vlmprep.errors import RowError
-from vlmprep.records import Media, Reason
+from vlmprep.notes import Note, Notes
+from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason
+from vlmprep.sources.layouts.context import MarkedText, MediaSlot, RowContext
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured, unsupported
-from vlmprep.sources.names import child
-from vlmprep.storage import absolute, is_url
+from vlmprep.storage import absolute, is_url, join
 
 _LOCATION_KEYS = ("path", "url", "src", "file_name", "image", "image_url", "audio", "audio_url", "video", "video_url")
 
 # How JPEG, PNG, GIF, RIFF (WebP, WAV), FLAC, MP3 and Ogg files start in base64. No path has this form and length.
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR|ZkxhQ|SUQz|T2dnU)[A-Za-z0-9+/\r\n]{40,}+=*\s*")
+_MARK = re.compile(r"<(image|audio|video)>|<image[ _]?([0-9]{1,9})>")
+
+# A row's media of one kind. None stands for an empty numbered column, so that the later numbers stay right.
+RowMedia = list[Media | None]
 
 
 def media_list(cell: Any, base: str) -> list[Media]:
@@ -52,7 +59,7 @@ def _from_string(text: str, base: str) -> Media:
         return Media(path=text)
     if text.startswith(("/", "~/", "file://")):
         return Media(path=absolute(text))
-    return Media(path=absolute(child(base or ".", text.removeprefix("./"))))
+    return Media(path=absolute(join(base or ".", text.removeprefix("./"))))
 
 
 def _from_dict(item: dict[str, Any], base: str) -> Media | None:
@@ -78,3 +85,139 @@ def _from_base64(text: str) -> bytes:
         return binascii.a2b_base64(packed + "=" * (-len(packed) % 4), strict_mode=True)
     except ValueError as error:
         raise RowError(Reason.BAD_MEDIA, f"inline media is not valid base64: {error}") from None
+
+
+def place_media(chat: Chat, row_media: dict[MediaKind, RowMedia], context: RowContext) -> None:
+    """Turn marks and typed parts into plain media parts, and list the media in the order of those parts."""
+    for message in (*(chat.chosen or ()), *(chat.rejected or ())):
+        message.content = [_text_only(part) for part in message.content]
+    for message in chat.messages:
+        message.content = [fragment for part in message.content for fragment in _split(part)]
+    unmarked: list[Part] = []
+    for kind in MEDIA_KINDS:
+        media = row_media.get(kind, [])
+        if kind == "audio" and context.syntax.collapse_audio_marks:
+            _collapse_audio(chat.messages, len(media), context.notes)
+        slots = [
+            part for turn in chat.messages for part in turn.content if type(part) is MediaSlot and part.type == kind
+        ]
+        if slots or media:
+            unmarked += [MediaSlot(kind, media=item) for item in _fill(slots, media, kind, context.notes)]
+    if unmarked:
+        _first_user_turn(chat.messages).content[:0] = unmarked
+    for message in chat.messages:
+        message.content = _settled(message.content, chat)
+
+
+def with_own_media(content: list[Part], own: list[MediaSlot]) -> list[Part]:
+    """Put media that a turn lists beside its content at that turn's marks, or else before its text."""
+    parts = [fragment for part in content for fragment in _split(part)]
+    unmarked: list[Part] = []
+    for slot in own:
+        marks = (part for part in parts if type(part) is MediaSlot and part.type == slot.type)
+        if mark := next((mark for mark in marks if not mark.media and mark.number is None), None):
+            mark.media = slot.media
+        else:
+            unmarked.append(slot)
+    return unmarked + parts
+
+
+def _text_only(part: Part) -> Part:
+    if part.type != "text" or any(type(fragment) is MediaSlot and fragment.number is None for fragment in _split(part)):
+        raise unsupported("media in the chosen or rejected ending; only the shared prompt can hold media")
+    return Part("text", part.text)
+
+
+def _split(part: Part) -> Iterator[Part]:
+    """Cut marked text into text and slots. Each slot keeps its mark in `text`, in case the mark has to stay text."""
+    if not isinstance(part, MarkedText):
+        yield part
+        return
+    text, start = part.text or "", 0
+    for mark in _MARK.finditer(text):
+        if mark.start() > start:
+            yield MarkedText("text", text[start : mark.start()])
+        yield MediaSlot(mark[1] or "image", mark[0], number=int(mark[2]) if mark[2] else None)  # type: ignore[arg-type]
+        start = mark.end()
+    if start < len(text):
+        yield MarkedText("text", text[start:])
+
+
+def _collapse_audio(messages: list[Message], clips: int, notes: Notes) -> None:
+    def is_mark(part: Part) -> bool:
+        return part.type == "audio" and part.text is not None
+
+    if sum(is_mark(part) for message in messages for part in message.content) <= clips:
+        return
+    for message in messages:
+        repeats = {id(part) for part in list(filter(is_mark, message.content))[1:]}
+        if repeats:
+            message.content = [part for part in message.content if id(part) not in repeats]
+            notes[Note("audio_marks_collapsed", "repeated <audio> marks were collapsed")] += len(repeats)
+
+
+def _fill(slots: list[MediaSlot], media: RowMedia, kind: str, notes: Notes) -> list[Media]:
+    """Give each slot its media, and return the media that no slot took."""
+    free = {number: item for number, item in enumerate(media, 1) if item}
+    inline = [slot.media for slot in slots if slot.media]
+    plain = [slot for slot in slots if not slot.media and slot.number is None]
+    if len(plain) > len(free):
+        raise RowError(
+            Reason.MEDIA_MISMATCH,
+            f"the conversation has {len(plain)} <{kind}> mark(s) but the row has {len(free)} {kind}(s); "
+            f"name their column with --column {kind}s=NAME, or use typed parts if the mark is meant as text",
+        )
+    for slot in slots:
+        if slot.number is None or slot.media:
+            continue
+        if slot.text is None:
+            slot.media = _indexed(media, slot.number, kind)
+            free.pop(slot.number, None)
+        elif slot.number in free and len(free) > len(plain):
+            slot.media = free.pop(slot.number)
+        else:
+            notes[Note("image_mark_stayed_text", "numbered image marks stayed text")] += 1
+    if len(plain) > len(free):
+        raise RowError(Reason.MEDIA_MISMATCH, f"the conversation has more {kind} parts than the row has {kind}s")
+    rest = list(free.values())
+    for slot, item in zip(plain, rest, strict=False):
+        slot.media = item
+    unmarked = [item for item in rest[len(plain) :] if item not in inline]
+    if unmarked and any(slot.media for slot in slots):
+        text = f"{kind}s beyond their row's marks went to the start of its first user turn"
+        notes[Note("unmarked_media", text)] += len(unmarked)
+    return unmarked
+
+
+def _indexed(media: RowMedia, number: int, kind: str) -> Media:
+    item = media[number - 1] if 0 < number <= len(media) else None
+    if item is None:
+        raise RowError(Reason.MEDIA_MISMATCH, f"a part names the {kind} at index {number - 1}, which the row lacks")
+    return copy(item)
+
+
+def _first_user_turn(messages: list[Message]) -> Message:
+    for message in messages:
+        if message.role == "user":
+            if message.content == [Part("text", "")]:
+                message.content = []
+            return message
+    raise RowError(Reason.MEDIA_MISMATCH, "the row has media with no mark, and no user turn to put them in")
+
+
+def _settled(content: list[Part], chat: Chat) -> list[Part]:
+    """Move the slots' media to `chat`, and join the fragments of a string again where no media came between them."""
+    parts: list[Part] = []
+    fragments: list[str] = []
+    for part in content:
+        media = part.media if isinstance(part, MediaSlot) else None
+        if type(part) is not Part and not media:
+            fragments.append(part.text or "")
+            continue
+        if fragments:
+            parts.append(Part("text", "".join(fragments)))
+            fragments = []
+        if media:
+            getattr(chat, f"{part.type}s").append(media)
+        parts.append(Part(part.type) if media else part)
+    return [*parts, Part("text", "".join(fragments))] if fragments else parts

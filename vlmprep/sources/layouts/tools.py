@@ -1,4 +1,4 @@
-"""Tool definitions and tool calls, as JSON text."""
+"""Reads tool definitions and tool calls, and keeps their structures as JSON text."""
 
 import re
 from typing import Any
@@ -12,17 +12,15 @@ _CALL_TAG = re.compile(r"\s*</?tool_call>\s*")
 
 
 def are_definitions(cell: Any) -> bool:
-    """Whether a column called `tools` defines tools, and does not just name or describe them."""
+    """Return whether a cell defines tools, and does not just name or describe them."""
     parsed = structured(cell)
     return all(isinstance(structured(item), dict) for item in (parsed if isinstance(parsed, list) else [parsed]))
 
 
 def tool_definitions(cell: Any, columnar: bool) -> str | None:
-    """A list of `{"type": "function", "function": {...}}`, from that form or from bare functions."""
+    """Return a JSON list of `{"type": "function", "function": {...}}`, from that form or from bare functions."""
     definitions = []
-    for tool, native in _objects(cell, "a tool definition"):
-        if columnar and native:
-            tool = without_nulls(tool)
+    for tool in _objects(cell, "a tool definition", columnar):
         if "function" not in tool and "name" in tool:
             function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
             if function.get("type") == "function":
@@ -43,12 +41,10 @@ def _with_parsed_parameters(function: Any) -> dict[str, Any]:
 
 
 def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
-    """One call or a list of them, nested under `function` or flat."""
+    """Read one call or a list of them, each either flat or nested under `function`."""
     if isinstance(cell, str) and cell.lstrip().startswith("<tool_call>"):
-        return [call for piece in _CALL_TAG.split(cell) for call in tool_calls(piece, columnar)]
-    return [
-        _call(without_nulls(call) if columnar and native else call) for call, native in _objects(cell, "a tool call")
-    ]
+        return [call for text in _CALL_TAG.split(cell) for call in tool_calls(text, columnar)]
+    return [_call(call) for call in _objects(cell, "a tool call", columnar)]
 
 
 def _call(call: dict[str, Any]) -> ToolCall:
@@ -78,8 +74,8 @@ def _arguments(value: Any) -> str:
     return _arguments(decoded) if isinstance(decoded, str) and isinstance(structured(decoded), dict) else text
 
 
-def _objects(cell: Any, what: str) -> list[tuple[dict[str, Any], bool]]:
-    """Each object in `cell`, and whether it was a struct already. Nulls inside JSON text are the author's."""
+def _objects(cell: Any, what: str, columnar: bool) -> list[dict[str, Any]]:
+    """Return the objects in `cell`. Structs lose their null keys; nulls inside JSON text are the author's, and stay."""
     if blank(cell) or cell == "null":
         return []
     parsed = structured(cell)
@@ -88,5 +84,6 @@ def _objects(cell: Any, what: str) -> list[tuple[dict[str, Any], bool]]:
         value = structured(item)
         if not isinstance(value, dict):
             raise malformed(f"{what} is not a JSON object: {shown(value)}")
-        objects.append((value, parsed is cell and value is item))
+        is_struct = columnar and parsed is cell and value is item
+        objects.append(without_nulls(value) if is_struct else value)
     return objects

@@ -1,10 +1,11 @@
-"""Cells as text, as structure and as JSON text, whichever format they came from."""
+"""Reads a cell as text, as a structure or as JSON text, whichever format it came from."""
 
 import ast
 import json
 import re
 import reprlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ RawRow = dict[str, Any]  # A row as its source file holds it.
 
 
 class Number(str):
-    """A JSON number, kept as it was typed: 1.50 stays "1.50"."""
+    """A JSON number that is kept as it was typed, so that 1.50 stays "1.50"."""
 
     __slots__ = ()
 
@@ -35,7 +36,7 @@ _BRIEF.maxlevel = 2
 
 
 def shown(value: Any) -> str:
-    """A short form of `value` that is safe to print."""
+    """Return a short form of `value` that is safe to print."""
     return _BRIEF.repr(str(value) if isinstance(value, Number) else value)
 
 
@@ -48,14 +49,14 @@ def unsupported(message: str) -> RowError:
 
 
 def blank(value: Any) -> bool:
-    """Whether a cell holds nothing. NaN is how pandas says so."""
+    """Return whether a cell holds nothing. pandas writes an empty cell as NaN."""
     if isinstance(value, str | list | dict | bytes):
         return not value
     return value is None or (isinstance(value, float) and value != value)
 
 
 def as_text(value: Any) -> str:
-    """A string as it stands; anything else as its JSON text."""
+    """Return a value as text. A string is unchanged, and a list, an object or a boolean becomes JSON."""
     if type(value) is not str:
         value = _spelled(value)
     if not value.isascii():
@@ -78,7 +79,7 @@ def _spelled(value: Any) -> str:
 
 
 def json_text(value: Any) -> str:
-    """JSON on one line, spaced as `json.dumps` spaces it, with each `Number` as it was typed."""
+    """Return JSON on one line, spaced as `json.dumps` spaces it, with each `Number` as it was typed."""
     try:
         return msgspec.json.format(_encode(value), indent=0).decode()
     except UnicodeEncodeError as error:
@@ -93,14 +94,14 @@ def _half_character(error: UnicodeEncodeError) -> RowError:
 
 
 def without_nulls(value: Any) -> Any:
-    """`value` without the null keys that a struct gains from the other rows of its column."""
+    """Return `value` without the null keys that a struct gains from the other rows of its column."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def structured(value: Any) -> Any:
-    """The list or dict that a string spells, in JSON or as Python prints it. Any other value is returned as it is."""
+    """Return the list or dict that a string spells, in JSON or as Python prints it. Other values are unchanged."""
     if not isinstance(value, str) or not _STRUCTURE.match(value):
         return value
     try:
@@ -112,28 +113,29 @@ def structured(value: Any) -> Any:
 def _from_python(text: str) -> Any:
     if len(text) > _MAX_LITERAL:
         return text
+    # NumPy prints arrays with no commas, and Python would join `['a' 'b']` into one string.
+    with_commas = _PYTHON_ITEM_END.sub(lambda match: f"{match[1]}, " if match[2] else match[0], text.strip())
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.literal_eval(_with_commas(text.strip()))
+            return ast.literal_eval(with_commas)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
 
 
-def _with_commas(text: str) -> str:
-    """NumPy prints arrays with no commas, and Python would join `['a' 'b']` into one string."""
-    return _PYTHON_ITEM_END.sub(lambda match: f"{match[1]}, " if match[2] else match[0], text)
-
-
 def truth(value: Any) -> bool | None:
-    """True or false, however a format spells it; None for any other value."""
+    """Return true or false, however a format spells it, and None for any other value."""
     return _TRUTH.get(str(value).lower()) if isinstance(value, str | int | float) else None
 
 
 def is_boolean(value: Any) -> bool:
-    """Whether `value` says true or false in words, so that it cannot be a count or a class."""
+    """Return whether `value` says true or false in words, so that it cannot be a count or a class."""
     return isinstance(value, bool) or (isinstance(value, str) and value.lower() in ("true", "false"))
 
 
+def mostly(test: Callable[[Any], object], cells: list[Any]) -> bool:
+    return 2 * sum(1 for cell in cells if test(cell)) > len(cells)
+
+
 def lowered(mapping: dict[Any, Any]) -> dict[str, Any]:
-    """`mapping` with its keys in lower case, and without the nulls that struct unions add."""
+    """Return `mapping` with its keys in lower case, and without the nulls that struct unions add."""
     return {str(key).lower(): value for key, value in mapping.items() if value is not None}

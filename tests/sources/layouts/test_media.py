@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.layouts import PNG, assistant, convert, layout_of, paths, refusal, turns, user
+from tests.support.layouts import PNG, assistant, convert, layout_of, paths, row_error, turns, user
+from vlmprep.notes import Note
 from vlmprep.records import Media
 
-STAYED = "numbered image marks stayed text"
+STAYED = Note("image_mark_stayed_text", "numbered image marks stayed text")
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_marks_count_in_system_and_tool_turns_but_not_in_answers_or_typed_parts(
     ],
 )
 def test_marks_and_media_that_do_not_match_reject_the_row(row):
-    assert refusal(row).reason == "media_mismatch"
+    assert row_error(row).reason == "media_mismatch"
 
 
 def test_inline_and_listed_images_come_in_the_order_of_their_parts():
