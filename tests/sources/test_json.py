@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.reading import chats, jsonl, numbered, pairs, rejections, texts, texts_of, turns, write
 from vlmprep.errors import DataError, UsageError
-from vlmprep.sources.formats import json_scan
+from vlmprep.sources.formats import json_files
 
 GOOD = '{"question": "q", "answer": "a"}'
 
@@ -139,5 +139,5 @@ def test_an_item_that_is_no_row_is_rejected_with_its_position(tmp_path):
 def test_an_array_is_split_right_wherever_its_blocks_end(tmp_path, strings, block, indent):
     rows = [{"question": f"q{text}", "answer": f"{text}a", "more": [{text: text}]} for text in strings]
     path = write(tmp_path / "a.json", json.dumps(rows, indent=indent or None))
-    with mock.patch.object(json_scan, "BLOCK", block):
+    with mock.patch.object(json_files, "BLOCK", block):
         assert texts(path) == texts_of(rows)

@@ -1,1 +1,1 @@
-"""Encoded images, audio and video: loading, checking and decoding."""
+"""Loads, checks and decodes images, audio and video."""

@@ -1,4 +1,4 @@
-"""Audio clips, decoded by libsndfile to one channel at the model's rate."""
+"""Decodes audio clips, with libsndfile, to one channel at the model's rate."""
 
 import io
 import re
@@ -21,20 +21,20 @@ _UNFILLED_SIZE = 2**31 - 2**24
 
 
 def check_audio(data: bytes) -> None:
-    """Prove that the whole clip decodes."""
+    """Raise `RowError` unless the whole clip decodes."""
     with _opened(data) as clip:
         for _ in _blocks(clip, data):
             pass
 
 
 def count_samples(data: bytes, rate: int) -> int:
-    """The length of what `read_audio` gives, with no resampling. Headers can be estimates, so it decodes."""
+    """Return the length of what `read_audio` gives, without resampling. It decodes, as headers can be estimates."""
     with _opened(data) as clip:
         return _length_at(rate, sum(len(block) for block in _blocks(clip, data)), clip.samplerate)
 
 
 def read_audio(data: bytes, rate: int) -> np.ndarray:
-    """The mean of the channels as float32, resampled as librosa does it."""
+    """Return the mean of the channels as float32, resampled as librosa does it."""
     soxr = require("soxr", extra="audio", purpose="Resampling audio")
     with _opened(data) as clip:
         samples = np.concatenate([block.mean(axis=1) for block in _blocks(clip, data)])
@@ -54,7 +54,7 @@ def _opened(data: bytes) -> Iterator[Any]:
     soundfile = require("soundfile", extra="audio", purpose="Reading audio")
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as clip:
-            clip.seekable = lambda: False  # Or it seeks after each block, which garbles MP3 frames.
+            clip.seekable = lambda: False  # Otherwise it seeks after each block, which garbles MP3 frames.
             yield clip
     except soundfile.LibsndfileError as error:
         cause = error.error_string.rstrip(".")
@@ -83,7 +83,7 @@ def _is_cut_off(clip: Any, data: bytes, frames: int) -> bool:
 
 
 def _states_its_length(mp3: bytes) -> bool:
-    """Without a Xing or Info header in the first frame, an MP3's length is only a guess from its size."""
+    """Tell whether the first frame has a Xing or Info header. Without one, the length is a guess from the size."""
     tag = 10 + sum(byte << shift for byte, shift in zip(mp3[6:10], (21, 14, 7, 0), strict=False))
     start = tag if mp3.startswith(b"ID3") else 0
     return bool(re.search(b"Xing|Info", mp3[start : start + 64]))

@@ -1,4 +1,4 @@
-"""Images are made right once, so that every consumer sees the same upright RGB pixels."""
+"""Checks and corrects images once, so that every consumer sees the same upright RGB pixels."""
 
 import io
 import posixpath
@@ -13,7 +13,7 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from vlmprep.errors import RowError
 from vlmprep.records import Media, Reason
 
-# Raster formats only: Pillow hands some others, such as EPS, to an outside program.
+# Only raster formats are opened, because Pillow hands some others, such as EPS, to an outside program.
 _COMMON_FORMATS = ("JPEG", "PNG")
 _OTHER_FORMATS = ("WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
 _ORIENTATION = 0x0112
@@ -21,7 +21,7 @@ _TURNED = range(2, 9)
 
 
 def check_image(media: Media, max_pixels: int) -> Media:
-    """Prove that the image decodes, and set its size. Only one that is not upright RGB gets new bytes, as a PNG."""
+    """Check that the image decodes, and set its size. Only one that is not upright RGB gets new bytes, as a PNG."""
     assert media.data is not None
     with _decoding():
         image = _open(media.data)
@@ -43,7 +43,7 @@ def check_image(media: Media, max_pixels: int) -> Media:
 
 
 def open_image(data: bytes) -> Image.Image:
-    """Decode to upright RGB."""
+    """Decode the image to upright RGB."""
     with _decoding():
         return upright_rgb(_open(data))
 
@@ -63,7 +63,7 @@ def _other_formats() -> list[str]:
 
 @contextmanager
 def _decoding() -> Iterator[None]:
-    """Pillow's switches are global, and other libraries set them: hold them while we decode."""
+    """Turn Pillow's errors into `RowError`s, and hold its global switches, which other libraries set too."""
     saved = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
     try:
@@ -86,6 +86,7 @@ def _is_upright(image: Image.Image) -> bool:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
+    """Return the image turned as its EXIF data say, in 8-bit RGB, with white behind any transparency."""
     image.load()
     if not _is_upright(image):
         image = ImageOps.exif_transpose(image)
@@ -97,7 +98,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """16-bit grey has a known range. For 32-bit and float images, take the smallest usual range that holds them."""
+    """Scale deep grey to 8 bits. Unless it has 16 bits, its range is taken as the smallest usual one that holds it."""
     values = np.nan_to_num(np.asarray(image).astype(np.float32))
     low, high = min(float(values.min()), 0.0), float(values.max())
     ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)

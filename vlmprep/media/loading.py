@@ -1,4 +1,4 @@
-"""Reading the bytes behind a media path or URL."""
+"""Fetches the bytes behind a media path or URL."""
 
 import os
 import stat
@@ -17,6 +17,7 @@ _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptions | None = None) -> bytes:
+    """Return the item's own bytes, or else read them from its path. Raise `RowError` if they cannot be had."""
     if media.data is not None:
         return media.data
     if not media.path:
@@ -29,7 +30,7 @@ def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptio
 
 
 def respelled(path: str) -> str | None:
-    """The file that a missing path would name on Windows or macOS, or without stray spaces."""
+    """Return the file that a missing path would name on Windows or macOS, or without stray spaces."""
     stem, suffix = os.path.splitext("/".join(step.strip() for step in path.replace("\\", "/").split("/")))
     spellings = (
         unicodedata.normalize(form, stem + ending)
@@ -49,6 +50,7 @@ def _missing(cause: object) -> RowError:
 
 
 def _read_file(path: str, max_size: int) -> bytes:
+    """Read a local file. Unlike a `Location`, this makes any error the row's, and does not end the run."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -72,6 +74,7 @@ def _read_store(location: Location, max_size: int) -> bytes:
 
 
 def _download(url: str, max_size: int) -> bytes:
+    """Download with retries. Those of urllib3 would not cover a body that breaks off while it is streamed."""
     from http.client import HTTPException
     from urllib.error import HTTPError
 

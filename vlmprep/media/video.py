@@ -1,4 +1,4 @@
-"""Videos, decoded by FFmpeg through PyAV to upright RGB frames."""
+"""Decodes videos, with FFmpeg through PyAV, to upright RGB frames."""
 
 import io
 import sys
@@ -11,13 +11,15 @@ import numpy as np
 from vlmprep.errors import RowError, require
 from vlmprep.records import Reason
 
-# Containers that hold their own frames. Playlists and scripts name other files and URLs, which must stay shut.
+# Only containers that hold their own frames are read. Playlists and scripts would open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
 # Streams seldom end at the very time that the header gives.
 _SLACK_SECONDS = 0.25
 
 
 class VideoShape(NamedTuple):
+    """A video's number of frames, its rate, and its upright size."""
+
     frames: int
     fps: float
     width: int
@@ -25,12 +27,12 @@ class VideoShape(NamedTuple):
 
 
 def check_video(data: bytes, max_pixels: int) -> None:
-    """Prove that every frame decodes."""
+    """Raise `RowError` unless every frame decodes."""
     describe_video(data, max_pixels)
 
 
 def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
-    """Frames are counted by decoding them: many containers give no count, or a wrong one."""
+    """Return the video's shape. Frames are counted by decoding: many containers give no count, or a wrong one."""
     with _opened(data) as (container, stream):
         _check_size(stream, max_pixels)
         count = 0
@@ -45,7 +47,7 @@ def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
 
 
 def read_frames(data: bytes, indices: list[int]) -> np.ndarray:
-    """These frames, as uint8 of shape (frames, height, width, 3). All get the size of the video's first."""
+    """Return these frames as uint8 of shape (frames, height, width, 3). All get the size of the video's first."""
     wanted = set(indices)
     found = {}
     with _opened(data) as (container, stream):
@@ -75,7 +77,7 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
 
 
 def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """FFmpeg takes the end of a cut file for the end of the video, so compare with the length in the header."""
+    """Yield the frames, and then check the header's length: FFmpeg takes the end of a cut file for the video's end."""
     reached = 0.0
     for packet in container.demux():
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:

@@ -1,7 +1,7 @@
-"""From what a user points at to chats: `resolve` lists the files, `cut` makes chunks of one, `read` reads a chunk."""
+"""Reads what a user names as chats: `resolve` lists the files, `cut` makes a file's chunks, and `read` reads one."""
 
 from vlmprep.sources.chunks import Chunk, cut, read
-from vlmprep.sources.files import Source, SourceFile
-from vlmprep.sources.finding import resolve
+from vlmprep.sources.finding import Source, resolve
+from vlmprep.sources.formats import SourceFile
 
 __all__ = ["Chunk", "Source", "SourceFile", "cut", "read", "resolve"]

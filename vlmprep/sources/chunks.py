@@ -1,6 +1,5 @@
-"""Cut a file into chunks that workers share, and read one chunk's chats."""
+"""Cuts a file into chunks that workers share, and reads one chunk's chats."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -8,15 +7,14 @@ from msgspec import Struct, structs
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import DataError, RowError
+from vlmprep.notes import Notes
 from vlmprep.records import MEDIA_KINDS, Chat
-from vlmprep.sources import layouts
-from vlmprep.sources.files import Source, SourceFile
-from vlmprep.sources.formats import FORMATS, reader_of
-from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, Row
-from vlmprep.sources.layouts.exported import ExportedLayout
+from vlmprep.sources.finding import Source
+from vlmprep.sources.formats import FORMATS, NumberedRow, Piece, ReadContext, SourceFile, reader_of
+from vlmprep.sources.layouts import STORED, ExportedLayout, Layout, RawRow, detect
 from vlmprep.storage import absolute, parent
 
-_TEXT_CHUNK = (8192, 16 * 10**6)  # Rows and bytes.
+_TEXT_CHUNK = (8192, 16 * 10**6)  # A chunk has at most so many rows and bytes.
 _MEDIA_CHUNK = (256, 64 * 10**6)
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 16 * 10**6
@@ -25,10 +23,12 @@ _MOST_BROKEN = 10_000
 
 
 class Chunk(Struct):
+    """Adjacent pieces of one file, with all that a worker needs to read them as chats."""
+
     source: str
     file: SourceFile
     settings: SourceSettings
-    layout: layouts.Layout
+    layout: Layout
     pieces: list[Piece]
 
     @property
@@ -45,24 +45,24 @@ class Chunk(Struct):
 
 
 def cut(source: Source, file: SourceFile) -> list[Chunk]:
-    """The file's chunks, which depend on its content alone. A file with no rows has none."""
+    """Return the file's chunks, which depend on its content alone. A file with no rows has none."""
     settings = source.settings
-    reading = Reading(file, settings, Counter())
-    pieces = list(_limited(reader_of(file).pieces(reading), settings.limit))
+    context = ReadContext(file, settings, Notes())
+    pieces = list(_limited(reader_of(file).pieces(context), settings.limit))
     if not pieces:
         return []
-    layout = _layout(_sample(reading, pieces), file, settings)
+    layout = _layout(_sample(context, pieces), file, settings)
     groups = _grouped(pieces, *(_MEDIA_CHUNK if layout.has_media else _TEXT_CHUNK))
     file = structs.replace(file, members=[])  # Each piece names its own.
     return [Chunk(source.name, file, settings, layout, group) for group in groups]
 
 
-def read(chunk: Chunk, first: int, notes: Counter[str]) -> Iterator[tuple[int, Chat | RowError]]:
-    """Each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
+def read(chunk: Chunk, first: int, notes: Notes) -> Iterator[tuple[int, Chat | RowError]]:
+    """Yield each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
     root = chunk.settings.media_root
     media_base = absolute(root) if root else parent(chunk.file.url)
     convert, source = chunk.layout.convert, chunk.source
-    rows = _rows(Reading(chunk.file, chunk.settings, notes), chunk.pieces)
+    rows = _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces)
     for position, (number, row) in enumerate(rows, first):
         result: Chat | RowError
         try:
@@ -74,27 +74,25 @@ def read(chunk: Chunk, first: int, notes: Counter[str]) -> Iterator[tuple[int, C
         yield number, result
 
 
-def _layout(sample: list[Row], file: SourceFile, settings: SourceSettings) -> layouts.Layout:
+def _layout(sample: list[RawRow], file: SourceFile, settings: SourceSettings) -> Layout:
     if file.stored:
         system = settings.system
-        layout = layouts.STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
+        layout = STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
         layout.has_media = any(row.get(f"{kind}s") for row in sample for kind in MEDIA_KINDS)
         return layout
     columnar = file.format in ("parquet", "arrow")
-    return layouts.detect(
-        sample, settings, file.label, collapse_audio_marks=file.format == "webdataset", columnar=columnar
-    )
+    return detect(sample, settings, file.label, collapse_audio_marks=file.format == "webdataset", columnar=columnar)
 
 
-def _rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
-    """Exactly as many rows as the pieces were counted to hold."""
+def _rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
+    """Yield exactly as many raw rows as the pieces were counted to hold."""
     missing = sum(piece.rows for piece in pieces)
-    rows = reader_of(reading.file).rows(reading, pieces)
+    rows = reader_of(context.file).rows(context, pieces)
     for row in islice(rows, missing):
         missing -= 1
         yield row
     if missing:
-        raise DataError(f"{reading.file.label} changed while it was read. Run again once nothing writes to it.")
+        raise DataError(f"{context.file.label} changed while it was read. Run again once nothing writes to it.")
 
 
 def _limited(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
@@ -107,22 +105,23 @@ def _limited(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
         yield piece
 
 
-def _sample(reading: Reading, pieces: list[Piece]) -> list[Row]:
-    """The first rows that can be read and, where rows may differ in their keys, some from all over the file."""
-    sample = _first_rows(reading, pieces, _SAMPLE_ROWS)
-    if FORMATS[reading.file.format].ragged:
+def _sample(context: ReadContext, pieces: list[Piece]) -> list[RawRow]:
+    """Return the first rows that can be read and, where rows may differ in their keys, some from all over the file."""
+    sample = _first_rows(context, pieces, _SAMPLE_ROWS)
+    if FORMATS[context.file.format].ragged:
         later = [piece for piece in pieces[1:] if piece.seekable]
-        for piece in later[:: -(len(later) // _PROBES + 1)]:
-            sample += _first_rows(reading, [piece], _SAMPLE_ROWS // _PROBES)
+        stride = len(later) // _PROBES + 1
+        for piece in later[::-stride]:
+            sample += _first_rows(context, [piece], _SAMPLE_ROWS // _PROBES)
     if not sample:
-        number, error = next(_rows(reading, pieces))
-        raise DataError(f"no row of {reading.file.label} can be read. Row {number}: {error}")
+        number, error = next(_rows(context, pieces))
+        raise DataError(f"no row of {context.file.label} can be read. Row {number}: {error}")
     return sample
 
 
-def _first_rows(reading: Reading, pieces: list[Piece], count: int) -> list[Row]:
+def _first_rows(context: ReadContext, pieces: list[Piece], count: int) -> list[RawRow]:
     count = min(count, _SAMPLE_BYTES * pieces[0].rows // (pieces[0].size + 1) + 1)
-    rows = (row for _, row in islice(_rows(reading, pieces), _MOST_BROKEN))
+    rows = (row for _, row in islice(_rows(context, pieces), _MOST_BROKEN))
     return list(islice((row for row in rows if isinstance(row, dict)), count))
 
 

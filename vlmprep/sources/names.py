@@ -1,4 +1,4 @@
-"""What a file's name tells: its folder, its kind, its split and its place in the order."""
+"""Works out from a file's name its kind of media, its split and its place in the order."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _SPLITS = {
 
 
 def stem_and_suffix(url: str) -> tuple[str, str]:
-    """`("a.b", "jsonl")` for `x/a.b.JSONL.gz`."""
+    """Split a name, leaving compression aside: `x/a.b.JSONL.gz` gives `("a.b", "jsonl")`."""
     name = _COMPRESSED.sub("", base_name(url))
     stem, dot, suffix = name.rpartition(".")
     return (stem, suffix.lower()) if dot else (name, "")
@@ -34,23 +34,23 @@ def media_kind(name: str) -> MediaKind | None:
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
-    """A sort key that puts `part-2` before `part-10`."""
+    """Return a sort key that puts `part-2` before `part-10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]{1,30})", name))], name
 
 
 def usual_split(name: str) -> str:
-    """`validation` for `val`, and so on. Any other name is made safe for a folder and for `datasets`."""
+    """Return `validation` for `val`, and so on. Any other name is made safe for a folder and for `datasets`."""
     return _SPLITS.get(name.lower()) or re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") or "train"
 
 
 def split_in(name: str) -> str | None:
-    """The one split that a word of `name` stands for, as in `chats_val-003`."""
+    """Return the one split that a word of `name` stands for, as in `chats_val-003`."""
     found = {_SPLITS[word] for word in re.findall(r"[^\W\d_]+", name.lower()) if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
 
 
 def split_of(url: str, folders: Sequence[str]) -> str | None:
-    """The split of a file that lies in `folders`, outermost first. A folder's name outranks the file's."""
+    """Return the split of a file that lies in `folders`, outermost first. A folder's name outranks the file's."""
     for folder in reversed(folders):
         if split := _SPLITS.get(folder.lower().removeprefix("split=").rstrip("0123456789_-")):
             return split

@@ -1,18 +1,32 @@
-"""What a source's name stands for: files, a folder, a saved or Hub dataset, or the demo. Nothing is read yet."""
+"""Finds the files that a source's name stands for: a file, a folder, a pattern, a Hub dataset or the demo."""
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.sources.files import Source, SourceFile
+from vlmprep.sources import demo
 from vlmprep.sources.finding import dataset_info, hub
 from vlmprep.sources.finding.folders import Found, add_folder, add_listed
 from vlmprep.sources.finding.listing import expand_braces, glob, is_pattern, kind_of, not_found
+from vlmprep.sources.formats import SourceFile
 from vlmprep.sources.names import split_in, usual_split
 from vlmprep.storage import StorageOptions, redact
 
 
+class Source(Struct):
+    """A source, resolved to the list of its files."""
+
+    name: str
+    settings: SourceSettings
+    files: list[SourceFile]
+    watched: list[str]  # These are the absolute URLs of all files whose content decides the rows.
+    version: str = ""  # This stands for whatever else decides them, such as a commit on the Hub.
+    ignored: list[str] = []  # These files of a folder were passed over.
+    options: StorageOptions = {}
+
+
 def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
+    """List the source's files, with the format and split of each. No row is read yet."""
     name = settings.name or redact(settings.path)
     found = Found(settings, options or {})
     if settings.dataset_info:
@@ -48,8 +62,6 @@ def _add(found: Found, path: str) -> None:
     elif is_pattern(path):
         _add_matches(found, path)
     elif path == "demo":
-        from vlmprep.sources import demo
-
         found.files.append(SourceFile("demo", "demo", "demo"))
         found.version, found.is_pinned = demo.VERSION, True
     elif hub.is_dataset_id(path):

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's `dataset_info.json`: a name there stands for a file or a Hub dataset, and how to read it."""
+"""Reads LLaMA-Factory's `dataset_info.json`, which gives datasets names and says how to read each."""
 
 import json
 from typing import Any, get_args
@@ -19,7 +19,7 @@ _UNSERVED = {
 
 
 def lookup(settings: SourceSettings, index: Location) -> SourceSettings | None:
-    """The settings for the entry that `settings.path` names, if it names one. The user's own settings win."""
+    """Return the settings for the entry that `settings.path` names, if it names one. The user's own settings win."""
     entries = _load(index)
     if settings.path not in entries:
         return None
@@ -90,11 +90,12 @@ def _columns(entry: dict[str, Any], settings: SourceSettings, where: str) -> dic
     elif not settings.column.keys() & {"chosen", "rejected"}:
         columns = {"kto_tag": ""} | columns | {"chosen": "", "rejected": ""}
     # LLaMA-Factory ignores the columns of the other formatting, and a template takes the place of a column.
-    ignored = (
-        ["messages"] if entry.get("formatting", "alpaca") == "alpaca" else ["prompt", "query", "response", "history"]
-    )
-    ignored += ["prompt", "query"] * (settings.prompt_template is not None)
-    ignored += ["response"] * (settings.response_template is not None)
+    is_alpaca = entry.get("formatting", "alpaca") == "alpaca"
+    ignored = ["messages"] if is_alpaca else ["prompt", "query", "response", "history"]
+    if settings.prompt_template is not None:
+        ignored += ["prompt", "query"]
+    if settings.response_template is not None:
+        ignored += ["response"]
     return {field: name for field, name in columns.items() if field not in ignored}
 
 

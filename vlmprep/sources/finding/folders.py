@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import DataError, UsageError
-from vlmprep.sources.files import SourceFile
 from vlmprep.sources.finding import hub
 from vlmprep.sources.finding.listing import WORK_FOLDER, entries, manifest_of, read_json, under, walk
-from vlmprep.sources.formats import FORMATS, format_of, geometry3k
+from vlmprep.sources.formats import FORMATS, SourceFile, format_of, geometry3k
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
 from vlmprep.sources.names import media_kind, split_of, stem_and_suffix, usual_split
 from vlmprep.storage import Location, StorageOptions, absolute, base_name, parent, redact
@@ -28,14 +27,16 @@ _LOSSLESS = ("chat", "trl", "webdataset")
 
 
 class Found:
+    """The files of a source, as they are collected."""
+
     def __init__(self, settings: SourceSettings, options: StorageOptions) -> None:
         self.settings = settings
         self.options = options
         self.files: list[SourceFile] = []
-        self.watched: list[str] = []  # Files that decide the rows and hold none.
+        self.watched: list[str] = []  # These files decide the rows but hold none.
         self.ignored: list[str] = []
         self.version = ""
-        self.is_pinned = False  # Whether `version` stands for the content of all files.
+        self.is_pinned = False  # If it is, `version` stands for the content of all files.
 
     def add_file(self, path: str, split: str | None = None, format: str | None = None, *, stored: str = "") -> None:
         format = format or self.settings.format or format_of(path)
@@ -62,7 +63,7 @@ class Found:
         self.ignored += [redact(under(root, name)) for name in names if not media_kind(name)]
 
     def contents(self, file: SourceFile) -> list[str]:
-        """The files to watch for the rows of `file`."""
+        """Return the files to watch for the rows of `file`."""
         if self.is_pinned:
             return []
         if file.format in SIDECARS:
@@ -71,7 +72,7 @@ class Found:
 
 
 def _split_under(root: str, name: str) -> str | None:
-    """The split of a file, by its path from `root` and by that folder's own name."""
+    """Return the split of a file, going by its path from `root` and by that folder's own name."""
     return split_of(name, [base_name(root), *name.split("/")[:-1]])
 
 
@@ -94,7 +95,7 @@ def add_folder(found: Found, folder: str) -> None:
 
 
 def add_listed(found: Found, root: str, names: list[str], split: str | None = None) -> None:
-    """Add the data among `names`, which are relative to `root`. Without a `split`, their names tell."""
+    """Add the data among `names`, which are relative to `root`. Without a `split`, each file's name gives it."""
     data = _data_files(found, names)
     if described := _described_media(names, data):
         data = _add_described(found, root, *described, split)
@@ -102,7 +103,8 @@ def add_listed(found: Found, root: str, names: list[str], split: str | None = No
         found.ignored += [redact(under(root, name)) for name in names if name in alone]
     else:
         splits = {name: split or _split_under(root, name) for name in data}
-        if {"train"} < set(splits.values()) - {None}:  # An all.jsonl beside train and test would leak test rows.
+        named = set(filter(None, splits.values()))
+        if "train" in named and len(named) > 1:  # An all.jsonl beside train and test would leak test rows.
             data = [name for name in data if splits[name]]
         _refuse_twins(root, data)
         for name in data:
@@ -120,7 +122,7 @@ def _data_files(found: Found, names: list[str]) -> list[str]:
         return named or list(formats) or [name for name in names if not name.lower().endswith(".md")]
     if any(format not in ("webdataset", "text") for format in formats.values()):
         formats = {name: format for name, format in formats.items() if not _MEDIA_ARCHIVE.fullmatch(base_name(name))}
-    # Notes lie beside tables, and indexes and statistics beside shards.
+    # The first kind that is present wins: shards come with indexes and statistics, and tables with text notes.
     return (
         [name for name, format in formats.items() if format == "webdataset"]
         or [name for name, format in formats.items() if has_media and _is_metadata(name) and format in _METADATA]
@@ -135,12 +137,13 @@ def _is_metadata(name: str) -> bool:
 
 
 def _described_media(names: list[str], data: list[str]) -> tuple[str, list[str]] | None:
-    """If most data files each describe the media file of their name: their format, and those media."""
+    """If most data files each describe the media file of their name, return their format and those media."""
     known = set(data)
     for format in SIDECARS:
         media = [name for name in names if media_kind(name) and sidecar_of(name, format) in known]
         # One shapes.json beside a shapes.png is more likely a table and its preview.
-        if len(media) > max(len(data) // 2, format == "annotations"):
+        fewest = 2 if format == "annotations" else 1
+        if len(media) >= fewest and len(media) > len(data) // 2:
             return format, media
     return None
 
@@ -166,6 +169,7 @@ def _refuse_twins(root: str, names: list[str]) -> None:
 
 
 def _add_vlmprep(found: Found, folder: str, names: dict[str, bool]) -> bool:
+    """Add the files of a dataset that vlmprep wrote, and tell whether the folder is one."""
     manifest = manifest_of(Location(folder, found.options), names)
     if manifest is None:
         if WORK_FOLDER in names:
@@ -189,6 +193,7 @@ def _add_vlmprep(found: Found, folder: str, names: dict[str, bool]) -> bool:
 
 
 def _add_saved_to_disk(found: Found, folder: str, names: dict[str, bool]) -> bool:
+    """Add the files of a folder that `datasets.save_to_disk` wrote, and tell whether the folder is one."""
     if "dataset_dict.json" in names:
         with _listing(found, under(folder, "dataset_dict.json")) as listing:
             for split in read_json(listing)["splits"]:

@@ -16,7 +16,7 @@ from vlmprep.sources.names import usual_split
 from vlmprep.storage import Location, StorageOptions, redact
 
 _TIMEOUT = 20
-_OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "field": "json_key"}  # A card's name for it, and ours.
+_OPTIONS = {"sep": "delimiter", "delimiter": "delimiter", "field": "json_key"}  # A card's names map to ours.
 
 
 class HubDataset(NamedTuple):
@@ -97,7 +97,7 @@ def _first_line(error: Exception) -> str:
 def card_splits(
     folder: str, names: list[str], subset: str | None, options: StorageOptions
 ) -> dict[str, list[str]] | None:
-    """The files of each split of the chosen configuration, or None where no card names any."""
+    """Return the files of each split of the chosen configuration, or None where no card names any."""
     card = under(folder, "README.md")
     try:
         configs = _configs(Location(card, options)) if "README.md" in names else {}

@@ -1,4 +1,4 @@
-"""List folders, globs and brace ranges on any store."""
+"""Lists folders, globs and brace ranges on any store."""
 
 import difflib
 import fnmatch
@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
+
+from braceexpand import braceexpand
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import DataError, StoreError, UsageError
@@ -78,28 +80,25 @@ def is_pattern(path: str) -> bool:
 
 
 def expand_braces(path: str) -> list[str]:
-    if "{" not in path:
+    ranges = re.findall(r"(\d{1,99})\.\.(\d{1,99})", path) if "{" in path else []
+    too_many = UsageError(f"{redact(path)} stands for more than {_MOST_NAMES:,} names. Give the folder or a glob.")
+    if any(abs(int(last) - int(first)) > _MOST_NAMES for first, last in ranges):
+        raise too_many
+    try:
+        paths = list(islice(braceexpand(path, escape=False), _MOST_NAMES + 1))
+    except ValueError:  # Braces that do not pair up are part of a name.
         return [path]
-    from braceexpand import braceexpand
-
-    if any(abs(int(last) - int(first)) > _MOST_NAMES for first, last in re.findall(r"(\d{1,99})\.\.(\d{1,99})", path)):
-        paths = None
-    else:
-        try:
-            paths = list(islice(braceexpand(path, escape=False), _MOST_NAMES + 1))
-        except ValueError:  # Braces that do not pair up are part of a name.
-            return [path]
-    if paths is None or len(paths) > _MOST_NAMES:
-        raise UsageError(f"{redact(path)} stands for more than {_MOST_NAMES:,} names. Give the folder or a glob.")
+    if len(paths) > _MOST_NAMES:
+        raise too_many
     return paths
 
 
 def glob(pattern: str, options: StorageOptions) -> tuple[str, list[str], list[str]]:
-    """The folder where a pattern starts, the files that it matches relative to that, and the folders."""
+    """Return the folder where a pattern starts, the files that it matches relative to that, and the folders."""
     path, chain, outer = pattern.partition("::") if "://" in pattern.partition("::")[0] else (pattern, "", "")
     start = path.rfind("/", 0, len(re.split(r"[*?\[]", path)[0])) + 1
     while (end := path.find("/", start)) > 0 and not chain and kind_of(path[:end], options) == "directory":
-        start = end + 1  # A folder with brackets in its name.
+        start = end + 1  # The brackets are part of a folder's name.
     root = (path[:start] or ".") + chain + outer
     if kind_of(root, options) != "directory":
         return root, [], []
@@ -118,7 +117,8 @@ def _matches(folder: Location, names: dict[str, bool], parts: list[str]) -> Iter
         if not fnmatch.fnmatchcase(name, part) or (_is_hidden(name) and not _is_hidden(part)):
             continue
         if not is_folder:
-            yield from [] if rest else [(name, False)]
+            if not rest:
+                yield name, False
             continue
         inner = folder / name
         inner_names = entries(inner)
@@ -135,9 +135,8 @@ def not_found(path: str, settings: SourceSettings) -> UsageError:
         return UsageError(f"no file matches {redact(path)}. Check the pattern and the working folder.")
     close = None if is_url(path) else _closest(path)
     hint = f"Did you mean {close}?" if close else "Give a file, a folder, a URL, a Hub dataset as OWNER/NAME, or demo."
-    also = (
-        f", and {redact(settings.dataset_info)} has no such name" if settings.dataset_info and "/" not in path else ""
-    )
+    index = settings.dataset_info
+    also = f", and {redact(index)} has no such name" if index and "/" not in path else ""
     return UsageError(f"{redact(path)} does not exist{also}. {hint}")
 
 

@@ -1,4 +1,4 @@
-"""Workbooks. A cell gives its value as text, not its display: 50% is 0.5."""
+"""Reads workbooks. A cell gives its value as text, not its display: 50% is 0.5."""
 
 import datetime
 import io
@@ -12,43 +12,42 @@ from itertools import islice
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from vlmprep.errors import DataError, UsageError
-from vlmprep.sources.formats import tables
-from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, too_large
+from vlmprep.sources.formats import NumberedRow, Piece, ReadContext, tables, too_large
 from vlmprep.sources.formats.streams import BLOCK, damaged, open_bytes, read_up_to
 
 _UNPACKED_ROWS = 2  # A workbook is loaded whole. Unpacked, it may be as large as this many of the largest rows.
 _LEAST_LIMIT = 256 * 10**6
-_CELL_BYTES = 32  # What each cell of a sheet's rectangle takes once loaded, empty or not.
+_CELL_BYTES = 32  # Each cell of a sheet's rectangle takes this much once it is loaded, empty or not.
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
 
 
-def pieces(reading: Reading) -> Iterator[Piece]:
-    with _open(reading) as book:
-        sheet = _choose_sheet(book, reading)
+def pieces(context: ReadContext) -> Iterator[Piece]:
+    with _open(context) as book:
+        sheet = _choose_sheet(book, context)
         table = _table(book, sheet)
         head = list(islice(table, tables.HEAD_ROWS))
         if not head:
             return
-        above = tables.find_header([cells for _, cells in head], reading.settings)
-        names = tables.column_names(head[above][1], reading)
+        above = tables.find_header([cells for _, cells in head], context.settings)
+        names = tables.column_names(head[above][1], context)
         count = len(head) - above - 1 + sum(1 for _ in table)
     if count:
         yield Piece(above + 1, above + 1 + count, head[above + 1][0], count, 0, False, (sheet, names))
 
 
-def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
+def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
     (piece,) = pieces
-    sheet, names = piece.context
+    sheet, names = piece.details
     if piece.start > 1:
-        reading.notes[tables.ABOVE_HEADER] += piece.start - 1
-    with _open(reading) as book:
+        context.notes[tables.ABOVE_HEADER] += piece.start - 1
+    with _open(context) as book:
         for number, cells in islice(_table(book, sheet), piece.start, None):
-            fits = sum(map(len, cells)) <= reading.settings.max_row_size
-            yield number, tables.to_row(names, cells) if fits else too_large(reading.settings)
+            fits = sum(map(len, cells)) <= context.settings.max_row_size
+            yield number, tables.to_row(names, cells) if fits else too_large(context.settings)
 
 
-def _choose_sheet(book: CalamineWorkbook, reading: Reading) -> str:
-    label, wanted = reading.file.label, reading.settings.sheet
+def _choose_sheet(book: CalamineWorkbook, context: ReadContext) -> str:
+    label, wanted = context.file.label, context.settings.sheet
     if wanted is not None:
         for name in sorted(book.sheet_names, key=lambda name: name != wanted):
             if name.lower() == wanted.lower():
@@ -60,7 +59,7 @@ def _choose_sheet(book: CalamineWorkbook, reading: Reading) -> str:
         return names[0]
     heads = {name: [cells for _, cells in islice(_table(book, name), tables.HEAD_ROWS)] for name in names}
     filled = [name for name in names if heads[name]]
-    known = {name: max(tables.known_names(cells, reading.settings) for cells in heads[name]) for name in filled}
+    known = {name: max(tables.known_names(cells, context.settings) for cells in heads[name]) for name in filled}
     likely = [name for name in filled if known[name] >= min(2, max(known.values()))]
     if len(likely) > 1:
         raise UsageError(f"{label} has rows on several sheets: {', '.join(likely)}. Choose one with --sheet.")
@@ -70,7 +69,7 @@ def _choose_sheet(book: CalamineWorkbook, reading: Reading) -> str:
 
 
 def _table(book: CalamineWorkbook, name: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, with the numbers that the spreadsheet shows."""
+    """Yield the rows that are not blank, with the numbers that the spreadsheet shows."""
     sheet = book.get_sheet_by_name(name)
     if sheet.start is not None:
         for number, values in enumerate(sheet.iter_rows(), 1):
@@ -89,19 +88,19 @@ def _text(value: object) -> str:
 
 
 @contextmanager
-def _open(reading: Reading) -> Iterator[CalamineWorkbook]:
-    limit = max(reading.settings.max_row_size, _LEAST_LIMIT) * _UNPACKED_ROWS
-    with open_bytes(reading) as (data, _):
+def _open(context: ReadContext) -> Iterator[CalamineWorkbook]:
+    limit = max(context.settings.max_row_size, _LEAST_LIMIT) * _UNPACKED_ROWS
+    with open_bytes(context) as (data, _):
         content = read_up_to(data, limit + 1)
     try:
         if len(content) > limit or (content.startswith(b"PK") and _needs_more_than(limit, content)):
             raise DataError(
-                f"{reading.file.label} needs more than {limit:,} bytes of memory: it is large, or has a stray cell "
+                f"{context.file.label} needs more than {limit:,} bytes of memory: it is large, or has a stray cell "
                 "far from its table. Save the sheet as CSV, or raise --max-row-size."
             )
         yield CalamineWorkbook.from_filelike(io.BytesIO(content))
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
-        raise damaged(reading.file.label, "a workbook without a password", error) from error
+        raise damaged(context.file.label, "a workbook without a password", error) from error
 
 
 def _needs_more_than(limit: int, content: bytes) -> bool:
@@ -114,7 +113,7 @@ def _needs_more_than(limit: int, content: bytes) -> bool:
 
 
 def _cell_count(archive: zipfile.ZipFile, sheet: zipfile.ZipInfo) -> int:
-    """The cells from A1 to the last row and column that hold a value."""
+    """Count the cells from A1 to the last row and column that hold a value."""
     columns, height, tail = {b"A"}, 0, b""
     with archive.open(sheet) as xml:
         while block := xml.read(BLOCK):

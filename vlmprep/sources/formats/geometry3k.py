@@ -6,12 +6,14 @@ from typing import Any
 
 from vlmprep.errors import MissingFileError, RowError
 from vlmprep.records import Reason
-from vlmprep.sources.formats.pieces import Numbered, Piece, Reading, member_pieces, member_rows
+from vlmprep.sources.formats import NumberedRow, Piece, ReadContext, member_pieces, member_rows
 from vlmprep.storage import Location, join, parent
 
 _SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 _DATA, _DIAGRAM = "data.json", "img_diagram.png"
-_PROBES = 3  # More than one, so that a broken first problem does not hide the layout.
+_PROBES = 3  # Several folders are tried, so that a broken first problem does not hide the release.
+
+pieces = member_pieces
 
 
 def is_release(folder: Location) -> bool:
@@ -29,12 +31,8 @@ def problem_files(folder: Location) -> dict[str, list[str]]:
     return files
 
 
-def pieces(reading: Reading) -> Iterator[Piece]:
-    return member_pieces(reading.file.members)
-
-
-def rows(reading: Reading, pieces: list[Piece]) -> Iterator[Numbered]:
-    return member_rows(pieces, lambda url: read_problem(Location(parent(url), reading.file.options)))
+def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
+    return member_rows(pieces, lambda url: read_problem(Location(parent(url), context.file.options)))
 
 
 def read_problem(folder: Location) -> dict[str, Any]:

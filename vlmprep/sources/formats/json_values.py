@@ -1,4 +1,4 @@
-"""One JSON value to one row, with every number as it was typed."""
+"""Parses one JSON value, or one row, and keeps every number as it was typed."""
 
 import codecs
 import json
@@ -10,26 +10,27 @@ import msgspec
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
-from vlmprep.sources.formats.pieces import Row, too_deep, too_large, unreadable
-from vlmprep.sources.layouts import Number
+from vlmprep.sources.formats import too_deep, too_large, unreadable
+from vlmprep.sources.layouts import Number, RawRow
 
 _MEMBER = re.compile(rb'\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
-_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*+[\]}])', re.DOTALL)  # Or a string, which is kept.
+# Strings match too, so that the commas inside them are left alone.
+_LAST_COMMA = re.compile(r'"(?:[^"\\]++|\\.)*+"?|,(?=\s*+[\]}])', re.DOTALL)
 _decode = msgspec.json.Decoder(float_hook=Number).decode
-# What Python and pandas write beyond the standard: NaN for a missing value, Infinity, and raw control characters.
+# Python and pandas go beyond the standard: they write NaN for a missing value, Infinity, and raw control characters.
 _decode_leniently = json.JSONDecoder(
     parse_float=Number, parse_constant=lambda name: None if name == "NaN" else Number(name), strict=False
 ).decode
 
 
 class Malformed(RowError):
-    """The text breaks JSON's grammar, `offset` bytes in."""
+    """The error for text that breaks JSON's grammar, `offset` bytes in."""
 
     offset = 0
 
 
 def parse(text: bytes, settings: SourceSettings) -> Any:
-    """The value of `text`. Raises `RowError`."""
+    """Return the value of `text`, or raise `RowError`."""
     if len(text) > settings.max_row_size and len(text.strip()) > settings.max_row_size:
         raise too_large(settings)
     try:
@@ -45,7 +46,7 @@ def parse(text: bytes, settings: SourceSettings) -> Any:
     return value
 
 
-def parse_row(text: bytes, settings: SourceSettings) -> Row | RowError:
+def parse_row(text: bytes, settings: SourceSettings) -> RawRow | RowError:
     try:
         value = parse(text, settings)
     except RowError as error:
@@ -54,14 +55,14 @@ def parse_row(text: bytes, settings: SourceSettings) -> Row | RowError:
 
 
 def split_member(text: bytes, settings: SourceSettings) -> tuple[str, int]:
-    """The key of the `"key": value` in `text`, and the offset of its value."""
+    """Return the key of the `"key": value` in `text`, and the offset of its value."""
     match = _MEMBER.match(text)
     if match is None:
         raise Malformed(Reason.UNREADABLE, 'not valid JSON: expected "key": value. Mend the file.')
     return parse(match[1], settings), match.end()
 
 
-def as_row(value: Any) -> Row | RowError:
+def as_row(value: Any) -> RawRow | RowError:
     if isinstance(value, dict):
         return value
     if isinstance(value, list) and value and all(map(_is_turn, value)):
@@ -70,6 +71,13 @@ def as_row(value: Any) -> Row | RowError:
         return {"text": value}
     found = "null" if value is None else "a list" if isinstance(value, list) else "a bare value"
     return unreadable(f"the row is {found}, not a JSON object. Write it as {{...}} with named columns.")
+
+
+def with_id(row: RawRow, key: str) -> RawRow:
+    """Make the key that a row was filed under its id, unless it has one."""
+    if not any(name.lower() == "id" for name in row):
+        row["id"] = key
+    return row
 
 
 def _is_turn(value: Any) -> bool:

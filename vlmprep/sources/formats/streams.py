@@ -1,40 +1,46 @@
-"""Open a file on any store: as it is, decompressed, or as UTF-8 text."""
+"""Opens a source's file as it is stored, decompressed, or as UTF-8 text."""
 
+import bz2
 import codecs
+import gzip
 import io
+import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from vlmprep.errors import DataError
-from vlmprep.sources.files import SourceFile
-from vlmprep.sources.formats.pieces import Reading, too_large
+from vlmprep.sources.formats import ReadContext, SourceFile, too_large
 
 BLOCK = 1 << 18
-_ENDLESS = 10**9  # Bytes past the row limit, after which a row's end is no longer looked for.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+_ENDLESS = 10**9  # A row's end is looked for until this many bytes past the row limit.
+# Each way of compressing has the bytes that it starts with, and a reader. zstd may open with a frame to be skipped.
+# Arrow's zstd reader notices a missing end, which the zstandard package's does not.
+_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh.(1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\0": lzma.open,
+    rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18": lambda data: import_module("pyarrow").CompressedInputStream(data, "zstd"),
 }
 
+# A line has its start, its end, its number and its bytes. The bytes are None if it is above the row limit.
 Line = tuple[int, int, int, bytes | None]
 
 
 class Stream(NamedTuple):
-    """`data` can always seek forward, but only where it is `seekable` is that quick, or going back possible."""
+    """An open file. `data` can always seek forward, but only if it is `seekable` is that quick, or can it go back."""
 
     data: io.BufferedReader
     seekable: bool
 
 
 class _Forward(io.RawIOBase):
-    """A stream of whatever `read` gives."""
+    """A stream of whatever `read` gives, which seeks forward by reading."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
@@ -73,23 +79,25 @@ def open_stored(file: SourceFile) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def open_bytes(reading: Reading) -> Iterator[Stream]:
-    """The file's bytes. Compression is told by content, as names often lie."""
-    with open_stored(reading.file) as data:
-        if read := _decompressor(data):
-            yield _forward(partial(_undamaged, read, reading.file.label))
-        else:
-            yield Stream(data, True) if data.seekable() else _forward(data.read)
+def open_bytes(context: ReadContext) -> Iterator[Stream]:
+    """Open the file's bytes, decompressed. Compression is told by content, because names are often wrong."""
+    with open_stored(context.file) as data:
+        head = data.peek()
+        for signature, decompress in _DECOMPRESSORS.items():
+            if re.match(signature, head, re.DOTALL):
+                yield _forward(partial(_undamaged, decompress(data).read, context.file.label))
+                return
+        yield Stream(data, True) if data.seekable() else _forward(data.read)
 
 
 @contextmanager
-def open_text(reading: Reading) -> Iterator[Stream]:
-    """The file as UTF-8 whose lines end in LF or CRLF, from past its byte-order mark."""
-    with open_bytes(reading) as stream:
-        encoding = _encoding(stream.data.peek(), reading.settings.encoding)
+def open_text(context: ReadContext) -> Iterator[Stream]:
+    """Open the file as UTF-8 whose lines end in LF or CRLF, from past its byte-order mark."""
+    with open_bytes(context) as stream:
+        encoding = _encoding(stream.data.peek(), context.settings.encoding)
         if encoding != "utf-8":
             decoder = codecs.getincrementaldecoder(encoding)()
-            stream = _forward(partial(_transcode, stream.data, decoder, encoding, reading.file.label))
+            stream = _forward(partial(_transcode, stream.data, decoder, encoding, context.file.label))
         if (head := stream.data.peek()).startswith(codecs.BOM_UTF8):
             stream.data.read(len(codecs.BOM_UTF8))
         if _lines_end_in_cr(head):
@@ -98,9 +106,9 @@ def open_text(reading: Reading) -> Iterator[Stream]:
         yield stream
 
 
-def lines(data: io.BufferedReader, reading: Reading, number: int = 1) -> Iterator[Line]:
-    """Each line's start, end, number and bytes. One above the row limit is skipped over, and given as None."""
-    limit = reading.settings.max_row_size
+def lines(data: io.BufferedReader, context: ReadContext, number: int = 1) -> Iterator[Line]:
+    """Yield the lines from the stream's position on. One that is above the row limit is never held in memory."""
+    limit = context.settings.max_row_size
     start = data.tell()
     line: bytes | None
     for line in iter(partial(data.readline, limit + 2), b""):
@@ -109,7 +117,7 @@ def lines(data: io.BufferedReader, reading: Reading, number: int = 1) -> Iterato
             while line and not line.endswith(b"\n"):
                 line = data.readline(BLOCK)
                 stop += len(line)
-                check_ending(stop - start, reading, f"line {number}")
+                check_ending(stop - start, context, f"line {number}")
             line = None
         yield start, stop, number, line
         start = stop
@@ -117,26 +125,26 @@ def lines(data: io.BufferedReader, reading: Reading, number: int = 1) -> Iterato
 
 
 def read_up_to(data: io.BufferedReader, size: int) -> bytes:
-    """Like `data.read(size)`, which would set aside all of `size` for however small a file."""
+    """Read up to `size` bytes. `data.read(size)` would set aside all of `size`, however small the file."""
     content = io.BytesIO()
     while block := data.read(min(BLOCK, size - content.tell())):
         content.write(block)
     return content.getvalue()
 
 
-def check_ending(size: int, reading: Reading, where: str) -> None:
-    """Give up on a row that goes on and on."""
-    if size > reading.settings.max_row_size + _ENDLESS:
-        raise DataError(f"{reading.file.label}, {where}: {too_large(reading.settings)}")
+def check_ending(size: int, context: ReadContext, where: str) -> None:
+    """Stop the run if a row has gone so far past the row limit that it may never end."""
+    if size > context.settings.max_row_size + _ENDLESS:
+        raise DataError(f"{context.file.label}, {where}: {too_large(context.settings)}")
 
 
-def decode_line(line: bytes | bytearray, reading: Reading, number: int) -> str:
-    """For formats that are saved in any encoding: there one bad byte casts doubt on every line."""
+def decode_line(line: bytes | bytearray, context: ReadContext, number: int) -> str:
+    """Decode a line, or stop the run: CSV and text are saved in any encoding, so one bad byte puts all in doubt."""
     try:
         return line.decode()
     except UnicodeDecodeError as error:
         raise DataError(
-            f"{reading.file.label}, line {number}: byte 0x{line[error.start]:02x} is not UTF-8. Name the file's "
+            f"{context.file.label}, line {number}: byte 0x{line[error.start]:02x} is not UTF-8. Name the file's "
             "encoding with --encoding (Excel on Windows uses cp1252, gbk, cp932 and others), or save it as UTF-8."
         ) from None
 
@@ -151,23 +159,6 @@ def _forward(read: Callable[[int], bytes]) -> Stream:
     return Stream(io.BufferedReader(_Forward(read), BLOCK), False)
 
 
-def _decompressor(data: io.BufferedReader) -> Callable[[int], bytes] | None:
-    head = data.peek()
-    if head.startswith(b"\x1f\x8b"):
-        import gzip
-
-        return gzip.GzipFile(fileobj=data).read
-    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        import pyarrow as pa  # Its reader notices a missing end, which the zstandard package's does not.
-
-        return pa.CompressedInputStream(data, "zstd").read
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        import bz2
-
-        return bz2.BZ2File(data).read
-    return lzma.LZMAFile(data).read if head.startswith(b"\xfd7zXZ\0") else None
-
-
 def _undamaged(read: Callable[[int], bytes], label: str, size: int) -> bytes:
     try:
         return read(size)
@@ -176,11 +167,12 @@ def _undamaged(read: Callable[[int], bytes], label: str, size: int) -> bytes:
 
 
 def _encoding(head: bytes, named: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    """Return the encoding that a byte-order mark gives, else the one that the user named, else UTF-16 or UTF-8."""
+    if head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        return json.detect_encoding(head).removesuffix("-sig")
     if named:
         return codecs.lookup(named).name
+    # In UTF-16 every other byte of Latin text is zero. `detect_encoding` would look at the first letter alone.
     even, odd = head[0:64:2].count(0), head[1:64:2].count(0)
     if max(even, odd) > len(head[:64]) // 4 and min(even, odd) < 3:
         return "utf-16-le" if odd > even else "utf-16-be"
@@ -188,7 +180,7 @@ def _encoding(head: bytes, named: str | None) -> str:
 
 
 def _lines_end_in_cr(head: bytes) -> bool:
-    """As Excel on a Mac saves them. Inside quoted cells it still writes LF."""
+    """Tell whether lines end in a lone CR, as Excel on a Mac saves them. Inside quoted cells it still writes LF."""
     first, found, _ = head[:-1].partition(b"\r")
     return bool(found) and b"\n" not in first and first.count(b'"') % 2 == 0 and b"\r\n" not in head
 
