@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from vlmprep.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from vlmprep.api import convert, pack, prepare, tokenize
     from vlmprep.collate import Collator, extract_skipped_token_ids, process_text_batch
     from vlmprep.errors import VlmprepError
     from vlmprep.notation import json2token
     from vlmprep.packing import knapsack
-    from vlmprep.pipeline import convert, pack, prepare, tokenize
 
 __all__ = [
     "Collator",
@@ -30,14 +30,14 @@ __all__ = [
 _HOMES = {
     "Collator": "collate",
     "VlmprepError": "errors",
-    "convert": "pipeline",
+    "convert": "api",
     "extract_skipped_token_ids": "collate",
     "json2token": "notation",
     "knapsack": "packing",
-    "pack": "pipeline",
-    "prepare": "pipeline",
+    "pack": "api",
+    "prepare": "api",
     "process_text_batch": "collate",
-    "tokenize": "pipeline",
+    "tokenize": "api",
 }
 
 

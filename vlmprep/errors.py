@@ -31,7 +31,7 @@ class MissingFileError(StoreError):
 
 
 class RowError(Exception):
-    """One row cannot be used. `id` is set by whoever knows it; the pipeline adds the file and the row."""
+    """One row cannot be used. `id` is set by whoever knows it; the run adds the file and the row."""
 
     def __init__(self, reason: Reason, message: str, id: str | None = None) -> None:
         super().__init__(reason, message, id)

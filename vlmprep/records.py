@@ -1,4 +1,4 @@
-"""What moves through the pipeline: a `Chat` becomes a `Sample`, and either can become a `Rejection`.
+"""What moves through a run: a `Chat` becomes a `Sample`, and either can become a `Rejection`.
 
 The fields of `Chat` and its parts carry the names of the `chat` stage's columns, so `msgspec.convert` and
 `msgspec.to_builtins` translate between a stored row and a record.
@@ -136,6 +136,10 @@ class Sample(Struct, gc=False):
         return {"image": self.images, "audio": self.audios, "video": self.videos}
 
     @property
+    def plain_text(self) -> bool:
+        return self.kind == "text"
+
+    @property
     def length(self) -> int:
         """The tokens that a length limit applies to: for a pair, those of its longer side."""
         if self.rejected_input_ids is None:
@@ -144,14 +148,14 @@ class Sample(Struct, gc=False):
 
 
 class ImageCap(Struct):
-    """A processor setting that makes images cheaper, and the most tokens that an image then takes."""
+    """A processor setting that caps the cost of images, and the most tokens that an image then takes."""
 
     processor_args: list[str]  # Each as KEY=VALUE.
     image_tokens: int
 
 
 class ModelInfo(Struct, kw_only=True):
-    """The manifest's `model`: what `pack`, `inspect` and the collator know without loading it."""
+    """The manifest's `model`, which is what `pack`, `inspect` and the collator know without loading it."""
 
     name: str
     fingerprint: str

@@ -20,10 +20,10 @@ from vlmprep.records import Media
 
 WORKER = """
 import json, sys
-from vlmprep.model import own_process
+from vlmprep.process import own_process
 assert not {"numpy", "PIL", "transformers"} & set(sys.modules)
 own_process()
-from vlmprep.model import load_model
+from vlmprep.model.processor import load_model
 from vlmprep.errors import RowError
 from vlmprep.records import Media
 

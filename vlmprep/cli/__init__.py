@@ -1,4 +1,4 @@
-"""The command line. It parses flags and prints; the work is the pipeline's."""
+"""The command line. It parses flags and prints; the work is done by `run`."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from vlmprep.cli import building, copy, geometry3k, inspect
 from vlmprep.cli.terminal import show_error
 from vlmprep.engine.executors import WORKER_ENVIRONMENT
 from vlmprep.errors import VlmprepError
-from vlmprep.model import own_process
+from vlmprep.process import own_process
 from vlmprep.version import VERSION
 
 app = typer.Typer(

@@ -1,14 +1,19 @@
-"""`prepare`, `convert`, `tokenize` and `pack`: one pipeline, so one shape of command."""
+"""`prepare`, `convert`, `tokenize` and `pack`: one shape of command, with flags made from the settings."""
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
-from vlmprep.cli.flags import flags, parameter
-from vlmprep.cli.terminal import Terminal, print_json, print_lines, screen_of
+from vlmprep.cli.terminal import Terminal, print_json
 from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
+from vlmprep.config.loading import load_settings
+from vlmprep.report.text import byte_size
+
+_NO_FLAG = {"sources", "dataset", "storage_options"}
+_FIRST_FLAGS = ("out", "model")
 
 _SOURCES = Annotated[
     list[str] | None,
@@ -59,16 +64,17 @@ Example:
 
 def _command(kind: type[Settings], help: str) -> Callable[..., None]:
     def command(config: str | None, json: bool, dry_run: bool = False, **given: Any) -> None:
-        from vlmprep.config.loading import load_settings
-        from vlmprep.pipeline.run import run
+        from vlmprep.api import estimate_prepare
+        from vlmprep.run.publish import publish
+        from vlmprep.run.recipe import make_recipe
 
         given = {name: value for name, value in given.items() if value != []}
-        if dry_run:
-            return _dry_run(config, given, json)
-        settings = load_settings(kind, config, given)
         terminal = Terminal()
+        if dry_run:
+            return terminal.estimate(estimate_prepare(config, given, terminal), json)
+        settings = load_settings(kind, config, given)
         try:
-            outcome = run(settings, terminal)
+            outcome = publish(make_recipe(settings), settings, terminal)
         except KeyboardInterrupt:
             terminal.say("Interrupted. The same command carries on from the finished tasks.")
             raise
@@ -79,32 +85,46 @@ def _command(kind: type[Settings], help: str) -> Callable[..., None]:
         if json:
             print_json({**outcome.manifest, "out": terminal.place(settings.out), "up_to_date": outcome.up_to_date})
 
-    argument = parameter("dataset", _DATASET) if kind is PackSettings else parameter("sources", _SOURCES)
-    parameters = [argument, parameter("config", _CONFIG), *flags(kind), parameter("json", _JSON, False)]
+    argument = _parameter("dataset", _DATASET) if kind is PackSettings else _parameter("sources", _SOURCES)
+    parameters = [argument, _parameter("config", _CONFIG), *_flags(kind), _parameter("json", _JSON, False)]
     if kind is PrepareSettings:
-        parameters.append(parameter("dry_run", _DRY_RUN, False))
+        parameters.append(_parameter("dry_run", _DRY_RUN, False))
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {each.name: each.annotation for each in parameters}
     command.__name__, command.__doc__ = kind.command, help
     return command
 
 
-def _dry_run(config: str | None, given: dict[str, Any], json: bool) -> None:
-    from vlmprep.pipeline.dry_run import estimate
-    from vlmprep.report.advice import advise
-    from vlmprep.report.samples.decoding import load_decoder
-    from vlmprep.report.samples.rows import view_of
-    from vlmprep.report.summary import estimate_summary
-    from vlmprep.report.transcript import transcript
+def _flags(kind: type[Settings]) -> list[inspect.Parameter]:
+    """Each flag is text and defaults to None, "not given": the settings class reads it and knows the default."""
+    fields = {name: field for name, field in kind.model_fields.items() if name not in _NO_FLAG}
+    names = [name for name in _FIRST_FLAGS if name in fields] + [name for name in fields if name not in _FIRST_FLAGS]
+    return [_parameter(name, _annotation(name, fields[name])) for name in names]
 
-    terminal, screen = Terminal(), screen_of()
-    expected = estimate(config, given, terminal)
-    if json:
-        return print_json(expected | {"advice": advise(expected)})
-    if example := expected["dry_run"]["example"]:
-        view = view_of(example, load_decoder(expected, None, terminal.warn))
-        print_lines(["", *transcript(view, "example", screen)])
-    print_lines(["", *estimate_summary(expected, screen)])
+
+def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _annotation(name: str, field: FieldInfo) -> Any:
+    extra: Any = field.json_schema_extra
+    flag = "--" + name.replace("_", "-")
+    origin = get_origin(field.annotation)
+    if field.annotation is bool:
+        return Annotated[bool | None, typer.Option(flag, help=field.description)]
+    choices = get_args(field.annotation) if origin is Literal else ()
+    has_default = not field.is_required() and field.default not in (None, {}, [])
+    default = (
+        byte_size(field.default) if extra["metavar"] == "SIZE" and isinstance(field.default, int) else field.default
+    )
+    option = typer.Option(
+        *filter(None, [extra["short"], flag]),
+        help=f"{field.description} [default: {default}]" if has_default else field.description,
+        metavar=extra["metavar"] or "|".join(choices) or "NAME",
+        show_default=False,
+        autocompletion=(lambda: list(choices)) if choices else None,
+    )
+    return Annotated[list[str] | None, option] if origin in (list, dict) else Annotated[str | None, option]
 
 
 COMMANDS = (

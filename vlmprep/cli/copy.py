@@ -1,4 +1,4 @@
-"""`copy`."""
+"""The `copy` command."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from vlmprep.cli.terminal import Terminal, print_json
+from vlmprep.config.loading import read_storage_options
+from vlmprep.storage import Location
 
 
 def copy(
@@ -28,12 +30,9 @@ def copy(
       vlmprep copy out hdfs://cluster/datasets/mix
       vlmprep copy s3://bucket/mix ./mix -c stores.yaml
     """
-    from vlmprep.config.loading import read_config
-    from vlmprep.pipeline.copying import copy_dataset
-    from vlmprep.storage import use_storage_options
+    from vlmprep.dataset.copy import copy_dataset
 
-    use_storage_options(read_config(config).get("storage_options") or {})
-    terminal = Terminal()
-    copied = copy_dataset(dataset, url, overwrite=overwrite, reporter=terminal)
+    options, terminal = read_storage_options(config), Terminal()
+    copied = copy_dataset(Location(dataset, options), Location(url, options), overwrite=overwrite, reporter=terminal)
     if json:
         print_json({"dataset": terminal.place(dataset), "out": terminal.place(url), **asdict(copied)})

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlmprep.collate.rows import Row, Stored, split_rows
-from vlmprep.dataset.manifest import Manifest, read_manifest
+from vlmprep.collate.rows import BatchSample, split_rows
+from vlmprep.dataset.manifest import Manifest, read_manifest, target_of
+from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.media.images import upright_rgb
 from vlmprep.model import reference
 from vlmprep.model.families.base import DecodedMedia, Family, Segment
 from vlmprep.model.processor import Model, load_model, wrap_processor
 from vlmprep.records import MASKED, Media, MediaKind
+from vlmprep.storage import Location
 
 
 class Batch(dict[str, Any]):
@@ -52,10 +54,10 @@ class Collator:
         dtype: torch.dtype | str | None = None,
         flash_attention: bool = False,
     ) -> None:
-        manifest = read_manifest(dataset)
+        manifest = read_manifest(Location(dataset))
         if manifest["stage"] not in ("tokenized", "packed"):
             raise UsageError(f"{dataset} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
-        if (target := manifest["settings"].get("target") or "parquet") != "parquet":
+        if (target := target_of(manifest)) != "parquet":
             raise UsageError(f"{dataset} is for {target}'s own collator. For this one, leave out --target.")
         self._dtype = _float_type(dtype)
         self._flash_attention = flash_attention
@@ -70,7 +72,7 @@ class Collator:
         """The processor with the dataset's settings: the one to save beside the trained model."""
         return self._model.processor
 
-    def __call__(self, rows: Sequence[Row]) -> Batch:
+    def __call__(self, rows: Sequence[StoredRow]) -> Batch:
         sequences = split_rows(rows, self._packed, bool(self._model.kinds))
         if self._unpackable and any(len(samples) > 1 for samples in sequences):
             raise UsageError(f"These rows are packed, but {self._unpackable}. Use `vlmprep tokenize`.")
@@ -97,7 +99,7 @@ class Collator:
             batch["label"] = torch.tensor([bool(row["label"]) for row in rows])
         return batch
 
-    def _tokens(self, sequences: list[list[Stored]]) -> Batch:
+    def _tokens(self, sequences: list[list[BatchSample]]) -> Batch:
         width = max(sum(len(sample.input_ids) for sample in samples) for samples in sequences)
         ids = np.full((len(sequences), width), self._model.info.pad_token_id, np.int64)
         labels = np.full_like(ids, MASKED)
@@ -130,7 +132,7 @@ def _matching_model(manifest: Manifest, processor: Any, dataset: object) -> Mode
     args = manifest["settings"].get("processor_arg") or {}
     if processor is None:
         try:
-            model = load_model(stored["name"], args)
+            model = load_model(str(stored["name"]), args)
         except UsageError as error:
             raise UsageError(f"{error} If the model has moved, pass it: Collator(dataset, processor).") from None
     elif isinstance(processor, str | os.PathLike):
@@ -154,7 +156,7 @@ class MediaInputs:
         self._model = model
         self._input_ids = input_ids
 
-    def build(self, rows: list[list[Stored]]) -> dict[str, Any]:
+    def build(self, rows: list[list[BatchSample]]) -> dict[str, Any]:
         segments = []
         for row, samples in enumerate(rows):
             for sample in samples:
@@ -165,7 +167,7 @@ class MediaInputs:
                     self._check(segment, [])
         return self._model.family.features(segments, self._input_ids, self._featurize) if segments else {}
 
-    def _decode(self, sample: Stored) -> DecodedMedia:
+    def _decode(self, sample: BatchSample) -> DecodedMedia:
         try:
             return {kind: [self._open(kind, item) for item in items] for kind, items in sample.media.items()}
         except RowError as error:

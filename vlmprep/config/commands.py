@@ -1,50 +1,90 @@
 """Which settings each command takes."""
 
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar, Literal
 
-from vlmprep.config.fields import Location, setting
+from vlmprep.config.fields import PathOrUrl, setting
 from vlmprep.config.model import ModelSettings
-from vlmprep.config.run import LengthSettings, OutputSettings, PackingSettings, RowSettings, RunSettings
+from vlmprep.config.run import (
+    ConvertTargetSettings,
+    LengthSettings,
+    OutputSettings,
+    PackingSettings,
+    PrepareTargetSettings,
+    RowSettings,
+    RunSettings,
+)
 from vlmprep.config.sources import ReadSettings, SourceSettings
-from vlmprep.config.targets import ConvertTargetSettings, PrepareTargetSettings
+from vlmprep.storage import redact
+
+_LOCATIONS = ("path", "name", "dataset", "media_root", "dataset_info", "model", "chat_template")
 
 
 class Settings(RunSettings, OutputSettings):
+    """The checked settings of one command."""
+
     command: ClassVar[str]
 
-    def recipe(self) -> dict[str, Any]:
-        """The settings that decide the dataset, in the form of a config file."""
-        return self.model_dump(mode="json", exclude=set(RunSettings.model_fields))
+    def stored(self) -> dict[str, object]:
+        """Return the settings that decide the dataset, as a config file would give them, with no secrets."""
+        values = self.model_dump(mode="json", exclude=set(RunSettings.model_fields))
+        if "sources" in values:  # Each source lists only what sets it apart.
+            usual = {name: field.default for name, field in SourceSettings.model_fields.items()} | values
+            own = [
+                {name: value for name, value in source.items() if value != usual[name]} for source in values["sources"]
+            ]
+            values["sources"] = list(map(_redacted, own))
+        return _redacted(values)
 
 
-class ReadingSettings(Settings, RowSettings, ReadSettings):
+def _redacted(values: dict[str, object]) -> dict[str, object]:
+    """Prompts stay as they are: a URL in one is the user's text, and a change to it must be noticed."""
+    return {
+        name: redact(value) if name in _LOCATIONS and isinstance(value, str) else value
+        for name, value in values.items()
+    }
+
+
+class SourceListSettings(Settings, RowSettings, ReadSettings):
+    """The settings of a command that reads sources."""
+
     sources: list[SourceSettings] = setting(..., "What to read.", min_length=1)
 
-    def recipe(self) -> dict[str, Any]:
-        """Each source lists only what sets it apart."""
-        recipe = super().recipe()
-        usual = {name: field.default for name, field in SourceSettings.model_fields.items()} | recipe
-        recipe["sources"] = [
-            {name: value for name, value in source.items() if value != usual[name]} for source in recipe["sources"]
-        ]
-        return recipe
 
-
-class ConvertSettings(ReadingSettings, ConvertTargetSettings):
+class ConvertSettings(SourceListSettings, ConvertTargetSettings):
     command = "convert"
 
 
-class TokenizeSettings(ReadingSettings, LengthSettings, ModelSettings, PrepareTargetSettings):
+class TokenizeSettings(SourceListSettings, LengthSettings, ModelSettings, PrepareTargetSettings):
     command = "tokenize"
 
 
-class PrepareSettings(ReadingSettings, PackingSettings, ModelSettings, PrepareTargetSettings):
+class PrepareSettings(SourceListSettings, PackingSettings, ModelSettings, PrepareTargetSettings):
     command = "prepare"
 
 
 class PackSettings(Settings, PackingSettings):
     command = "pack"
-    dataset: Location = setting(..., "A dataset that `vlmprep tokenize` wrote.")
+    dataset: PathOrUrl = setting(..., "A dataset that `vlmprep tokenize` wrote.")
 
 
 COMMANDS: tuple[type[Settings], ...] = (PrepareSettings, ConvertSettings, TokenizeSettings, PackSettings)
+
+GEOMETRY3K_HUB_ID = "hiyouga/geometry3k"
+# verl's scorer for this dataset rewards <think> tags and reads the answer only from \boxed{}.
+GEOMETRY3K_INSTRUCTION = r"Reason step by step inside <think> </think> tags, then give the final answer in \boxed{}."
+
+Geometry3kMode = Literal["visual", "text"]
+Geometry3kTarget = Literal["verl-agent", "verl-rl", "verl-sft"]
+
+
+@dataclass(frozen=True)
+class Geometry3kSettings:
+    """All that decides the two files of `prepare-geometry3k`, whose flags are those of verl-agent's own script."""
+
+    source: str
+    mode: Geometry3kMode
+    target: Geometry3kTarget
+    train_data_size: int
+    val_data_size: int
+    instruction: str

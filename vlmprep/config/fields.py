@@ -9,18 +9,19 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
-class Group(BaseModel):
+class SettingsGroup(BaseModel):
     """Settings that belong together."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
 
 def setting(default: Any, help: str, *, metavar: str | None = None, short: str | None = None, **limits: Any) -> Any:
-    """A field with what its flag needs. `limits` are pydantic's, such as `gt=0`."""
+    """Declare a setting, with what its flag needs. `limits` are pydantic's, such as `gt=0`."""
     return Field(default, description=help, json_schema_extra={"metavar": metavar, "short": short}, **limits)
 
 
 def _size(value: Any) -> Any:
+    """pydantic's `ByteSize` would not do: it refuses `128M`, and reads `1,5GB` as one byte."""
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?", value.strip().lower())
@@ -53,4 +54,4 @@ def pairs(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(_size)]
-Location = Annotated[str, BeforeValidator(_path)]
+PathOrUrl = Annotated[str, BeforeValidator(_path)]

@@ -12,7 +12,7 @@ from vlmprep.config.commands import COMMANDS, Settings
 from vlmprep.config.fields import listed
 from vlmprep.config.sources import ReadSettings, SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.storage import redact
+from vlmprep.storage import StorageOptions, redact
 
 S = TypeVar("S", bound=Settings)
 
@@ -23,9 +23,14 @@ _MISSING = {
     "model": "name a model with -m MODEL: a Hub id or a folder",
 }
 
+_STORAGE_OPTIONS = "storage_options: give a mapping for each protocol, such as `s3: {endpoint_url: ...}`"
+
 
 def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: Mapping[str, Any]) -> S:
-    """Flags win over a source's own settings, and those over the top level of the file. None is a flag not given."""
+    """Return a command's checked settings. A flag that is None was not given.
+
+    Flags win over a source's own settings, and those over the top level of the config file.
+    """
     given = _known(flags, kind.model_fields, f"`{kind.command}`")
     given = {name: value for name, value in given.items() if value is not None}
     values = {name: value for name, value in read_config(config).items() if name in kind.model_fields} | given
@@ -41,7 +46,7 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
 
 
 def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
-    """One file may serve several commands, so it may hold any command's settings. A manifest will do too."""
+    """Return a config file's values. It may hold any command's settings, and may be a dataset's manifest."""
     if config is None:
         return {}
     import yaml
@@ -62,6 +67,14 @@ def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
     if values and "format_version" in values:
         values = values.get("settings")
     return _known(values or {}, {name for command in COMMANDS for name in command.model_fields}, str(config))
+
+
+def read_storage_options(config: str | None) -> StorageOptions:
+    """Return the config file's `storage_options`, for a command that takes nothing else from it."""
+    options = read_config(config).get("storage_options") or {}
+    if not isinstance(options, Mapping) or not all(isinstance(own, Mapping) for own in options.values()):
+        raise UsageError(_STORAGE_OPTIONS)
+    return options
 
 
 def _known(values: Mapping[Any, Any], names: Collection[str], where: str) -> dict[str, Any]:
@@ -87,7 +100,7 @@ def _explain(error: ValidationError) -> str:
         return _MISSING[str(name)]
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if name == "storage_options":
-        return "storage_options: give a mapping for each protocol, such as `s3: {endpoint_url: ...}`"
+        return _STORAGE_OPTIONS
     place = "--" + str(name).replace("_", "-")
     if name == "sources" and inner:
         place = " ".join([f"source {int(inner[0]) + 1}:", *map(str, inner[1:2])])

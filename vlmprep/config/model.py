@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from vlmprep.config.fields import Group, Location, listed, pairs, setting
+from vlmprep.config.fields import PathOrUrl, SettingsGroup, listed, pairs, setting
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -23,8 +23,8 @@ def _typed_pairs(value: Any) -> Any:
     return typed
 
 
-class ModelSettings(Group):
-    model: Location = setting(
+class ModelSettings(SettingsGroup):
+    model: PathOrUrl = setting(
         ..., "The Hub id or folder of the model whose template and processor apply.", metavar="MODEL", short="-m"
     )
     train_on: Literal["assistant", "last", "all"] = setting(
@@ -33,7 +33,7 @@ class ModelSettings(Group):
     mask_token: Annotated[list[str], BeforeValidator(listed)] = setting(
         [], "Never supervise this token. Repeatable.", metavar="TOKEN"
     )
-    chat_template: Location | None = setting(None, "A Jinja template in place of the model's.", metavar="FILE")
+    chat_template: PathOrUrl | None = setting(None, "A Jinja template in place of the model's.", metavar="FILE")
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
         {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"
     )

@@ -1,13 +1,14 @@
-"""Settings for choosing rows, limiting their length, and running."""
+"""Settings for choosing rows, limiting their length, choosing what is written, and running."""
 
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import ValidationInfo, field_validator
 
-from vlmprep.config.fields import Group, Location, Size, setting
+from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, setting
+from vlmprep.storage import StorageOptions
 
 
-class RowSettings(Group):
+class RowSettings(SettingsGroup):
     media: Literal["embed", "link"] = setting("embed", "Store the media's bytes, or their absolute paths and URLs.")
     val_size: float = setting(0, "A fraction or a count of rows to hold out as `validation`.", metavar="X", ge=0)
     dedup: Literal["off", "exact", "normalized"] = setting(
@@ -32,7 +33,7 @@ def max_length_setting(default: int | None) -> Any:
     return setting(default, "The most tokens in a sample and in a pack.", metavar="N", ge=2, lt=2**31)
 
 
-class LengthSettings(Group):
+class LengthSettings(SettingsGroup):
     max_length: int | None = max_length_setting(None)
     too_long: Literal["drop", "truncate"] = setting("drop", "What to do with a longer sample.")
 
@@ -42,23 +43,43 @@ class PackingSettings(LengthSettings):
     max_images_per_pack: int | None = setting(None, "The most images in a pack.", metavar="N", gt=0)
 
 
-class OutputSettings(Group):
+class ConvertTargetSettings(SettingsGroup):
+    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset"] = setting("chat", "The layout to write.")
+    data_source: str | None = setting(
+        None, "verl-rl: the name by which verl picks its scorer. Else each row's source.", metavar="NAME", min_length=1
+    )
+    ability: str | None = setting(None, "verl-rl: the task's kind, such as math. Else general.", metavar="NAME")
+    instruction: str | None = setting(None, "verl-rl: text to put after each question.", metavar="TEXT")
+
+    @field_validator("data_source", "ability", "instruction")
+    @classmethod
+    def _only_for_verl_rl(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is not None and info.data.get("target", "verl-rl") != "verl-rl":
+            raise ValueError("only --target verl-rl takes it")
+        return value
+
+
+class PrepareTargetSettings(SettingsGroup):
+    target: Literal["parquet", "llamafactory"] = setting("parquet", "The layout to write.")
+
+
+class OutputSettings(SettingsGroup):
     seed: int = setting(0, "The seed of splitting, mixing and shuffling.", metavar="N", ge=0, lt=2**63)
     shard_size: Size = setting("128MB", "The most data in a file.", metavar="SIZE", gt=0, validate_default=True)
 
 
-class RunSettings(Group):
+class RunSettings(SettingsGroup):
     """Where and how a run goes. None of these changes a byte of the dataset, so the manifest holds none of them."""
 
-    out: Location = setting(..., "The folder or URL to write.", metavar="OUT", short="-o", min_length=1)
+    out: PathOrUrl = setting(..., "The folder or URL to write.", metavar="OUT", short="-o", min_length=1)
     overwrite: bool = setting(False, "Replace a vlmprep dataset that was made with other sources or settings.")
     max_rejected: float = setting(
         0.1, "Fail if a larger share of the rows is rejected. Duplicates don't count.", metavar="FRACTION", ge=0, le=1
     )
-    hdfs_dir: Location | None = setting(None, "Also copy the finished dataset into this folder.", metavar="URL")
+    hdfs_dir: PathOrUrl | None = setting(None, "Also copy the finished dataset into this folder.", metavar="URL")
     workers: int | None = setting(None, "Local processes. Else one for each usable core.", metavar="N", gt=0)
     ray: str | None = setting(None, "Run on this Ray cluster.", metavar="ADDRESS")
-    work_dir: Location | None = setting(
+    work_dir: PathOrUrl | None = setting(
         None, "Where to keep work files. Else in OUT, or in your cache folder if OUT is remote.", metavar="DIR"
     )
-    storage_options: dict[str, dict[str, Any]] = setting({}, "fsspec's arguments, by protocol.", repr=False)
+    storage_options: StorageOptions = setting({}, "fsspec's arguments, by protocol.", repr=False)

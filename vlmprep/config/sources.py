@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from vlmprep.config.fields import Group, Location, Size, pairs, setting
+from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, pairs, setting
 
 ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
@@ -29,7 +29,7 @@ def _delimiter(text: str) -> str:
     return text
 
 
-class ReadSettings(Group):
+class ReadSettings(SettingsGroup):
     column: Annotated[dict[ColumnField, str], BeforeValidator(pairs)] = setting(
         {}, "Which column holds a field, such as prompt=question. Repeatable. Else detected.", metavar="FIELD=NAME"
     )
@@ -38,7 +38,7 @@ class ReadSettings(Group):
     )
     response_template: str | None = setting(None, "Build the assistant turn from columns.", metavar="TEXT")
     system: str | None = setting(None, "System prompt for chats that have none.", metavar="TEXT")
-    dataset_info: Location | None = setting(
+    dataset_info: PathOrUrl | None = setting(
         None, "LLaMA-Factory's dataset_info.json, whose names then work as sources.", metavar="FILE"
     )
     limit: int | None = setting(None, "Read the first N rows of each source and split.", metavar="N", gt=0)
@@ -58,7 +58,7 @@ class ReadSettings(Group):
     sheet: str | None = setting(None, "The sheet of a workbook that holds the rows. Else detected.", metavar="NAME")
     json_key: str | None = setting(None, "The key of a JSON object that holds the rows. Else detected.", metavar="KEY")
     text_rows: Literal["line", "paragraph", "file"] = setting("line", "What makes one row of a plain text file.")
-    media_root: Location | None = setting(
+    media_root: PathOrUrl | None = setting(
         None, "Where relative media paths start. Else the source file's folder.", metavar="DIR"
     )
     fetch_media: bool = setting(False, "Download the media that rows name by http(s) URL.")
@@ -71,7 +71,7 @@ class ReadSettings(Group):
 class SourceSettings(ReadSettings):
     """One source, with the run's reading settings filled in where it has none of its own."""
 
-    path: Location
+    path: PathOrUrl
     name: str | None = setting(None, "What the `source` column says. Else the path.")
     weight: float = setting(1.0, "How often each training row is used: 2 is twice, 0.5 a seeded half.", gt=0, le=1000)
     tags: dict[str, str] = setting({}, "LLaMA-Factory's `tags`: the keys and role names inside a conversation.")

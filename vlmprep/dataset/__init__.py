@@ -1,1 +1,1 @@
-"""The dataset on its store: columns, files, manifest, and how a new one replaces an old one."""
+"""The dataset format's one owner: its manifest, columns and files, and how a dataset is replaced, copied, verified."""

@@ -3,14 +3,14 @@
 import hashlib
 import posixpath
 import textwrap
-from typing import Any
 
 import yaml
 
-from vlmprep.dataset.manifest import Manifest
+from vlmprep.dataset.manifest import Manifest, Split
 
 
 def card(manifest: Manifest, loading: str) -> bytes:
+    """Return the card. `loading` is the code that loads the dataset in its trainer."""
     splits = manifest["splits"]
     header = {"configs": [_config(splits)], "tags": ["vlmprep"]}
     counts = manifest["counts"]
@@ -32,7 +32,7 @@ def card(manifest: Manifest, loading: str) -> bytes:
     return "\n".join(lines).encode() + b"\n"
 
 
-def _config(splits: dict[str, Any]) -> dict[str, Any]:
+def _config(splits: dict[str, Split]) -> dict[str, object]:
     """`datasets` keys its cache on this and the folder's name, not on the files, so this must change when they do."""
     checksums = "".join(file["sha256"] for split in splits.values() for file in split["files"])
     return {

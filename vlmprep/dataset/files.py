@@ -1,53 +1,74 @@
-"""Writing one file of a dataset."""
+"""Writing, opening and checking one file of a dataset. Arrow is imported late, as `copy` does without it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
-
-from vlmprep.storage import Folder
+from vlmprep.dataset.manifest import FileEntry
+from vlmprep.errors import DataError
+from vlmprep.storage import Location
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_MEDIA_BYTES = ".bytes"
-
-
-class File(Struct, omit_defaults=True):
-    """A file as the manifest lists it. Only a file that holds rows of a split has `rows`."""
-
-    path: str
-    bytes: int
-    sha256: str
-    rows: int | None = None
-
-
-def write_bytes(folder: Folder, path: str, blocks: Iterable[bytes]) -> File:
-    with folder.create(path) as sink:
-        for block in blocks:
-            sink.write(block)
-    return File(path, sink.size, sink.sha256)
-
-
-def write_parquet(folder: Folder, path: str, schema: "pa.Schema", tables: Iterable["pa.Table"]) -> File:
-    """Each table becomes a row group. Media are compressed already, so they are written as they are."""
     import pyarrow.parquet as pq
 
-    compression = {leaf: "none" if leaf.endswith(_MEDIA_BYTES) else "zstd" for leaf in _leaves(schema)}
+
+def write_bytes(folder: Location, path: str, blocks: Iterable[bytes]) -> FileEntry:
+    with (folder / path).create() as sink:
+        for block in blocks:
+            sink.write(block)
+    return FileEntry(path=path, bytes=sink.size, sha256=sink.sha256)
+
+
+def write_parquet(folder: Location, path: str, schema: "pa.Schema", tables: Iterable["pa.Table"]) -> FileEntry:
+    """Write each table as a row group. Media are compressed already, so they are written as they are."""
+    import pyarrow.parquet as pq
+
+    compression = {leaf: "none" if leaf.endswith(".bytes") else "zstd" for leaf in _leaves(schema)}
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     rows = 0
-    with (
-        folder.create(path) as sink,
-        pq.ParquetWriter(sink, schema, compression=compression, **options) as writer,
-    ):
+    with (folder / path).create() as sink, pq.ParquetWriter(sink, schema, compression=compression, **options) as writer:
         for table in tables:
             writer.write_table(table, row_group_size=max(1, len(table)))
             rows += len(table)
-    return File(path, sink.size, sink.sha256, rows)
+    return FileEntry(path=path, bytes=sink.size, sha256=sink.sha256, rows=rows)
+
+
+@contextmanager
+def open_shard(folder: Location, entry: FileEntry) -> Iterator["pq.ParquetFile"]:
+    """Open a parquet shard that the manifest lists. Damage that is met while it is open is a `DataError`."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    file = folder / entry["path"]
+    damaged = DataError(
+        f"{file} is missing or damaged. Build or copy the dataset again; `vlmprep inspect --verify` checks every file."
+    )
+    if file.size() != entry["bytes"]:
+        raise damaged
+    with file.open() as data:
+        try:
+            parquet = pq.ParquetFile(data, page_checksum_verification=True)
+            if parquet.metadata.num_rows != entry["rows"]:
+                raise damaged
+            yield parquet
+        except (pa.ArrowException, OSError) as error:
+            raise damaged from error
+
+
+def mismatch(folder: Location, entry: FileEntry, advance: Callable[[int], None]) -> str | None:
+    """Say how the folder's file differs from its entry, if it does. `advance` hears of the entry's bytes in all."""
+    file = folder / entry["path"]
+    if (size := file.size()) != entry["bytes"]:
+        advance(entry["bytes"])
+        return "is missing" if size is None else f"has {size:,} bytes, not {entry['bytes']:,}"
+    if (found := file.sha256(advance)) != entry["sha256"]:
+        return f"has the checksum {found[:12]}, not {entry['sha256'][:12]}"
+    return None
 
 
 def _leaves(fields: Iterable["pa.Field"], prefix: str = "") -> Iterable[str]:
-    """Parquet's names for the columns that nested fields become."""
+    """Yield parquet's names for the columns that nested fields become."""
     import pyarrow as pa
 
     for field in fields:

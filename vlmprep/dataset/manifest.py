@@ -1,11 +1,13 @@
-"""`manifest.json`, which makes a folder a dataset."""
+"""`manifest.json`, which makes a folder a dataset: its types and its one reader. docs/format.md explains the keys."""
 
 import json
-import os
-from typing import Any
+from typing import Literal, NotRequired, TypedDict, cast
+
+import msgspec
 
 from vlmprep.errors import DataError, UsageError
-from vlmprep.storage import Folder
+from vlmprep.records import Kind
+from vlmprep.storage import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -13,48 +15,213 @@ CARD = "README.md"
 REJECTED = "rejected.jsonl"
 WORK = ".vlmprep-work"
 
-Manifest = dict[str, Any]
+Stage = Literal["chat", "tokenized", "packed"]
 
-_REQUIRED = {"format_version", "stage", "settings", "counts", "splits"}
+# Samples, tokens, supervised tokens, and each kind of media's items and tokens, by those names.
+Totals = dict[str, int]
 
 
-def find_manifest(folder: Folder) -> Manifest | None:
-    """None where the folder has no manifest, or only another program's file of that name."""
-    if folder.size(MANIFEST) is None:
+class FileEntry(TypedDict):
+    """A file of the dataset. Only a shard, which holds rows of a split, has `rows`."""
+
+    path: str
+    bytes: int
+    sha256: str
+    rows: NotRequired[int]
+
+
+class StoredSettings(TypedDict, total=False):
+    """The settings that are read back. The manifest holds all that shaped the dataset, as a config file would."""
+
+    target: str
+    media: str
+    data_source: str | None
+    max_length: int | None
+    max_images_per_pack: int | None
+    train_on: str
+    processor_arg: dict[str, object]
+
+
+class ModelEntry(TypedDict):
+    """A `ModelInfo`. In a `chat` dataset it has only a null name and fingerprint."""
+
+    name: str | None
+    fingerprint: str | None
+    processor: NotRequired[str]
+    media_token_ids: NotRequired[list[int]]
+    unpackable: NotRequired[str | None]
+
+
+class Counts(TypedDict):
+    """Source rows: `read` is the sum of the other three."""
+
+    read: int
+    written: int
+    rejected: int
+    duplicates: int
+
+
+class Split(TypedDict):
+    rows: int
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    sources: list[str]
+    files: list[FileEntry]
+
+
+class PackingEntry(TypedDict):
+    max_length: int
+    fill: float
+    packs: int
+    lower_bound: int
+
+
+class RejectionEntry(TypedDict):
+    source: str
+    row: int
+    id: str
+    reason: str
+    message: str
+
+
+class Saving(TypedDict):
+    """The tokens that a processor setting would save, at least."""
+
+    processor_args: list[str]
+    tokens: int
+
+
+class LengthBar(TypedDict):
+    """The samples whose length is from `first` to `last`, both included."""
+
+    first: int
+    last: int
+    samples: int
+
+
+class Lengths(TypedDict):
+    min: int
+    mean: float
+    max: int
+    percentiles: dict[str, int]
+    histogram: list[LengthBar]
+
+
+class LongerLimit(TypedDict):
+    """How many of the too-long rows this `--max-length` would keep."""
+
+    max_length: int
+    rows: int
+
+
+class Statistics(TypedDict):
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    images: int
+    audios: int
+    videos: int
+    image_tokens: int
+    audio_tokens: int
+    video_tokens: int
+    sources: dict[str, Totals]
+    savings: list[Saving]
+    rejected_examples: dict[str, RejectionEntry]
+    lengths: NotRequired[Lengths]
+    longer_limits: NotRequired[list[LongerLimit]]
+
+
+class Figures(TypedDict):
+    """What a manifest and a dry run's estimate both tell of a dataset."""
+
+    stage: Stage
+    kinds: list[Kind]
+    settings: StoredSettings
+    model: ModelEntry
+    counts: Counts
+    rejected: dict[str, int]
+    splits: dict[str, Split]
+    notes: dict[str, int]
+    note_codes: NotRequired[dict[str, str]]
+    statistics: Statistics
+    packing: NotRequired[PackingEntry]
+
+
+class Manifest(Figures):
+    format_version: int
+    vlmprep_version: str
+    command: str
+    files: list[FileEntry]
+
+
+class DryRun(TypedDict):
+    sampled_rows: int
+    bytes: int
+    seconds: float
+    workers: int
+    caveats: list[str]
+    example: dict[str, object] | None  # A tokenized row, without its media.
+
+
+class Estimate(Figures):
+    """What a dry run expects. Its splits list no files."""
+
+    dry_run: DryRun
+
+
+def find_manifest(folder: Location) -> Manifest | None:
+    """Return the folder's manifest, or None where it has none, or only another program's file of that name."""
+    file = folder / MANIFEST
+    if file.kind() != "file":
         return None
     try:
-        manifest = json.loads(folder.read(MANIFEST))
-    except ValueError:
+        manifest = json.loads(file.read())
+    except (ValueError, RecursionError):
         return None
-    if not isinstance(manifest, dict) or not manifest.keys() >= _REQUIRED:
+    if not isinstance(manifest, dict) or not manifest.keys() >= {"format_version", "stage"}:
         return None
     if manifest["format_version"] != FORMAT_VERSION:
         raise DataError(
             f"{folder} has format version {manifest['format_version']}, and this vlmprep reads version "
             f"{FORMAT_VERSION}. Upgrade vlmprep."
         )
-    for file in listed_files(manifest):
-        if {"", ".", ".."} & set(file["path"].split("/")):
-            raise DataError(f"{folder.child(MANIFEST)} lists {file['path']!r}, which is not inside the dataset")
-    return manifest
+    try:
+        checked = msgspec.convert(manifest, Manifest)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{file} is damaged: {error}. Remove the dataset, and build or copy it again.") from None
+    for entry in listed_files(checked):
+        if not is_inside(entry["path"]):
+            raise DataError(f"{file} lists {entry['path']!r}, which is not inside the dataset")
+    return cast(Manifest, manifest)  # Unlike the checked copy, it has the keys that later releases add.
 
 
-def read_manifest(dataset: str | os.PathLike[str]) -> Manifest:
-    folder = Folder(dataset)
+def read_manifest(folder: Location) -> Manifest:
+    """Return the dataset's manifest, or say why the folder is not a dataset."""
     if manifest := find_manifest(folder):
         return manifest
     names = folder.names()
     if MANIFEST in names:
-        raise DataError(f"{folder.child(MANIFEST)} is damaged, or is not vlmprep's. Build or copy the dataset again.")
+        raise DataError(f"{folder / MANIFEST} is damaged, or is not vlmprep's. Build or copy the dataset again.")
     if WORK in names:
         raise DataError(f"{folder} is unfinished: it has no {MANIFEST}. Run the command that writes it again.")
     raise UsageError(f"{folder} is not a vlmprep dataset: it has no {MANIFEST}. Give the folder that -o named.")
 
 
-def listed_files(manifest: Manifest) -> list[dict[str, Any]]:
-    """Every file of the dataset but the manifest: `path`, `bytes` and `sha256`."""
-    return [file for split in manifest["splits"].values() for file in split["files"]] + manifest.get("files", [])
-
-
 def manifest_bytes(manifest: Manifest) -> bytes:
     return json.dumps(manifest, indent=2).encode() + b"\n"
+
+
+def listed_files(manifest: Manifest) -> list[FileEntry]:
+    """Return every file of the dataset but the manifest itself."""
+    return [file for split in manifest["splits"].values() for file in split["files"]] + manifest["files"]
+
+
+def target_of(figures: Figures) -> str:
+    """Return the dataset's `--target`. `pack` has no such setting, and writes `parquet`."""
+    return figures["settings"].get("target", "parquet")
+
+
+def is_inside(path: str) -> bool:
+    """Tell whether a relative path stays inside the folder that it starts from."""
+    return not {"", ".", ".."} & set(path.split("/"))

@@ -1,8 +1,12 @@
 """The columns of format version 1."""
 
 import json
+from collections.abc import Collection
 
 import pyarrow as pa
+
+from vlmprep.dataset.manifest import Stage
+from vlmprep.records import Kind
 
 TOKENS = pa.list_(pa.int32())
 MEDIA = pa.list_(pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
@@ -33,7 +37,7 @@ _FEATURES = {
 
 
 def schema(**columns: pa.DataType) -> pa.Schema:
-    """A schema with the metadata by which `datasets` knows its media columns."""
+    """Return a schema with the metadata by which `datasets` knows its media columns."""
     features = {name: feature for name, feature in _FEATURES.items() if columns.get(name) == MEDIA}
     return pa.schema(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
 
@@ -73,3 +77,12 @@ PACKED = schema(
     audio_counts=TOKENS,
     video_counts=TOKENS,
 )
+
+
+def columns_of(stage: Stage, kinds: Collection[Kind]) -> pa.Schema:
+    """Return the columns of a dataset of this stage whose rows are of these kinds."""
+    if stage != "tokenized":
+        return CHAT if stage == "chat" else PACKED
+    if "preference" in kinds:
+        return PREFERENCE
+    return KTO if "kto" in kinds else TOKENIZED

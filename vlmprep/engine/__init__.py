@@ -1,1 +1,1 @@
-"""Tasks, their work files and where they run. Nothing here knows what a chat is."""
+"""Running tasks, here or on a cluster, and resuming them. Nothing here knows what a chat is."""

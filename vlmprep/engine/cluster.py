@@ -11,16 +11,17 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from vlmprep.engine.executors import WORKER_ENVIRONMENT, Advance, Result, Task, run_task
+from vlmprep.engine.executors import WORKER_ENVIRONMENT, Result, Task, run_task
+from vlmprep.engine.progress import Advance
 from vlmprep.errors import UsageError, VlmprepError, require
-from vlmprep.storage.patience import TIMEOUT_VARIABLE, timeout
+from vlmprep.storage.retry import TIMEOUT_VARIABLE, timeout
 from vlmprep.version import VERSION
 
 _RETRIES = 3  # After a task's worker or node is lost.
 
 
 class RayExecutor:
-    """`workers` caps how many tasks run at once. `setup` is called before each task, on its node."""
+    """Runs at most `workers` tasks at once on Ray. `setup` is called before each task, on its node."""
 
     def __init__(self, address: str, workers: int | None, setup: Callable[[], None]) -> None:
         self._ray = ray = require("ray", extra="ray", purpose="--ray")

@@ -11,12 +11,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
+from vlmprep.engine.progress import Advance
 from vlmprep.errors import VlmprepError
-from vlmprep.storage.patience import rewriting
+from vlmprep.storage.retry import retry_writes
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-Advance = Callable[[int], None]
 
 # Tasks are the parallelism. Thread pools inside each worker would only fight over the same cores.
 WORKER_ENVIRONMENT = {
@@ -30,22 +30,24 @@ _listener: Advance | None = None
 
 
 def tick(amount: int) -> None:
-    """Called inside a task: so much more of it is done."""
+    """Report, from inside a task, that so many more of its rows are done."""
     if _listener:
         _listener(amount)
 
 
 def run_task(function: Callable[[Task], Result], task: Task, listener: Advance | None = None) -> Result:
-    """A task can be repeated, and is if one of its writes breaks off."""
+    """Run one task in this process. It is repeated if one of its writes breaks off."""
     global _listener
     before, _listener = _listener, listener or _listener
     try:
-        return rewriting(partial(function, task))
+        return retry_writes(partial(function, task))
     finally:
         _listener = before
 
 
 class Executor(Protocol):
+    """Runs a function on many tasks, in any order."""
+
     workers: int
 
     def map(
@@ -143,7 +145,7 @@ def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
 
 
 def _end_with(driver: int) -> None:
-    """A killed driver must leave no worker writing."""
+    """Exit when the driver does, so that a killed driver leaves no worker writing."""
     while os.getppid() == driver:
         time.sleep(0.1)
     os._exit(1)

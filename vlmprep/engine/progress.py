@@ -1,8 +1,10 @@
-"""How a run tells of itself."""
+"""How a run reports messages and progress."""
 
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+Advance = Callable[[int], None]  # Is told how many more rows or bytes are done.
 
 _log = logging.getLogger("vlmprep")
 
@@ -17,6 +19,6 @@ class Reporter:
         _log.warning("%s", message)
 
     @contextmanager
-    def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
-        """Yields a function that takes how many more units ("rows" or "bytes") are done."""
+    def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+        """Show the progress of a phase that has `total` units ("rows", "files" or "bytes") to do."""
         yield lambda _: None

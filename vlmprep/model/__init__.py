@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vlmprep.model.process import own_process
+from vlmprep.process import own_process
 
 __all__ = ["load_model", "own_process"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmprep.errors import UsageError
-from vlmprep.model.process import quiet
+from vlmprep.model.torchless import quiet
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _PATTERNS = [

@@ -15,8 +15,8 @@ from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
 from vlmprep.model.families import FAMILIES, family_of
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
-from vlmprep.model.process import Sidecar, has_torch, quiet, skip_torch
 from vlmprep.model.settings import apply_arguments, fingerprint, settings_error
+from vlmprep.model.torchless import Sidecar, has_torch, quiet, skip_torch
 from vlmprep.records import Chat, Media, MediaKind, ModelInfo, Reason
 
 _CACHED_SIZES = 2048

@@ -9,7 +9,7 @@ from vlmprep.media.images import open_image
 from vlmprep.media.loading import media_bytes
 from vlmprep.media.video import VideoShape, describe_video, read_frames
 from vlmprep.model.families.base import DecodedMedia, effective_settings
-from vlmprep.model.process import quiet
+from vlmprep.model.torchless import quiet
 from vlmprep.records import Media, MediaKind
 
 _SEPARATOR = "(vlmprep item)"  # Stands between placeholders, to tell their expansions apart.

@@ -7,7 +7,7 @@ from vlmprep.report.advice import advise
 from vlmprep.report.figures import media_counts, noted, token_shares, total_bytes
 from vlmprep.report.screen import Screen
 from vlmprep.report.text import byte_size, counted, duration, one_line, percent
-from vlmprep.targets.loading import loading_recipe
+from vlmprep.targets import loading_lines as loading_recipe
 
 _MOST_NOTES = 5
 _MESSAGE_LENGTH = 400

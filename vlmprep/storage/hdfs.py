@@ -29,7 +29,7 @@ _connections: dict[object, "Hdfs"] = {}
 
 
 def connect(url: str, options: dict[str, Any]) -> tuple["Hdfs", str]:
-    """The URL is not parsed as one: `#`, `?` and `;` may be part of a file's name."""
+    """Return the file system and the path in it. The URL is not parsed: a name may hold `#`, `?` or `;`."""
     protocol, _, rest = url.partition("://")
     server, _, path = rest.partition("/")
     key = (os.getpid(), protocol, server, repr(options))
@@ -39,7 +39,7 @@ def connect(url: str, options: dict[str, Any]) -> tuple["Hdfs", str]:
 
 
 class Hdfs(AbstractFileSystem):
-    """Reads HADOOP_CONF_DIR as Hadoop does. Options are Hadoop's settings, or the client's `_ARGUMENTS`."""
+    """An fsspec driver that reads HADOOP_CONF_DIR. Options are Hadoop's settings, or the client's `_ARGUMENTS`."""
 
     root_marker = "/"
     cachable = False
@@ -78,13 +78,13 @@ class Hdfs(AbstractFileSystem):
     def open(self, path: str, mode: str = "rb", block_size: int = _READ_AHEAD, **_: Any) -> Any:
         with _translated():
             if mode == "wb":
-                return _Output(self._client.create(path, WriteOptions(overwrite=True)))
-            file = _Input(self._client.read(path))
+                return _HdfsWriter(self._client.create(path, WriteOptions(overwrite=True)))
+            file = _HdfsReader(self._client.read(path))
         return io.BufferedReader(file, block_size) if block_size else file
 
 
-class _Input(io.RawIOBase):
-    """The client's reader panics when it is asked for bytes past the end."""
+class _HdfsReader(io.RawIOBase):
+    """Wraps the client's reader, which panics when it is asked for bytes past the end."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
@@ -109,8 +109,8 @@ class _Input(io.RawIOBase):
         return size
 
 
-class _Output:
-    """The client's writer closes itself when it is collected, which hangs if the DataNode is gone."""
+class _HdfsWriter:
+    """Wraps the client's writer, which closes itself when it is collected, and then hangs if the DataNode is gone."""
 
     def __init__(self, writer: Any) -> None:
         self._inner, writer.close = writer.inner, lambda: None

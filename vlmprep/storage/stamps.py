@@ -1,65 +1,51 @@
-"""Noticing that an input file has changed."""
+"""Stamps, by which a run notices that an input file has changed, and the logs that hold them.
 
+A log is gzipped JSON Lines: an optional key, and then a stamp a line. Logs can be joined end to end.
+"""
+
+import gzip
+import io
 import os
+import zlib
 from collections.abc import Iterable
+from itertools import islice
 
+import msgspec
 import xxhash
-from msgspec import Struct
 
-from vlmprep.storage.access import locate, store_errors
+from vlmprep.storage.location import Location
 from vlmprep.storage.threads import each
-from vlmprep.storage.urls import is_url, redact
+from vlmprep.storage.urls import StorageOptions, is_url, redact
 
-_VERSION_KEYS = (
-    *("size", "ETag", "etag", "blob_id", "generation", "Last-Modified", "LastModified", "last_modified"),
-    *("mtime", "modification_time", "modificationTime", "updated", "created"),
-)
 _HASH_BUDGET = 2**30
+_STAMPS_AT_ONCE = 1024
 
 
-class Stamp(Struct, array_like=True, gc=False):
-    """`state` is cheap to take again. Where it has moved, `digest` tells a touched file from a changed one."""
+class Stamp(msgspec.Struct, array_like=True, gc=False):
+    """A file as a run saw it. `state` is cheap to take again; `digest` tells a touched file from a changed one."""
 
-    location: str
+    url: str
     state: str | None  # None: there is no such file.
     digest: str | None = None
 
-    def holds(self) -> bool:
-        state = state_of(self.location)
+    def holds(self, options: StorageOptions) -> bool:
+        file = Location(self.url, options)
+        state = file.state()
         if state == self.state:
             return True
-        return state is not None and self.digest is not None and _digest_file(self.location) == self.digest
+        return state is not None and self.digest is not None and _digest_file(file) == self.digest
 
 
-def state_of(location: str) -> str | None:
-    if not is_url(location):
-        try:
-            status = os.stat(location)
-        except (OSError, ValueError):
-            return None
-        # The change time also catches a rewrite that put the old size and modification time back.
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    with store_errors("look at", location):
-        fs, path = locate(location)
-        fs.invalidate_cache(path)
-        try:
-            info = fs.info(path)
-        except FileNotFoundError:
-            return None
-    return redact(" ".join(str(info[key]) for key in _VERSION_KEYS if key in info))
-
-
-def stamp_files(locations: Iterable[str]) -> list[Stamp]:
-    """Local files are hashed too, up to a budget: beyond it, a touched file counts as changed."""
-    stamps = []
+def stamp_files(urls: Iterable[str], options: StorageOptions) -> list[Stamp]:
+    """Stamp each file. Local ones are hashed too, up to a budget: beyond it, a touched file counts as changed."""
+    files = [Location(url, options) for url in dict.fromkeys(urls)]
+    states = each(Location.state, files, remote=not all(file.is_local for file in files))
+    stamps = [Stamp(file.url, state) for file, state in zip(files, states, strict=True)]
     budget = _HASH_BUDGET
-    unique = list(dict.fromkeys(locations))
-    for location, state in zip(unique, each(state_of, unique, remote=any(map(is_url, unique))), strict=True):
-        stamp = Stamp(location, state)
-        if os.path.isfile(location) and (size := os.path.getsize(location)) <= budget:
+    for file, stamp in zip(files, stamps, strict=True):
+        if file.is_local and os.path.isfile(file.url) and (size := os.path.getsize(file.url)) <= budget:
             budget -= size
-            stamp.digest = _digest_file(location)
-        stamps.append(stamp)
+            stamp.digest = _digest_file(file)
     return stamps
 
 
@@ -67,9 +53,55 @@ def digest(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def _digest_file(path: str) -> str:
+def _digest_file(file: Location) -> str:
     hasher = xxhash.xxh3_128()
-    with store_errors("read", path), open(path, "rb") as file:
-        while block := file.read(2**20):
-            hasher.update(block)
+    for block in file.blocks():
+        hasher.update(block)
     return hasher.hexdigest()
+
+
+class StampLog:
+    """A log being written, in memory. It is compressed as it grows."""
+
+    def __init__(self, stamps: Iterable[Stamp] = (), key: str | None = None) -> None:
+        self._buffer = io.BytesIO()
+        self._file = gzip.GzipFile(fileobj=self._buffer, mode="wb", compresslevel=1, mtime=0)
+        self.count = 0
+        if key:
+            self._file.write(f"{key}\n".encode())
+        for stamp in stamps:
+            self.add(stamp)
+
+    def add(self, stamp: Stamp) -> None:
+        self._file.write(msgspec.json.encode(Stamp(redact(stamp.url), stamp.state, stamp.digest)) + b"\n")
+        self.count += 1
+
+    def finish(self) -> bytes:
+        self._file.close()
+        return self._buffer.getvalue()
+
+
+def log_holds(log: Location, key: str | None = None, known: Iterable[str] = ()) -> bool:
+    """Tell whether the log has this key and none of its files has changed.
+
+    A log holds no secrets, so a URL that had one is checked only if it is among those `known`.
+    """
+    if log.size() is None:
+        return False
+    urls = {redact(url): url for url in known}
+    decode = msgspec.json.Decoder(Stamp).decode
+    with log.open() as file, gzip.open(file) as lines:
+        try:
+            if key is not None and lines.readline().strip() != key.encode():
+                return False
+            while stamps := list(map(decode, islice(lines, _STAMPS_AT_ONCE))):
+                if any("***" in stamp.url and stamp.url not in urls for stamp in stamps):
+                    return False
+                for stamp in stamps:
+                    stamp.url = urls.get(stamp.url, stamp.url)
+                remote = any(is_url(stamp.url) for stamp in stamps)
+                if not all(each(lambda stamp: stamp.holds(log.options), stamps, remote=remote)):
+                    return False
+        except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
+            return False
+    return True

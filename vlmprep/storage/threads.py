@@ -16,7 +16,7 @@ class _Stopped(BaseException):
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item], *, remote: bool = True) -> list[Result]:
-    """Many small questions. To a remote store they are put side by side."""
+    """Call `function` on each item: on many threads if it waits for a `remote` store, else one after another."""
     return in_threads(lambda item, _: function(item), items, threads=16) if remote else list(map(function, items))
 
 

@@ -1,33 +1,51 @@
-"""The layouts that a dataset can be written in."""
+"""Targets: the forms in which a dataset is written. Each trainer's file has its checks, columns and loading lines."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from vlmprep.dataset.manifest import Manifest, Stage, target_of
 from vlmprep.records import ModelInfo
-from vlmprep.targets.base import Target
-from vlmprep.targets.chat import ChatTarget
-from vlmprep.targets.llamafactory import LlamaFactoryTarget, PackedLlamaFactoryTarget
-from vlmprep.targets.packed import PackedTarget
-from vlmprep.targets.tokenized import TokenizedTarget
-from vlmprep.targets.trl import TrlTarget
-from vlmprep.targets.verl_agent import VerlAgentTarget
-from vlmprep.targets.verl_rl import VerlRlTarget
-from vlmprep.targets.verl_sft import VerlSftTarget
-from vlmprep.targets.webdataset import WebDatasetTarget
 
-# By stage and `--target`.
-_TARGETS: dict[tuple[str, str], type[Target]] = {
-    ("chat", "chat"): ChatTarget,
-    ("chat", "verl-agent"): VerlAgentTarget,
-    ("chat", "verl-rl"): VerlRlTarget,
-    ("chat", "verl-sft"): VerlSftTarget,
-    ("chat", "trl"): TrlTarget,
-    ("chat", "webdataset"): WebDatasetTarget,
-    ("tokenized", "parquet"): TokenizedTarget,
-    ("tokenized", "llamafactory"): LlamaFactoryTarget,
-    ("packed", "parquet"): PackedTarget,
-    ("packed", "llamafactory"): PackedLlamaFactoryTarget,
-}
+if TYPE_CHECKING:
+    from vlmprep.targets.base import Target
 
 
-def target_for(stage: str, settings: Any, model: ModelInfo | None) -> Target:
-    return _TARGETS[stage, getattr(settings, "target", "parquet")](settings, model)
+@dataclass(frozen=True)
+class TargetOptions:
+    """Which target to write, and the settings that targets read."""
+
+    name: str
+    shard_size: int
+    max_length: int | None = None
+    link_media: bool = False
+    data_source: str | None = None
+    ability: str | None = None
+    instruction: str | None = None
+    row_ids: bool = True  # Whether verl's rows get the `id` and `source` columns.
+
+
+def make_target(options: TargetOptions, stage: Stage, model: ModelInfo | None) -> "Target[Any]":
+    return _target_class(stage, options.name)(options, model)
+
+
+def loading_lines(manifest: Manifest, place: str) -> str:
+    """Return the few lines that load the dataset at `place` in its trainer."""
+    return _target_class(manifest["stage"], target_of(manifest)).loading_lines(manifest, place)
+
+
+def _target_class(stage: Stage, name: str) -> type["Target[Any]"]:
+    from vlmprep.targets import llamafactory, native, trl, verl, webdataset  # They import Arrow.
+
+    classes: dict[tuple[Stage, str], type[Target[Any]]] = {
+        ("chat", "chat"): native.ChatTarget,
+        ("chat", "trl"): trl.TrlTarget,
+        ("chat", "verl-agent"): verl.VerlAgentTarget,
+        ("chat", "verl-rl"): verl.VerlRlTarget,
+        ("chat", "verl-sft"): verl.VerlSftTarget,
+        ("chat", "webdataset"): webdataset.WebDatasetTarget,
+        ("tokenized", "parquet"): native.TokenizedTarget,
+        ("tokenized", "llamafactory"): llamafactory.LlamaFactoryTarget,
+        ("packed", "parquet"): native.PackedTarget,
+        ("packed", "llamafactory"): llamafactory.PackedLlamaFactoryTarget,
+    }
+    return classes[stage, name]

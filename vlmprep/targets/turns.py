@@ -1,11 +1,17 @@
-"""A message in the forms that other tools read."""
+"""Messages in the forms that trainers read, and checks for the trainers that make their own labels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from vlmprep.records import Message
+from msgspec import Struct
+
+from vlmprep.errors import RowError
+from vlmprep.records import Message, Reason
+from vlmprep.targets.base import unsupported
 
 
-class Turn(NamedTuple):
+class Turn(Struct, gc=False):
+    """A message whose content is a string, with marks such as `<image>` for its media."""
+
     role: str
     content: str
 
@@ -22,7 +28,7 @@ def typed_parts(message: Message) -> list[dict[str, str]]:
 
 
 def extras(message: Message) -> dict[str, Any]:
-    """Whatever it has beyond a role and content, under OpenAI's names. Arguments stay JSON text."""
+    """Return whatever the message has beyond a role and content, under OpenAI's names. Arguments stay JSON text."""
     calls = [
         {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         | ({} if call.id is None else {"id": call.id})
@@ -36,3 +42,20 @@ def extras(message: Message) -> dict[str, Any]:
         "weight": None if message.weight else 0,
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def check_answers(messages: list[Message], trainer: str, may_be_empty: bool = False) -> None:
+    """Reject a chat that a trainer which supervises every answer would learn wrongly, or not at all."""
+    answers = [message for message in messages if message.role == "assistant"]
+    if not may_be_empty and not any(map(_says_something, answers)):
+        raise RowError(Reason.NO_LABELS, "the chat has no answer, so there is nothing to learn")
+    if not all(message.weight for message in answers):
+        raise unsupported(
+            f"an answer is switched off by its weight, but {trainer} would train on it; `vlmprep prepare` honours it"
+        )
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message.tool_calls or message.reasoning_content) or any(
+        (part.text or "").strip() for part in message.content
+    )

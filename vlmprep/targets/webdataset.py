@@ -1,6 +1,7 @@
 """`webdataset`: tar shards for Megatron-Energon. A sample is `KEY.json` and the media members that it names."""
 
 import re
+import shlex
 import tarfile
 from collections.abc import Iterable
 from itertools import pairwise
@@ -8,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from vlmprep.dataset.files import File
+from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.records import Chat, MediaKind, Message
-from vlmprep.storage import Folder
-from vlmprep.targets.base import Group, Part, Target
-from vlmprep.targets.bounded import Container
+from vlmprep.storage import Location
+from vlmprep.targets.base import RowGroup, Shard, ShardFormat, Target
 from vlmprep.targets.turns import extras, marked_text, typed_parts
 
 _SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
+_ENERGON_SPLITS = {"validation": "val"}
 _MARK = re.compile("<(?:image|audio|video)>")
 
 # Decoders go by a member's suffix, and embedded clips often have no name: so go by how the bytes start.
@@ -25,16 +26,25 @@ _SUFFIXES = {
 }
 
 
-class WebDatasetTarget(Target):
-    def write(self, folder: Folder, part: Part, groups: Iterable[Group]) -> list[File]:
+class WebDatasetTarget(Target[Chat]):
+    """Writes each chat as ShareGPT-style JSON beside its media."""
+
+    def write(self, folder: Location, shard: Shard, groups: Iterable[RowGroup[Chat]]) -> list[FileEntry]:
         samples = (
-            (_sample(f"{part.split}_{index:09}", chat), 1)  # Energon wants keys that are unique across splits.
+            (_sample(f"{shard.split}_{index:09}", chat), 1)  # Energon wants keys that are unique across splits.
             for group in groups
             for index, chat in enumerate(group.records, group.first_row)
         )
-        return Container(".tar", b"", bytes(2 * tarfile.BLOCKSIZE), self.settings.shard_size).write(
-            folder, part, samples
-        )
+        tar = ShardFormat(".tar", b"", bytes(2 * tarfile.BLOCKSIZE), self.options.shard_size)
+        return tar.write(folder, shard, samples)
+
+    @staticmethod
+    def loading_lines(manifest: Manifest, place: str) -> str:
+        patterns = (f"{_ENERGON_SPLITS.get(name, name)}:{name}/.*" for name in manifest["splits"])
+        parts = " ".join(f"--split-parts '{pattern}'" for pattern in patterns)
+        return f"""\
+energon prepare {shlex.quote(place)} --non-interactive --force-overwrite \\
+    --sample-type CrudeWebdataset {parts}"""
 
 
 def _sample(key: str, chat: Chat) -> bytes:
@@ -87,7 +97,7 @@ def _suffix(kind: MediaKind, position: int, data: bytes) -> str:
 
 
 def _member(name: str, data: bytes) -> tuple[bytes, bytes, bytes]:
-    """No time and no owner, so the same rows give the same bytes."""
+    """Return a tar member with no time and no owner, so that the same rows give the same bytes."""
     info = tarfile.TarInfo(name)
     info.size = len(data)
     return info.tobuf(), data, bytes(-len(data) % tarfile.BLOCKSIZE)

@@ -1,0 +1,122 @@
+"""The row codec: chats and samples to Arrow tables, and stored rows back to samples."""
+
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from vlmprep.dataset import schema
+from vlmprep.errors import DataError
+from vlmprep.process import skip_pandas
+from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaSpan, Sample, Tokens
+
+# A row of a dataset by column name, as Arrow or `datasets` gives it.
+StoredRow = Mapping[str, Any]
+
+# For each column of a pack that holds its samples' items end to end: the column that counts each sample's.
+_COUNTED_BY = {"input_ids": "seq_lengths", "labels": "seq_lengths"} | {f"{k}s": f"{k}_counts" for k in MEDIA_KINDS}
+# The columns of a sample that are not named as its attributes are.
+_ATTRIBUTES = {"chosen_input_ids": "input_ids", "chosen_labels": "labels"}
+
+skip_pandas()
+
+
+def column(values: Sequence[object], type: pa.DataType) -> pa.Array:
+    """Return an array of plain values, records, or lists of them. A struct takes the record's fields of its names."""
+    return pa.array(msgspec.to_builtins(values, builtin_types=[bytes]), type)
+
+
+def lists(items: pa.Array | np.ndarray, sizes: Sequence[int] | np.ndarray) -> pa.Array:
+    """Cut `items` into lists of these sizes."""
+    return pa.ListArray.from_arrays(np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]), items)
+
+
+def token_column(rows: Sequence[Tokens]) -> pa.Array:
+    return lists(np.concatenate(rows, dtype=np.int32), [len(tokens) for tokens in rows])
+
+
+def record_table(records: Sequence[Chat] | Sequence[Sample], columns: pa.Schema) -> pa.Table:
+    """Return a table with a row for each chat or sample."""
+    arrays = []
+    for field in columns:
+        attribute = _ATTRIBUTES.get(field.name, field.name)
+        cells = [getattr(record, attribute) for record in records]
+        arrays.append(token_column(cells) if field.type == schema.TOKENS else column(cells, field.type))
+    return pa.Table.from_arrays(arrays, schema=columns)
+
+
+def pack_table(samples: Sequence[Sample], counts: np.ndarray) -> pa.Table:
+    """Return a table of packs, of which the `i`th holds the next `counts[i]` samples."""
+    starts = np.cumsum(counts) - counts
+    arrays = {
+        "ids": lists(pa.array([sample.id for sample in samples], pa.string()), counts),
+        "sources": lists(pa.array([sample.source for sample in samples], pa.string()), counts),
+    }
+    for name, counter in _COUNTED_BY.items():
+        cells = [getattr(sample, name) for sample in samples]
+        sizes = np.fromiter(map(len, cells), np.int32)
+        if name in schema.MEDIA_COLUMNS:
+            items = column([item for cell in cells for item in cell], schema.MEDIA.value_type)
+        else:
+            items = np.concatenate(cells, dtype=np.int32)
+        arrays[name], arrays[counter] = lists(items, np.add.reduceat(sizes, starts)), lists(sizes, counts)
+    return pa.Table.from_arrays([arrays[name] for name in schema.PACKED.names], schema=schema.PACKED)
+
+
+def token_row(sample: Sample) -> dict[str, object]:
+    """Return the sample as a tokenized row of plain values, without its media."""
+    names = schema.PREFERENCE.names if sample.kind == "preference" else schema.TOKENIZED.names
+    tokens = [name for name in names if name.endswith(("input_ids", "labels"))]
+    row = {name: getattr(sample, _ATTRIBUTES.get(name, name)).tolist() for name in tokens}
+    return {"id": sample.id, "source": sample.source, "label": sample.label, **row}
+
+
+def read_samples(batch: pa.RecordBatch) -> list[Sample]:
+    """Return the samples of a batch that has the columns of `schema.TOKENIZED`."""
+    cells = zip(
+        batch["id"].to_pylist(),
+        batch["source"].to_pylist(),
+        _token_views(batch["input_ids"]),
+        _token_views(batch["labels"]),
+        ["text" if plain else "chat" for plain in batch["plain_text"].to_pylist()],
+        *(msgspec.convert(batch[name].to_pylist(), list[list[Media]]) for name in schema.MEDIA_COLUMNS),
+        msgspec.convert(batch["media_spans"].to_pylist(), list[list[MediaSpan]]),
+        strict=True,
+    )
+    return [Sample(*row) for row in cells]
+
+
+def split_pack(row: StoredRow) -> list[StoredRow]:
+    """Return a pack's samples, each as a tokenized row. Any other row is its own only sample.
+
+    Columns that a trainer has dropped, other than the tokens and `seq_lengths`, are taken to be empty.
+    """
+    if "seq_lengths" not in row:
+        return [row]
+    count = len(row["seq_lengths"])
+    ids = [str(id) for id in row.get("ids", "?" * count)]
+    columns = {"id": ids, "source": row.get("sources", [""] * count)}
+    for name, counter in _COUNTED_BY.items():
+        items, sizes = row.get(name, []), [int(size) for size in row.get(counter, [0] * count)]
+        if sum(sizes) != len(items) or len(sizes) != len(ids):
+            raise DataError(
+                f"The pack of samples {', '.join(ids)} has {counter} {sizes} for {len(items)} items. "
+                "Pass rows as they are stored: a pack cannot be cut or padded."
+            )
+        columns[name] = [items[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def sequences(row: StoredRow) -> dict[str, tuple[Tokens, Tokens]]:
+    """Return a sample's ids and labels: under "", or for a pair under "chosen" and "rejected". A chat has none."""
+    prefixes = [prefix for prefix in ("", "chosen_", "rejected_") if f"{prefix}input_ids" in row]
+    return {prefix.rstrip("_"): (row[f"{prefix}input_ids"], row[f"{prefix}labels"]) for prefix in prefixes}
+
+
+def _token_views(array: pa.Array) -> list[Tokens]:
+    """Return each list of a `list<int32>` array, without a copy."""
+    values = np.from_dlpack(array.values)
+    return [values[start:end] for start, end in pairwise(array.offsets.to_pylist())]

@@ -1,0 +1,1 @@
+"""A run, from settings to a finished dataset. docs/architecture.md follows a row through these modules."""

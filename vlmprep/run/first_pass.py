@@ -1,0 +1,118 @@
+"""The first pass: a task reads its rows, takes them through the steps, and writes them to a spill."""
+
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vlmprep.dataset.manifest import Stage
+from vlmprep.encoding.fast_paths import FastPaths
+from vlmprep.engine.executors import tick
+from vlmprep.engine.resuming import mark_done, read_done
+from vlmprep.notes import Notes
+from vlmprep.records import ModelInfo
+from vlmprep.run.inputs import ReadTask
+from vlmprep.run.spill import Spill, SpillWriter, spill_file
+from vlmprep.run.steps import Context, Row, Step
+from vlmprep.storage import Location
+from vlmprep.storage.stamps import StampLog, log_holds
+from vlmprep.targets import TargetOptions, make_target
+from vlmprep.targets.base import Contents, Target
+
+_BATCH_ROWS = 512
+_BATCH_BYTES = 4 * 10**6
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tasks of a run share. It is sent to a worker with each task."""
+
+    run_id: str
+    steps: tuple[Step, ...]
+    has_digests: bool
+    target_options: TargetOptions
+    stage: Stage
+    model: ModelInfo | None
+    fast_paths: FastPaths
+    work: Location  # For the spills.
+    staged: Location  # For the dataset's files.
+
+    def target(self) -> Target[Any]:
+        return make_target(self.target_options, self.stage, self.model)
+
+    def context(self, task: ReadTask) -> Context:
+        gathered = Notes(), StampLog(), Contents(set(), set(), set())
+        return Context(self.run_id, task.settings, task.file, self.model, self.fast_paths, self.target(), *gathered)
+
+
+def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
+    """Do one task of the first pass, and leave its done marker."""
+    number, task = numbered
+    started, context = time.perf_counter(), job.context(task)
+    spill_file(job.work, number, "done").remove()
+    with spill_file(job.work, number).create(scratch=True) as sink:
+        writer = SpillWriter(sink, task.label, job.has_digests)
+        unseen = task.rows
+        for batch in _batches(run_steps(job.steps, task, context)):
+            writer.write(batch)
+            tick(len(batch))
+            unseen -= len(batch)
+        tick(unseen)  # A weight has left these out.
+    if context.inputs.count:
+        spill_file(job.work, number, "inputs").write(context.inputs.finish(), scratch=True)
+    spill = Spill(
+        attempt=uuid.uuid4().hex,
+        size=sink.size,
+        rows=bytes(writer.rows),
+        records=bytes(writer.records),
+        digests=bytes(writer.digests),
+        contents=context.contents,
+        notes=context.notes,
+        has_inputs=context.inputs.count > 0,
+        seconds=time.perf_counter() - started,
+    )
+    mark_done(spill_file(job.work, number, "done"), spill)
+    return spill
+
+
+def earlier_spill(work: Location, number: int) -> Spill | None:
+    """Return what an earlier run left of this task, if it is whole and its media have not changed."""
+    spill = read_done(spill_file(work, number, "done"), Spill)
+    if spill is None or spill_file(work, number).size() != spill.size:
+        return None
+    return spill if not spill.has_inputs or log_holds(spill_file(work, number, "inputs")) else None
+
+
+def run_steps(steps: Iterable[Step], task: ReadTask, context: Context) -> Iterator[Row]:
+    """Yield the task's rows in order, rejected ones too, each once it has been through all the steps."""
+    rows = task.read(context.notes)
+    for step in steps:
+        rows = _through(step, rows, context)
+    return rows
+
+
+def _through(step: Step, rows: Iterator[Row], context: Context) -> Iterator[Row]:
+    """Give the step its batches of live rows. This is the one place where a step's `RowError` rejects a row.
+
+    Rows are handed on as the step finishes them, so one that loads media never holds a whole batch of them.
+    """
+    for batch in _batches(rows):
+        errors = step.run([row for row in batch if row.rejection is None], context)
+        for row in batch:
+            if row.rejection is None and (error := next(errors)):
+                row.rejection = error.reason, error.message
+            yield row
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += row.size
+        if size >= _BATCH_BYTES or len(batch) == _BATCH_ROWS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

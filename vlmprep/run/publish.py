@@ -1,0 +1,91 @@
+"""Making a recipe's dataset in its output folder: nothing if it is up to date, else a build and a commit."""
+
+import os
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from vlmprep.config.run import RunSettings
+from vlmprep.dataset.copy import copy_dataset
+from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest
+from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output
+from vlmprep.engine.executors import Executor
+from vlmprep.engine.progress import Reporter
+from vlmprep.errors import DataError, UsageError
+from vlmprep.run.freshness import current_manifest, inputs_key, refusal
+from vlmprep.run.recipe import Recipe
+from vlmprep.run.workers import open_executor, work_folder
+from vlmprep.storage import Location, redact
+from vlmprep.targets import loading_lines
+
+if TYPE_CHECKING:
+    from vlmprep.run.select import Selection
+    from vlmprep.run.write import RejectionsTask
+
+
+@dataclass(frozen=True)
+class Outcome:
+    manifest: Manifest
+    up_to_date: bool
+
+
+def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcome:
+    """Bring the dataset at `settings.out` up to date, and copy it on if that is asked for."""
+    output = Output(Location(settings.out, settings.storage_options))
+    inside = output.folder.url.rstrip("/") + "/"
+    if read := next((url for url in recipe.input.watched if url.startswith(inside)), None):
+        raise UsageError(redact(f"{read} is read by this run, and lies inside its output. Give -o another folder."))
+    manifest = None if output.interrupted else current_manifest(recipe, settings, output)
+    up_to_date = True
+    if manifest is None:
+        with output.claimed():
+            # Claiming finishes a commit that was cut short, and another run may have ended meanwhile.
+            if (manifest := current_manifest(recipe, settings, output)) is None:
+                manifest, up_to_date = _stage(recipe, settings, output, reporter), False
+                output.commit(manifest)
+            work_folder(settings, output).remove()
+    if output.folder.is_local:
+        with suppress(OSError):  # A read-only dataset is no less up to date.
+            os.utime((output.folder / MANIFEST).url)  # For Make.
+    if settings.hdfs_dir:
+        destination = Location(settings.hdfs_dir, settings.storage_options)
+        copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
+    return Outcome(manifest, up_to_date)
+
+
+def _stage(recipe: Recipe, settings: RunSettings, output: Output, reporter: Reporter) -> Manifest:
+    """Leave every file of the new dataset in the output's `staged` folder, and return its manifest."""
+    from vlmprep.dataset.card import card
+    from vlmprep.run.build import build  # NumPy and Arrow are only now worth their import.
+    from vlmprep.run.summary import make_manifest
+
+    staged = output.staged
+    with closing(open_executor(settings, [output.work.url, *recipe.input.media_roots])) as executor:
+        judge = partial(_judge, settings.max_rejected, output, executor)
+        built = build(recipe, work_folder(settings, output), staged, executor, reporter, judge=judge)
+    manifest = make_manifest(built)
+    readme = write_bytes(staged, CARD, [card(manifest, loading_lines(manifest, "path/to/dataset"))])
+    manifest["files"] += [built.rejected_file, readme, *built.job.target().finish(staged, manifest)]
+    write_bytes(staged, INPUTS, built.input_logs(inputs_key(recipe, manifest)))
+    return manifest
+
+
+def _judge(
+    max_rejected: float, output: Output, executor: Executor, selection: "Selection", rejections: "RejectionsTask"
+) -> None:
+    """End the run if too many rows are rejected, and list them. An older dataset keeps its own `rejected.jsonl`."""
+    from vlmprep.run.write import write_rejections
+
+    counts, reasons = selection.counts()
+    if (cause := refusal(counts, max_rejected)) is None:
+        return
+    name = FAILED_REJECTED if output.existing() else REJECTED
+    [(_, (_, examples))] = executor.map(partial(write_rejections, output.folder, name), [rejections])
+    lines = [f"{cause}, so no dataset was written."]
+    for reason, count in reasons.items():
+        first = examples[reason]
+        lines.append(f"  {reason}: {count:,}, such as {first['source']} row {first['row']}: {first['message']}")
+    fix = " Mend them, or raise --max-rejected." if counts["written"] else ""
+    raise DataError("\n".join([*lines, f"{output.folder / name} lists them all.{fix}"]))

@@ -1,0 +1,131 @@
+"""The recipe: a command's settings, resolved once into what a run does. Nothing below it knows the command."""
+
+from dataclasses import dataclass, field
+from typing import cast
+
+from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
+from vlmprep.config.model import ModelSettings
+from vlmprep.config.run import LengthSettings, PackingSettings
+from vlmprep.dataset.manifest import Stage, StoredSettings
+from vlmprep.run.inputs import Input, SourceInput, TokenizedInput
+from vlmprep.run.steps import Step, accept, digest, encode, fit, media
+from vlmprep.storage import Location
+from vlmprep.targets import TargetOptions
+
+
+@dataclass(frozen=True)
+class SelectionRules:
+    """How rows are chosen for each split."""
+
+    seed: int = 0
+    dedup: bool = False
+    val_size: float = 0
+    most_rows: dict[str, int] = field(default_factory=dict)  # For some splits: keep only so many, the first ones.
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The limits of a pack, and the seed of the packs' order."""
+
+    max_length: int
+    max_images: int | None
+    seed: int
+
+
+@dataclass(frozen=True)
+class RowGroupLimits:
+    """The most that is written, and so held in memory, at once."""
+
+    bytes: int = 16 * 10**6
+    rows: int = 8192
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a dataset: what is read, what is done to each row, which rows are kept, and their form."""
+
+    command: str
+    settings: dict[str, object]  # As a config file would give them. A change to one asks for --overwrite.
+    input: Input
+    steps: tuple[Step, ...]
+    selection: SelectionRules
+    target: TargetOptions
+    model: ModelSettings | None = None  # Set where the steps need the model loaded.
+    packing: Packing | None = None
+    row_groups: RowGroupLimits = RowGroupLimits()
+    phases: tuple[str, str] = ("Converting", "Writing")  # What the progress lines call the two passes.
+
+    @property
+    def stage(self) -> Stage:
+        if self.packing:
+            return "packed"
+        return "tokenized" if self.model else "chat"
+
+    @property
+    def stored_settings(self) -> StoredSettings:
+        """The manifest's `settings`."""
+        return cast(StoredSettings, self.settings | self.input.inherited_settings)
+
+
+def make_recipe(settings: Settings) -> Recipe:
+    """Resolve a command's settings. This lists the input's files, and reads no row."""
+    if isinstance(settings, PackSettings):
+        return _pack_recipe(settings)
+    assert isinstance(settings, ConvertSettings | TokenizeSettings | PrepareSettings)
+    model = settings if isinstance(settings, ModelSettings) else None
+    return Recipe(
+        settings.command,
+        settings.stored(),
+        SourceInput.find(settings.sources, settings.storage_options, settings.seed),
+        _steps(settings),
+        SelectionRules(settings.seed, settings.dedup != "off", settings.val_size),
+        _target(settings),
+        model,
+        _packing(settings) if isinstance(settings, PrepareSettings) else None,
+        phases=("Tokenizing" if model else "Converting", "Writing"),
+    )
+
+
+def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> tuple[Step, ...]:
+    """Return the steps of the first pass, in order. Those before `Encode` work on chats, and those after on samples."""
+    steps: list[Step] = [media.LoadMedia(link=settings.media == "link")]
+    if settings.dedup != "off" or settings.val_size:
+        steps.append(digest.Digest(settings.dedup, splitting=settings.val_size > 0))
+    if not isinstance(settings, ConvertSettings):
+        steps += [encode.Encode(settings), _fit(settings)]
+    return (*steps, accept.Accept())
+
+
+def _target(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> TargetOptions:
+    if not isinstance(settings, ConvertSettings):
+        return TargetOptions(settings.target, settings.shard_size, settings.max_length)
+    return TargetOptions(
+        settings.target,
+        settings.shard_size,
+        link_media=settings.media == "link",
+        data_source=settings.data_source,
+        ability=settings.ability,
+        instruction=settings.instruction,
+    )
+
+
+def _pack_recipe(settings: PackSettings) -> Recipe:
+    return Recipe(
+        settings.command,
+        settings.stored(),
+        TokenizedInput.find(Location(settings.dataset, settings.storage_options)),
+        (_fit(settings), accept.Accept()),
+        SelectionRules(settings.seed),
+        TargetOptions("parquet", settings.shard_size, settings.max_length),
+        packing=_packing(settings),
+        phases=("Reading", "Writing"),
+    )
+
+
+def _fit(settings: LengthSettings) -> Step:
+    max_images = settings.max_images_per_pack if isinstance(settings, PackingSettings) else None
+    return fit.Fit(settings.max_length, settings.too_long == "truncate", max_images)
+
+
+def _packing(settings: PrepareSettings | PackSettings) -> Packing:
+    return Packing(settings.max_length, settings.max_images_per_pack, settings.seed)

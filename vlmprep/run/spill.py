@@ -1,0 +1,194 @@
+"""Spills, the work files between the two passes, and the index by which the driver knows what they hold.
+
+A spill holds a task's records: its chats or samples, and a rejection for each row that has none. Each is encoded on
+its own as MessagePack, so that the second pass can fetch any of them.
+"""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+
+from vlmprep.notes import Note, Notes
+from vlmprep.records import Reason, Rejection, Sample
+from vlmprep.run.inputs import ReadTask
+from vlmprep.run.steps import Row
+from vlmprep.run.steps.digest import DIGEST_WORDS
+from vlmprep.storage.location import Location, Sink
+from vlmprep.targets.base import Contents
+
+T = TypeVar("T")
+
+# A row's fate is its reason's position in `REASONS`, or one of these two.
+REASONS = list(Reason)
+KEPT = 255
+SURPLUS = 254  # Past the rows that were asked for, and so not counted as read.
+
+_ROW = np.dtype([("fate", "u1"), ("converted", "?"), ("copies", "u2"), ("records", "u4")])
+_RECORD = np.dtype([("size", "u4"), ("length", "u4"), ("images", "u4")])
+_pack_row = struct.Struct("=B?HI").pack
+_pack_record = struct.Struct("=III").pack
+
+_LARGEST_RECORD = 1500 * 10**6  # Arrow's offsets have 32 bits.
+_NO_DIGESTS = bytes(8 * DIGEST_WORDS)
+
+
+class Spill(msgspec.Struct):
+    """The result of a first-pass task. `rows`, `records` and `digests` are the arrays of its `SpillWriter`."""
+
+    attempt: str  # Differs each time that the task is done, so that what was built on an older spill is not reused.
+    size: int
+    rows: bytes
+    records: bytes
+    digests: bytes
+    contents: Contents
+    notes: dict[Note, int]
+    has_inputs: bool  # Whether it has a log of the media files that it read.
+    seconds: float
+
+
+def spill_file(work: Location, task: int, suffix: str = "spill") -> Location:
+    return work / f"rows-{task:06}.{suffix}"
+
+
+class SpillWriter:
+    """Writes each row's records, and keeps the few numbers that the driver needs of it."""
+
+    def __init__(self, file: Sink, label: str, has_digests: bool) -> None:
+        self._file = file
+        self._label = label
+        self._has_digests = has_digests
+        self._encode = msgspec.msgpack.Encoder(enc_hook=_token_bytes).encode
+        self.rows = bytearray()
+        self.records = bytearray()
+        self.digests = bytearray()
+
+    def write(self, batch: list[Row]) -> None:
+        blocks: list[bytes] = []
+        for row in batch:
+            if row.rejection:
+                self._add_rejection(row, *row.rejection, blocks)
+            else:
+                self._add(row, blocks)
+            if self._has_digests:
+                self.digests += row.digests or _NO_DIGESTS
+            row.release()
+        self._file.write(b"".join(blocks))
+
+    def _add(self, row: Row, blocks: list[bytes]) -> None:
+        records = row.samples or (row.chat,)
+        for record in records:
+            block = self._encode((row.number, record))
+            if len(block) > _LARGEST_RECORD:  # Only media get this large, and a row with media is one record.
+                message = "its media take over 1.5 GB; pass --media link"
+                return self._add_rejection(row, Reason.BAD_MEDIA, message, blocks)
+            blocks.append(block)
+            length = record.length if isinstance(record, Sample) else 0
+            self.records += _pack_record(len(block), length, len(record.images))
+        self.rows += _pack_row(KEPT, True, row.copies, len(records))
+
+    def _add_rejection(self, row: Row, reason: Reason, message: str, blocks: list[bytes]) -> None:
+        message = message.encode(errors="backslashreplace").decode()
+        blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message))))
+        self.records += _pack_record(len(blocks[-1]), row.rejected_length, 0)
+        self.rows += _pack_row(REASONS.index(reason), row.converted, row.copies, 1)
+
+
+def _token_bytes(tokens: np.ndarray) -> bytes:
+    return tokens.astype(np.int32, copy=False).tobytes()
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where some records lie: in which task's spill, from which byte, and how many bytes."""
+
+    tasks: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Addresses":
+        return Addresses(self.tasks[chosen], self.starts[chosen], self.sizes[chosen])
+
+
+def fetch(work: Location, addresses: Addresses, kind: type[T]) -> Iterator[tuple[int, T]]:
+    """Yield each record with its row's number, in the order asked for. Each spill is read once, front to back."""
+    order = np.lexsort((addresses.starts, addresses.tasks))
+    ordered = addresses[order]
+    edges = [0, *(np.flatnonzero(np.diff(ordered.tasks)) + 1).tolist(), len(order)] if len(order) else []
+    tasks, starts, sizes = ordered.tasks.tolist(), ordered.starts.tolist(), ordered.sizes.tolist()
+    blocks: list[bytes] = []
+    for first, end in pairwise(edges):
+        blocks += spill_file(work, tasks[first]).read_ranges(starts[first:end], sizes[first:end])
+    decoder = msgspec.msgpack.Decoder(tuple[int, kind])  # type: ignore[valid-type]
+    return map(decoder.decode, [blocks[position] for position in np.argsort(order).tolist()])
+
+
+def fetch_samples(work: Location, addresses: Addresses) -> list[Sample]:
+    samples = [sample for _, sample in fetch(work, addresses, Sample)]
+    for sample in samples:
+        sample.input_ids = np.frombuffer(sample.input_ids, np.int32)
+        sample.labels = np.frombuffer(sample.labels, np.int32)
+        if sample.rejected_input_ids is not None:
+            sample.rejected_input_ids = np.frombuffer(sample.rejected_input_ids, np.int32)
+            sample.rejected_labels = np.frombuffer(sample.rejected_labels, np.int32)
+    return samples
+
+
+class Index:
+    """All that the driver knows of the rows: a few numbers for each row and record, in the order of reading.
+
+    It takes the arrays out of `spills`, so that they are not held twice.
+    """
+
+    def __init__(self, tasks: list[ReadTask], spills: list[Spill]) -> None:
+        rows_each = [len(spill.rows) // _ROW.itemsize for spill in spills]
+        self._task_records = np.cumsum([0, *(len(spill.records) // _RECORD.itemsize for spill in spills)])
+        self._task_bytes = np.cumsum([0, *(spill.size for spill in spills)])
+        rows, records, digests = bytearray(), bytearray(), bytearray()
+        self.notes = Notes()
+        self.contents = Contents(set(), set(), set())
+        for spill in spills:
+            rows += spill.rows
+            records += spill.records
+            digests += spill.digests
+            spill.rows = spill.records = spill.digests = b""
+            self.notes.update(spill.notes)
+            self.contents.kinds.update(spill.contents.kinds)
+            self.contents.media.update(spill.contents.media)
+            self.contents.traits.update(spill.contents.traits)
+        self.rows = np.frombuffer(rows, _ROW)
+        self.records = np.frombuffer(records, _RECORD)
+        self.digests = np.frombuffer(digests, np.uint64).reshape(-1, DIGEST_WORDS)
+        self.split_names = list(dict.fromkeys(["train", "validation", *(task.split for task in tasks)]))
+        self.splits = np.repeat(np.array([self.split_names.index(task.split) for task in tasks], np.uint16), rows_each)
+        self.sources = len({task.source for task in tasks})
+
+    def first_records(self, rows: np.ndarray) -> np.ndarray:
+        if len(self.records) == len(self.rows):
+            return rows
+        return (np.cumsum(self.rows["records"], dtype=np.int64) - self.rows["records"])[rows]
+
+    def records_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the records of these rows, in order. Only a long text has more than one."""
+        firsts = self.first_records(rows)
+        if firsts is rows:
+            return rows
+        counts = self.rows["records"][rows].astype(np.int64)
+        return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+    def addresses(self, records: np.ndarray) -> Addresses:
+        tasks = (np.searchsorted(self._task_records, records, side="right") - 1).astype(np.int32)
+        sizes = self.records["size"][records]
+        return Addresses(tasks, self._ends[records] - sizes - self._task_bytes[tasks], sizes)
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return np.cumsum(self.records["size"], dtype=np.int64)

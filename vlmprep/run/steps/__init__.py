@@ -1,0 +1,75 @@
+"""Steps: the things that are done to each row in the first pass. Each has a file here, and a line in `recipe.py`.
+
+A step's module is imported even by a run that is up to date, so it imports heavy libraries only where it uses them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from vlmprep.config.sources import SourceSettings
+from vlmprep.encoding.fast_paths import FastPaths
+from vlmprep.errors import RowError
+from vlmprep.notes import Notes
+from vlmprep.records import Chat, ModelInfo, Reason, Sample
+from vlmprep.storage import Location
+from vlmprep.storage.stamps import StampLog
+
+if TYPE_CHECKING:
+    from vlmprep.targets.base import Contents, Target
+
+NO_CHAT = Chat("", "")
+
+
+class Row(Struct, gc=False):
+    """A source row on its way through the steps. It starts with a chat, and encoding adds its samples."""
+
+    number: int  # Its line, or its position, in its file.
+    id: str
+    chat: Chat
+    samples: list[Sample] = []  # Only a long text has more than one.
+    rejection: tuple[Reason, str] | None = None  # Set by the runner. No later step sees the row.
+    copies: int = 1  # How often its source's weight uses it.
+    size: int = 0  # About how many bytes it holds. A step that adds many adds them here, which keeps batches small.
+    digests: bytes = b""
+    converted: bool = False  # Whether `convert` would write it. Deduplication and splitting look at such rows.
+    rejected_length: int = 0  # Its tokens, if it is rejected as too long.
+
+    def release(self) -> None:
+        """Drop the content of a row that has been spilled, since an earlier step's batch may still hold the row."""
+        self.chat, self.samples = NO_CHAT, []
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the steps of one task are told, and what they gather."""
+
+    run_id: str
+    source: SourceSettings
+    file: Location
+    model: ModelInfo | None
+    fast_paths: FastPaths
+    target: "Target[Any]"
+    notes: Notes
+    inputs: StampLog  # The files that were read besides the source's own.
+    contents: "Contents"
+
+
+class Step:
+    """One thing that is done to rows. A subclass holds its settings, and overrides `apply` or `run`."""
+
+    def apply(self, row: Row, context: Context) -> None:
+        """Change the row, or raise `RowError` to reject it."""
+        raise NotImplementedError
+
+    def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
+        """Work on a batch of live rows, and yield for each in turn the error that rejects it, or None."""
+        for row in batch:
+            try:
+                self.apply(row, context)
+            except RowError as error:
+                yield error
+            else:
+                yield None

@@ -1,0 +1,58 @@
+"""The step that takes the digests by which the driver tells which chats are the same."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import cache
+
+import msgspec
+import xxhash
+
+from vlmprep.records import Message
+from vlmprep.run.steps import Context, Row, Step
+
+# 128 bits that say "duplicate", then 64 that keep near-duplicates on one side of a validation split.
+DIGEST_WORDS = 3
+
+_ARTICLES = frozenset(("a", "an", "the"))
+
+
+@dataclass(frozen=True)
+class Digest(Step):
+    """Hashes a chat for `--dedup` and `--val-size`. Media count by their bytes."""
+
+    dedup: str
+    splitting: bool
+
+    def apply(self, row: Row, context: Context) -> None:
+        chat = row.chat
+        media = [[xxhash.xxh3_128_digest(item.data or b"") for item in items] for items in chat.media.values()]
+        turns = [chat.messages, chat.chosen, chat.rejected]
+        loose = bytes(16)
+        if self.splitting or self.dedup == "normalized":
+            words = [[_normalized_turn(turn) for turn in side or ()] for side in turns]
+            loose = _digest([words, normalize(chat.text or ""), chat.tools, chat.label, media])
+        same = _digest([turns, chat.text, chat.tools, chat.label, media]) if self.dedup == "exact" else loose
+        row.digests = same + loose[:8]
+
+
+def normalize(text: str) -> str:
+    """Return the text in lower case, with no punctuation, articles or extra spaces. Numbers keep sign and point."""
+    words = _punctuation().sub("", unicodedata.normalize("NFC", text).lower()).split()
+    return " ".join([word for word in words if word not in _ARTICLES])
+
+
+@cache
+def _punctuation() -> re.Pattern[str]:
+    marks = "".join(chr(code) for code in range(0x10000) if unicodedata.category(chr(code))[0] == "P")
+    return re.compile(rf"[{re.escape(marks)}](?:(?!\d)|(?<!\d.)(?<![-.]))")
+
+
+def _normalized_turn(turn: Message) -> list[object]:
+    parts = [normalize(part.text or "") if part.type == "text" else [part.type] for part in turn.content]
+    calls = [(call.name, call.arguments) for call in turn.tool_calls or ()]
+    return [turn.role, [part for part in parts if part], normalize(turn.reasoning_content or ""), calls]
+
+
+def _digest(value: object) -> bytes:
+    return xxhash.xxh3_128_digest(msgspec.msgpack.encode(value))

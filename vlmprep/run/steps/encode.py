@@ -1,0 +1,48 @@
+"""The step that turns a chat into a sample, with the model that each worker loads once."""
+
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vlmprep.config.model import ModelSettings
+from vlmprep.errors import RowError, UsageError
+from vlmprep.run.steps import Context, Row, Step
+
+if TYPE_CHECKING:
+    from vlmprep.encoding.encoder import Encoder
+
+_loaded: dict[str, "Encoder"] = {}
+
+
+@dataclass(frozen=True)
+class Encode(Step):
+    """Renders the model's template, tokenizes the text, and labels what the assistant says."""
+
+    settings: ModelSettings
+
+    def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
+        encoder = load_encoder(self.settings, context.run_id)
+        if context.model and encoder.info.fingerprint != context.model.fingerprint:
+            raise UsageError(
+                f"{socket.gethostname()} has another version of the model {self.settings.model} than the run began "
+                "with. Give every node the same one, and run again."
+            )
+        samples = encoder.encode([row.chat for row in batch], context.fast_paths, context.notes)
+        for row, sample in zip(batch, samples, strict=True):
+            row.converted = True
+            if isinstance(sample, RowError):
+                yield sample
+            else:
+                row.samples = [sample]
+                yield None
+
+
+def load_encoder(settings: ModelSettings, run_id: str) -> "Encoder":
+    """Return this process's encoder. A worker can outlive a run, and the model may change before the next."""
+    if run_id not in _loaded:
+        from vlmprep.encoding.encoder import Encoder
+
+        _loaded.clear()
+        _loaded[run_id] = Encoder(settings)
+    return _loaded[run_id]

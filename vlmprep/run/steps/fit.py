@@ -1,0 +1,91 @@
+"""The step that holds a sample to the limits on length and on images."""
+
+import shlex
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+from msgspec import structs
+
+from vlmprep.errors import RowError
+from vlmprep.notes import Note
+from vlmprep.records import MASKED, ModelInfo, Reason, Sample
+from vlmprep.run.steps import Context, Row, Step
+
+_SPLIT = Note("text_split", "long texts were split into pieces")
+_TRUNCATED = Note("sample_truncated", "samples were truncated")
+
+
+@dataclass(frozen=True)
+class Fit(Step):
+    """Splits a long text, and truncates or rejects any other sample that is too long."""
+
+    max_length: int | None
+    truncate: bool
+    max_images: int | None
+
+    def apply(self, row: Row, context: Context) -> None:
+        [sample] = row.samples
+        length, limit = sample.length, self.max_length
+        if limit is not None and length > limit:
+            if sample.kind == "text":
+                row.samples = _split_text(sample, limit)
+                context.notes[_SPLIT] += 1
+            elif self.truncate:
+                row.samples = [sample := _truncated(sample, limit)]
+                context.notes[_TRUNCATED] += 1
+            else:
+                row.rejected_length = length
+                raise RowError(Reason.TOO_LONG, _too_long(sample, limit, context.model))
+        if self.max_images and len(sample.images) > self.max_images:
+            row.rejected_length = length
+            message = f"{len(sample.images)} images, over --max-images-per-pack {self.max_images}; raise that"
+            raise RowError(Reason.TOO_LONG, message)
+
+
+def _too_long(sample: Sample, limit: int, model: ModelInfo | None) -> str:
+    images = [span.end - span.start for span in sample.media_spans if span.kind == "image"]
+    message = f"{sample.length} tokens" + (f", {sum(images)} of them for images" if images else "")
+    message += f", over --max-length {limit}; "
+    for cap in model.image_caps if model and images else ():
+        length = sample.length - sum(max(0, tokens - cap.image_tokens) for tokens in images)
+        if length <= limit:
+            flags = " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in cap.processor_args)
+            return message + f"with {flags} it would take at most {length}"
+    return message + "raise that, or pass --too-long truncate"
+
+
+def _truncated(sample: Sample, limit: int) -> Sample:
+    """Cut the sample's end, but never inside a media item: one that does not fit goes whole, with all that follows."""
+    end = min([limit, *(span.start for span in sample.media_spans if span.end > limit)])
+    spans = [span for span in sample.media_spans if span.end <= end]
+    kept = Counter(span.kind for span in spans)
+    cut = structs.replace(
+        sample,
+        input_ids=sample.input_ids[:end],
+        labels=sample.labels[:end],
+        media_spans=spans,
+        **{f"{kind}s": items[: kept[kind]] for kind, items in sample.media.items()},
+    )
+    sides = [cut.labels]
+    if sample.rejected_input_ids is not None:
+        cut.rejected_input_ids, cut.rejected_labels = sample.rejected_input_ids[:end], sample.rejected_labels[:end]
+        sides.append(cut.rejected_labels)
+    if any((labels == MASKED).all() for labels in sides):
+        raise RowError(
+            Reason.NO_LABELS,
+            f"cutting its {sample.length} tokens to --max-length {limit} leaves nothing to learn; raise that",
+        )
+    return cut
+
+
+def _split_text(sample: Sample, limit: int) -> list[Sample]:
+    cuts = [*range(0, sample.length, limit), sample.length]
+    if cuts[-1] - cuts[-2] == 1 and limit > 2:
+        cuts[-2] -= 1  # A piece of one token would have no label.
+    pieces = []
+    for start, end in pairwise(cuts):
+        labels = sample.labels[start:end].copy()
+        labels[0] = MASKED
+        pieces.append(structs.replace(sample, input_ids=sample.input_ids[start:end], labels=labels))
+    return pieces

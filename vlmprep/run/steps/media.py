@@ -1,0 +1,99 @@
+"""The step that loads and checks the media that a chat names."""
+
+import posixpath
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from vlmprep.errors import RowError
+from vlmprep.media.loading import media_bytes, respelled
+from vlmprep.notes import Note
+from vlmprep.records import Media, MediaKind, Reason
+from vlmprep.run.steps import Context, Row, Step
+from vlmprep.storage import Location, is_url, is_web, redact
+from vlmprep.storage.stamps import Stamp, digest
+
+_CORRECTED = Note("image_corrected", "images were not upright RGB, and are stored as corrected PNGs")
+_RESPELLED = Note(
+    "media_path_respelled",
+    "media paths matched a file only once respelled (separators, spaces, accents or suffix case)",
+)
+
+
+@dataclass(frozen=True)
+class LoadMedia(Step):
+    """Gives each media item its bytes, proves that they decode, and logs the files that they came from."""
+
+    link: bool  # Whether an item's path is to be stored in place of its bytes.
+
+    def apply(self, row: Row, context: Context) -> None:
+        chat = row.chat
+        if not (chat.images or chat.audios or chat.videos):
+            return
+        for kind, items in chat.media.items():
+            for position, item in enumerate(items):
+                try:
+                    items[position] = loaded = self._load(kind, item, context)
+                except RowError as error:
+                    name = redact(item.path) if item.path else f"number {position + 1}"
+                    raise RowError(error.reason, f"{kind} {name}: {error}") from None
+                row.size += len(loaded.data or b"") - len(item.data or b"")
+
+    def _load(self, kind: MediaKind, item: Media, context: Context) -> Media:
+        url = None
+        if item.data is None and item.path:
+            url, data = _read(item.path, context)
+        else:
+            data = media_bytes(item)
+        name = url or item.path
+        checked = _check(kind, data, name and _file_name(name), context.source.max_pixels)
+        if checked.data is not data:
+            context.notes[_CORRECTED] += 1
+        elif self.link and url:
+            checked.path, checked.linked = url, True
+        return checked
+
+
+def _read(url: str, context: Context) -> tuple[str, bytes]:
+    """Return the file's URL, as it is really spelled, and its bytes."""
+    source, options = context.source, context.file.options
+    if is_url(url) and not source.fetch_media and not _is_on_named_store(url, context):
+        raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
+    if is_web(url):
+        return url, media_bytes(Media(path=url), source.max_media_size)
+    stamp = Stamp(url, Location(url, options).state())
+    if stamp.state is None and not is_url(url) and (found := respelled(url)):
+        context.inputs.add(stamp)
+        context.notes[_RESPELLED] += 1
+        stamp = Stamp(found, Location(found).state())
+    try:
+        data = media_bytes(Media(path=stamp.url), source.max_media_size, options)
+        stamp.digest = None if is_url(url) else digest(data)
+        return stamp.url, data
+    finally:
+        context.inputs.add(stamp)  # A missing file too: the dataset is stale once it appears.
+
+
+def _is_on_named_store(url: str, context: Context) -> bool:
+    """Tell whether the user named this URL's store, as the source's or in `--media-root`, and not just a row."""
+    named = (context.file.url, context.source.media_root or "")
+    return any(is_url(own) and url.startswith("/".join(own.split("/")[:3]) + "/") for own in named)
+
+
+def _check(kind: MediaKind, data: bytes, name: str | None, max_pixels: int) -> Media:
+    if kind == "image":
+        from vlmprep.media.images import check_image
+
+        return check_image(Media(data, name), max_pixels)
+    if kind == "audio":
+        from vlmprep.media.audio import check_audio
+
+        check_audio(data)
+    else:
+        from vlmprep.media.video import check_video
+
+        check_video(data, max_pixels)
+    return Media(data, name)
+
+
+def _file_name(url: str) -> str:
+    return posixpath.basename(urlsplit(url).path if is_web(url) else url)

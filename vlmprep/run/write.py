@@ -1,0 +1,128 @@
+"""The second pass: a task gathers one shard's records from the spills and writes them. Another lists the rejections."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.manifest import FileEntry, RejectionEntry
+from vlmprep.engine.executors import tick
+from vlmprep.engine.resuming import mark_done, read_done
+from vlmprep.records import Chat, Reason, Rejection
+from vlmprep.run.first_pass import Job
+from vlmprep.run.plan import ShardTask, batches
+from vlmprep.run.select import DUPLICATE, Selection
+from vlmprep.run.spill import Addresses, Index, fetch, fetch_samples
+from vlmprep.run.tally import Tally
+from vlmprep.storage import Location, redact
+from vlmprep.targets.base import RowGroup
+
+
+class Written(msgspec.Struct):
+    """The result of a second-pass task."""
+
+    split: str
+    files: list[FileEntry]
+    tally: Tally
+    seconds: float
+
+
+def write_shard(job: Job, task: ShardTask) -> Written:
+    """Do one task of the second pass, and leave its done marker."""
+    started, tally = time.perf_counter(), Tally()
+    files = job.target().write(job.staged, task.shard, _row_groups(job, task, tally))
+    written = Written(task.shard.split, files, tally, time.perf_counter() - started)
+    mark_done(_marker(job.staged, task), written)
+    return written
+
+
+def earlier_shard(staged: Location, task: ShardTask) -> Written | None:
+    """Return what an earlier run left of this task, if it is whole."""
+    done = read_done(_marker(staged, task), Written)
+    return done if done and all((staged / file["path"]).size() == file["bytes"] for file in done.files) else None
+
+
+def _marker(staged: Location, task: ShardTask) -> Location:
+    return staged / f".{task.shard.split}-{task.shard.number:05}.done"
+
+
+def _row_groups(job: Job, task: ShardTask, tally: Tally) -> Iterator[RowGroup[Any]]:
+    offsets = np.concatenate([[0], np.cumsum(task.counts)])
+    for first, end in pairwise(task.groups):
+        addresses = task.addresses[offsets[first] : offsets[end]]
+        records: list[Any]
+        if job.stage == "chat":
+            records = [chat for _, chat in fetch(job.work, addresses, Chat)]
+        else:
+            records = fetch_samples(job.work, addresses)
+        tally.add(records)
+        yield RowGroup(records, task.counts[first:end], task.first_row + first)
+        tick(len(records))
+
+
+@dataclass(frozen=True)
+class RejectionsTask:
+    """Every row that was rejected or dropped as a duplicate, in the order of reading."""
+
+    work: Location
+    labels: list[str]  # The file of each first-pass task.
+    addresses: Addresses
+    is_duplicate: np.ndarray
+    originals: Addresses  # For each duplicate, the row that it repeats.
+
+    @classmethod
+    def of(cls, work: Location, labels: list[str], index: Index, selection: Selection) -> "RejectionsTask":
+        rows = selection.left_out()
+        addresses, originals = (index.addresses(index.first_records(own)) for own in (rows, selection.originals))
+        return cls(work, labels, addresses, selection.fates[rows] == DUPLICATE, originals)
+
+
+class _Named(msgspec.Struct):
+    """Any record, decoded only as far as its id."""
+
+    id: str
+
+
+def write_rejections(folder: Location, name: str, task: RejectionsTask) -> tuple[FileEntry, dict[str, RejectionEntry]]:
+    """Write a line for each row left out. Return the file, and the first rejection for each reason."""
+    examples: dict[str, Rejection] = {}
+
+    def lines() -> Iterator[bytes]:
+        for batch in _rejections(task):
+            for rejection in batch:
+                examples.setdefault(rejection.reason.value, rejection)
+            yield msgspec.json.Encoder().encode_lines(batch)
+
+    return write_bytes(folder, name, lines()), msgspec.to_builtins(examples)
+
+
+def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:
+    originals = _names(task, task.originals)
+    for some in batches(task.addresses):
+        addresses, is_duplicate = task.addresses[some], task.is_duplicate[some]
+        rejected = fetch(task.work, addresses[~is_duplicate], Rejection)
+        duplicates = _names(task, addresses[is_duplicate])
+        batch = []
+        for duplicate in is_duplicate.tolist():
+            if duplicate:
+                source, row, id = next(originals)
+                message = f"it repeats {source} row {row} (id {id}), which comes first"
+                batch.append(Rejection(*next(duplicates), Reason.DUPLICATE, message))
+            else:
+                _, rejection = next(rejected)
+                rejection.message = redact(rejection.message)
+                batch.append(rejection)
+        yield batch
+
+
+def _names(task: RejectionsTask, addresses: Addresses) -> Iterator[tuple[str, int, str]]:
+    """Yield each record's file, row and id."""
+    for some in batches(addresses):
+        records = fetch(task.work, addresses[some], _Named)
+        for number, (row, record) in zip(addresses.tasks[some].tolist(), records, strict=True):
+            yield task.labels[number], row, record.id

@@ -1,1 +1,0 @@
-"""The steps of the pipeline. They join sources, chat, store and engine."""

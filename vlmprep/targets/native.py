@@ -1,0 +1,104 @@
+"""The default targets, which write vlmprep's own format, and the lines that load it with `datasets`."""
+
+import pyarrow as pa
+
+from vlmprep.dataset import schema
+from vlmprep.dataset.manifest import Manifest
+from vlmprep.dataset.rows import pack_table, record_table
+from vlmprep.records import Chat, Sample
+from vlmprep.storage import is_url, join
+from vlmprep.targets.base import Contents, RowGroup, Shard, Target, check_one_kind
+
+TRAINING_METHODS = {"preference": "DPO", "kto": "KTO"}
+
+
+class ChatTarget(Target[Chat]):
+    """Writes the `chat` stage: a row is a `Chat`, field for field."""
+
+    def schema(self, contents: Contents) -> pa.Schema:
+        return schema.CHAT
+
+    def table(self, group: RowGroup[Chat], shard: Shard) -> pa.Table:
+        return record_table(group.records, schema.CHAT)
+
+    @staticmethod
+    def loading_lines(manifest: Manifest, place: str) -> str:
+        return f"from datasets import load_dataset\n\ndataset = {load_call(manifest, place)}"
+
+
+class TokenizedTarget(Target[Sample]):
+    """Writes the `tokenized` stage: one sample a row."""
+
+    def check_contents(self, contents: Contents) -> None:
+        check_one_kind(contents.kinds, alike={"chat", "text"})
+
+    def schema(self, contents: Contents) -> pa.Schema:
+        return schema.columns_of("tokenized", contents.kinds)
+
+    def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
+        return record_table(group.records, self.schema(shard.contents))
+
+    @staticmethod
+    def loading_lines(manifest: Manifest, place: str) -> str:
+        model = manifest["model"]
+        if TRAINING_METHODS.keys() & manifest["kinds"]:
+            return f"""\
+from datasets import load_dataset
+from torch.utils.data import DataLoader
+from vlmprep import Collator
+
+rows = {training_rows(manifest, place)}
+batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn=Collator({place!r}))"""
+        if has_processor(manifest):
+            return f"""\
+from datasets import load_dataset
+from transformers import AutoModelForMultimodalLM, Trainer, TrainingArguments
+from vlmprep import Collator
+
+rows = {training_rows(manifest, place)}
+model = AutoModelForMultimodalLM.from_pretrained({model["name"]!r})
+arguments = TrainingArguments('checkpoints', per_device_train_batch_size=1, remove_unused_columns=False)
+Trainer(model, arguments, train_dataset=rows, data_collator=Collator({place!r})).train()"""
+        columns = ["input_ids", "labels", "seq_lengths"] if manifest["stage"] == "packed" else ["input_ids", "labels"]
+        return trl_lines("SFT", repr(model["name"]), f"{training_rows(manifest, place)}.select_columns({columns!r})")
+
+
+class PackedTarget(TokenizedTarget):
+    """Writes the `packed` stage: several samples a row, end to end, with no padding."""
+
+    def schema(self, contents: Contents) -> pa.Schema:
+        return schema.PACKED
+
+    def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
+        return pack_table(group.records, group.counts)
+
+
+def trl_lines(method: str, model: str, rows: str) -> str:
+    """Return the lines that train with TRL. By default it cuts rows at 1,024 tokens, through images and packs alike."""
+    return f"""\
+from datasets import load_dataset
+from trl import {method}Config, {method}Trainer
+
+rows = {rows}
+{method}Trainer({model}, args={method}Config('checkpoints', max_length=None), train_dataset=rows).train()"""
+
+
+def has_processor(manifest: Manifest) -> bool:
+    """Tell whether the model takes more than text."""
+    return "Processor" in manifest["model"].get("processor", "")
+
+
+def training_split(manifest: Manifest) -> str:
+    return "train" if "train" in manifest["splits"] else next(iter(manifest["splits"]))
+
+
+def training_rows(manifest: Manifest, place: str) -> str:
+    return f"{load_call(manifest, place)}[{training_split(manifest)!r}]"
+
+
+def load_call(manifest: Manifest, place: str) -> str:
+    if not is_url(place):
+        return f"load_dataset({place!r})"
+    # `datasets` looks for a card only in local folders and on the Hub.
+    files = {split: join(place, f"{split}/*.parquet") for split in manifest["splits"]}
+    return f"load_dataset('parquet', data_files={files!r})"
