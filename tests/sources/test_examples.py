@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.reading import chats, shards_of, turns
+from tests.support.reading import chats, chunks_of, turns
 from vlmprep import convert
 
 
@@ -33,7 +33,7 @@ def test_the_webdataset_example_runs_and_keeps_every_turn(tmp_path):
         ("0002", "It is a pentagon.", "Two.", 1, 1),
         ("0003", "It is a hexagon.", "One.", 1, 1),
     ]
-    assert shards_of(tmp_path)[0].layout.has_media
+    assert chunks_of(tmp_path)[0].layout.has_media
 
 
 @pytest.mark.parametrize("target", ["chat", "trl", "verl-sft", "webdataset"])

@@ -5,28 +5,26 @@ import json
 import tarfile
 from collections import Counter
 
-from PIL import Image
-
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
 from vlmprep.sources import cut, read, resolve
 
 
-def source_of(path, **settings):
-    return resolve(SourceSettings(path=str(path), **{"name": "data", **settings}))
+def source_of(path, options=None, **settings):
+    return resolve(SourceSettings(path=str(path), **{"name": "data", **settings}), options)
 
 
-def shards_of(path, **settings):
+def chunks_of(path, **settings):
     source = source_of(path, **settings)
-    return [shard for file in source.files for shard in cut(source, file)]
+    return [chunk for file in source.files for chunk in cut(source, file)]
 
 
 def numbered(path, notes=None, **settings):
     """Each row's number, with its chat or its error."""
     rows = []
-    for shard in shards_of(path, **settings):
-        own = list(read(shard, len(rows), Counter() if notes is None else notes))
-        assert len(own) == shard.rows
+    for chunk in chunks_of(path, **settings):
+        own = list(read(chunk, len(rows), Counter() if notes is None else notes))
+        assert len(own) == chunk.rows
         rows += own
     return rows
 
@@ -68,12 +66,6 @@ def write(path, content):
 
 def jsonl(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def png(shade=0):
-    data = io.BytesIO()
-    Image.new("RGB", (8, 8), (shade, 0, 0)).save(data, "PNG")
-    return data.getvalue()
 
 
 def tar_bytes(members, mode="w"):

@@ -4,9 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vlmprep.records import MediaKind
-from vlmprep.storage import base_name, join
-
-child = join
+from vlmprep.storage import base_name
 
 _MEDIA: dict[MediaKind, str] = {
     "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic ppm pgm jp2 img image",

@@ -1,85 +1,82 @@
 """Finds the files that a source's name stands for: a file, a folder, a pattern, a Hub dataset or the demo."""
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
 from vlmprep.sources import demo
-from vlmprep.sources.finding import dataset_info, hub
-from vlmprep.sources.finding.folders import Found, add_folder, add_listed
-from vlmprep.sources.finding.listing import expand_braces, glob, is_pattern, kind_of, not_found
-from vlmprep.sources.formats import SourceFile
-from vlmprep.sources.names import split_in, usual_split
-from vlmprep.storage import StorageOptions, redact
-
-
-class Source(Struct):
-    """A source, resolved to the list of its files."""
-
-    name: str
-    settings: SourceSettings
-    files: list[SourceFile]
-    watched: list[str]  # These are the absolute URLs of all files whose content decides the rows.
-    version: str = ""  # This stands for whatever else decides them, such as a commit on the Hub.
-    ignored: list[str] = []  # These files of a folder were passed over.
-    options: StorageOptions = {}
+from vlmprep.sources.finding import dataset_info, hub, listing
+from vlmprep.sources.finding.folders import add_folder
+from vlmprep.sources.finding.listing import Source, add_file, split_under, under
+from vlmprep.sources.formats import SourceFile, format_of
+from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
+from vlmprep.sources.names import media_kind, split_in, split_of, usual_split
+from vlmprep.storage import StorageOptions, base_name, parent, redact
 
 
 def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
     """List the source's files, with the format and split of each. No row is read yet."""
-    name = settings.name or redact(settings.path)
-    found = Found(settings, options or {})
+    source = Source(settings.name or redact(settings.path), settings, [], [], options=options or {})
     if settings.dataset_info:
         index = dataset_info.locate_index(settings.dataset_info, options)
         if entry := dataset_info.lookup(settings, index):
-            found.settings = entry
-            found.watched.append(index.url)
-    _add(found, found.settings.path)
-    if not found.files:
-        passed_over = f" Passed over: {', '.join(found.ignored[:5])}." if found.ignored else ""
+            source.settings = entry
+            source.watched.append(index.url)
+    _add(source, source.settings.path)
+    if not source.files:
+        passed_over = f" Passed over: {', '.join(source.ignored[:5])}." if source.ignored else ""
         raise UsageError(
-            f"{redact(found.settings.path)} holds no data files.{passed_over} Give a file of rows, or name the files' "
+            f"{redact(source.settings.path)} holds no data files.{passed_over} Give a file of rows, or name the files' "
             "format with --format. A folder of images needs a metadata.jsonl, or a .txt caption beside each."
         )
-    files = _of_split(found.files, found.settings)
-    if settings.as_split:
-        files = [structs.replace(file, split=settings.as_split) for file in files]
-    watched = list(dict.fromkeys(found.watched + [url for file in files for url in found.contents(file)]))
-    return Source(name, found.settings, files, watched, found.version, found.ignored, found.options)
+    source.files = _of_split(source.files, source.settings)
+    for file in source.files:
+        file.split = settings.as_split or file.split
+        if not source.version:
+            source.watched += _watched(file)
+    source.watched = list(dict.fromkeys(source.watched))
+    return source
 
 
-def _add(found: Found, path: str) -> None:
+def _watched(file: SourceFile) -> list[str]:
+    if file.format in SIDECARS:
+        return [sidecar_of(url, file.format) for url in file.members]
+    return file.members or [file.url]
+
+
+def _add(source: Source, path: str) -> None:
     if not path.strip():
         raise UsageError("a source is empty. Give a file, a folder, a URL or a Hub dataset.")
-    kind = kind_of(path, found.options)
+    kind = listing.kind_of(path, source.options)
     if kind == "file":
-        found.add_file(path)
+        add_file(source, path, split_of(path, [base_name(parent(path))]) or "train")
     elif kind == "directory":
-        add_folder(found, path)
-    elif len(paths := expand_braces(path)) > 1:
+        add_folder(source, path)
+    elif len(paths := listing.expand_braces(path)) > 1:
         for each in paths:
-            _add(found, each)
-    elif is_pattern(path):
-        _add_matches(found, path)
+            _add(source, each)
+    elif listing.is_pattern(path):
+        _add_matches(source, path)
     elif path == "demo":
-        found.files.append(SourceFile("demo", "demo", "demo"))
-        found.version, found.is_pinned = demo.VERSION, True
+        source.files.append(SourceFile("demo", "demo", "demo"))
+        source.version = demo.VERSION
     elif hub.is_dataset_id(path):
-        dataset = hub.find_dataset(path, found.settings)
-        for split, names in dataset.splits:
-            add_listed(found, dataset.root, names, split)
-        found.settings, found.version, found.is_pinned = dataset.settings, dataset.commit, True
+        hub.add_dataset(source, path)
     else:
-        raise not_found(path, found.settings)
+        raise listing.not_found(path, source.settings)
 
 
-def _add_matches(found: Found, pattern: str) -> None:
-    root, files, folders = glob(pattern, found.options)
+def _add_matches(source: Source, pattern: str) -> None:
+    root, files, folders = listing.glob(pattern, source.options)
     if not files and not folders:
-        raise not_found(pattern, found.settings)
-    found.add_matches(root, files)
+        raise listing.not_found(pattern, source.settings)
+    for name in files:
+        if source.settings.format or format_of(name):
+            add_file(source, under(root, name), split_under(root, name) or "train")
+        elif not media_kind(name):
+            source.ignored.append(redact(under(root, name)))
     for folder in folders:
-        add_folder(found, folder)
+        add_folder(source, folder)
 
 
 def _of_split(files: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:

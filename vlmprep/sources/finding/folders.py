@@ -1,18 +1,19 @@
-"""Collects a source's files, and decides which files of a folder hold its rows."""
+"""Decides which files of a folder hold its rows: by its manifest, its saved state or its card, or else by name."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from vlmprep.config.sources import SourceSettings
+from vlmprep.dataset.manifest import MANIFEST, WORK, Manifest, read_manifest
 from vlmprep.errors import DataError, UsageError
-from vlmprep.sources.finding import hub
-from vlmprep.sources.finding.listing import WORK_FOLDER, entries, manifest_of, read_json, under, walk
-from vlmprep.sources.formats import FORMATS, SourceFile, format_of, geometry3k
+from vlmprep.sources.finding import listing
+from vlmprep.sources.finding.listing import Source, add_file, split_under, under
+from vlmprep.sources.formats import SourceFile, format_of, geometry3k
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
 from vlmprep.sources.names import media_kind, split_of, stem_and_suffix, usual_split
-from vlmprep.storage import Location, StorageOptions, absolute, base_name, parent, redact
+from vlmprep.storage import Location, absolute, base_name, redact
 
 _METADATA = ("jsonl", "csv", "parquet")
 _MEDIA_ARCHIVE = re.compile(r"(.*[_-])?(images?|imgs|audios?|videos?|media)\.(tar(\.\w+)?|tgz)", re.IGNORECASE)
@@ -21,103 +22,62 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|config|manifest|info|sizes|index|(.*_)?stats)\.json",
     re.IGNORECASE,
 )
-
-_FORMAT_VERSION = 1
 _LOSSLESS = ("chat", "trl", "webdataset")
 
 
-class Found:
-    """The files of a source, as they are collected."""
-
-    def __init__(self, settings: SourceSettings, options: StorageOptions) -> None:
-        self.settings = settings
-        self.options = options
-        self.files: list[SourceFile] = []
-        self.watched: list[str] = []  # These files decide the rows but hold none.
-        self.ignored: list[str] = []
-        self.version = ""
-        self.is_pinned = False  # If it is, `version` stands for the content of all files.
-
-    def add_file(self, path: str, split: str | None = None, format: str | None = None, *, stored: str = "") -> None:
-        format = format or self.settings.format or format_of(path)
-        if format is None:
-            known = ", ".join(name for name, format in FORMATS.items() if format.suffixes)
-            raise UsageError(f"cannot tell the format of {redact(path)} from its name. Give --format one of: {known}.")
-        split = split or split_of(path, [base_name(parent(path))]) or "train"
-        self.files.append(SourceFile(absolute(path), redact(path), format, split, stored=stored, options=self.options))
-
-    def add_members(self, folder: str, format: str, splits: dict[str, list[str]]) -> None:
-        """Add a folder in which each row is a file of its own. `splits` has their URLs."""
-        for split, urls in splits.items():
-            self.files.append(SourceFile(absolute(folder), redact(folder), format, split, urls, options=self.options))
-
-    def add_matches(self, root: str, names: Iterable[str], split: str | None = None) -> None:
-        """Add the files that a pattern chose. `names` are relative to `root`."""
-        for name in names:
-            if self.settings.format or format_of(name):
-                self.add_file(under(root, name), split or _split_under(root, name) or "train")
-            else:
-                self.pass_over(root, [name])
-
-    def pass_over(self, root: str, names: Iterable[str]) -> None:
-        self.ignored += [redact(under(root, name)) for name in names if not media_kind(name)]
-
-    def contents(self, file: SourceFile) -> list[str]:
-        """Return the files to watch for the rows of `file`."""
-        if self.is_pinned:
-            return []
-        if file.format in SIDECARS:
-            return [sidecar_of(url, file.format) for url in file.members]
-        return file.members or [file.url]
-
-
-def _split_under(root: str, name: str) -> str | None:
-    """Return the split of a file, going by its path from `root` and by that folder's own name."""
-    return split_of(name, [base_name(root), *name.split("/")[:-1]])
-
-
-def add_folder(found: Found, folder: str) -> None:
-    """Add the data of a folder: what it lists as its own, or else the likeliest of its files."""
-    location = Location(folder, found.options)
-    names = entries(location)
-    if _add_vlmprep(found, folder, names) or _add_saved_to_disk(found, folder, names):
-        return
-    if any(names.values()) and geometry3k.is_release(location):
-        found.add_members(folder, "geometry3k", geometry3k.problem_files(location))
-        return
-    files = list(walk(location, names))
-    if splits := hub.card_splits(folder, files, found.settings.subset, found.options):
-        found.watched.append((location / "README.md").url)
-        for split, members in splits.items():
-            add_listed(found, folder, members, split)
+def add_folder(source: Source, folder: str) -> None:
+    """Add the data of a folder: the files that it lists as its own, or else the likeliest of them."""
+    location = Location(folder, source.options)
+    names = listing.entries(location)
+    if listing.has_manifest(location, names):
+        _add_output(source, folder, read_manifest(location))
+    elif WORK in names:
+        raise UsageError(f"{redact(folder)} is an unfinished dataset. Run the command that writes it again.")
+    elif "dataset_dict.json" in names:
+        with _index(source, under(folder, "dataset_dict.json")) as index:
+            for split in listing.read_json(index)["splits"]:
+                _add_saved_split(source, under(folder, split), usual_split(split))
+    elif "state.json" in names and "dataset_info.json" in names:
+        _add_saved_split(source, folder, split_of("", [base_name(folder)]) or "train")
+    elif problems := geometry3k.find_problems(location, [name for name in names if names[name]]):
+        _add_members(source, folder, "geometry3k", problems)
     else:
-        add_listed(found, folder, files)
+        files = list(listing.walk(location, names))
+        for split, members in (_card_splits(source, folder, files) or {"": files}).items():
+            add_listed(source, folder, members, split)
 
 
-def add_listed(found: Found, root: str, names: list[str], split: str | None = None) -> None:
-    """Add the data among `names`, which are relative to `root`. Without a `split`, each file's name gives it."""
-    data = _data_files(found, names)
+def add_listed(source: Source, root: str, names: list[str], split: str) -> None:
+    """Add the data among `names`, which are relative to `root`. If `split` is empty, their names give it."""
+    data = _data_files(source, names)
     if described := _described_media(names, data):
-        data = _add_described(found, root, *described, split)
+        data = _add_described(source, root, *described, split)
         alone = set(filter(media_kind, names)).difference(described[1])
-        found.ignored += [redact(under(root, name)) for name in names if name in alone]
+        source.ignored += [redact(under(root, name)) for name in names if name in alone]
     else:
-        splits = {name: split or _split_under(root, name) for name in data}
+        splits = {name: split or split_under(root, name) for name in data}
         named = set(filter(None, splits.values()))
         if "train" in named and len(named) > 1:  # An all.jsonl beside train and test would leak test rows.
             data = [name for name in data if splits[name]]
         _refuse_twins(root, data)
         for name in data:
-            found.add_file(under(root, name), splits[name] or "train")
+            add_file(source, under(root, name), splits[name] or "train")
     used = set(data)
-    found.pass_over(root, [name for name in names if name not in used and base_name(name) != "README.md"])
+    others = [name for name in names if name not in used and not media_kind(name) and base_name(name) != "README.md"]
+    source.ignored += [redact(under(root, name)) for name in others]
 
 
-def _data_files(found: Found, names: list[str]) -> list[str]:
+def _add_members(source: Source, folder: str, format: str, splits: dict[str, list[str]]) -> None:
+    """Add a folder in which each row is a file of its own. `splits` has their URLs."""
+    for split, urls in splits.items():
+        source.files.append(SourceFile(absolute(folder), redact(folder), format, split, urls, options=source.options))
+
+
+def _data_files(source: Source, names: list[str]) -> list[str]:
     has_media = any(map(media_kind, names))
     names = [name for name in names if not media_kind(name) and not _NOT_DATA.fullmatch(base_name(name))]
     formats = {name: format for name in names if (format := format_of(name))}
-    if wanted := found.settings.format:
+    if wanted := source.settings.format:
         named = [name for name, format in formats.items() if format == wanted]
         return named or list(formats) or [name for name in names if not name.lower().endswith(".md")]
     if any(format not in ("webdataset", "text") for format in formats.values()):
@@ -148,12 +108,12 @@ def _described_media(names: list[str], data: list[str]) -> tuple[str, list[str]]
     return None
 
 
-def _add_described(found: Found, root: str, format: str, media: list[str], split: str | None) -> list[str]:
+def _add_described(source: Source, root: str, format: str, media: list[str], split: str) -> list[str]:
     by_split = defaultdict(list)
     for name in media:
         folder = name.rpartition("/")[0]
-        by_split[split or _split_under(root, f"{folder}/_") or "train"].append(absolute(under(root, name)))
-    found.add_members(root, format, by_split)
+        by_split[split or split_under(root, f"{folder}/_") or "train"].append(absolute(under(root, name)))
+    _add_members(source, root, format, by_split)
     return [sidecar_of(name, format) for name in media]
 
 
@@ -168,53 +128,96 @@ def _refuse_twins(root: str, names: list[str]) -> None:
             )
 
 
-def _add_vlmprep(found: Found, folder: str, names: dict[str, bool]) -> bool:
-    """Add the files of a dataset that vlmprep wrote, and tell whether the folder is one."""
-    manifest = manifest_of(Location(folder, found.options), names)
-    if manifest is None:
-        if WORK_FOLDER in names:
-            raise UsageError(f"{redact(folder)} is an unfinished dataset. Run the command that writes it again.")
-        return False
-    if manifest["format_version"] != _FORMAT_VERSION:
-        raise UsageError(f"{redact(folder)} has format version {manifest['format_version']}. Upgrade vlmprep.")
+def _add_output(source: Source, folder: str, manifest: Manifest) -> None:
+    """Add the files of a dataset that vlmprep wrote."""
     if manifest["stage"] != "chat":
         raise UsageError(
             f"{redact(folder)} is a {manifest['stage']} dataset, which holds tokens and no chats. "
             "Give its sources instead, or use `vlmprep pack` to pack a tokenized dataset."
         )
-    with _listing(found, under(folder, "manifest.json")):
-        target = manifest["settings"].get("target") or "chat"
-        stored = target if target in _LOSSLESS else ""
-        for split, content in manifest["splits"].items():
-            for file in content["files"]:
-                if format := format_of(file["path"]):
-                    found.add_file(under(folder, file["path"]), usual_split(split), format, stored=stored)
-    return True
+    source.watched.append(absolute(under(folder, MANIFEST)))
+    target = manifest["settings"].get("target") or "chat"
+    stored = target if target in _LOSSLESS else ""
+    for split, content in manifest["splits"].items():
+        for file in content["files"]:
+            if format := format_of(file["path"]):
+                add_file(source, under(folder, file["path"]), usual_split(split), format, stored=stored)
 
 
-def _add_saved_to_disk(found: Found, folder: str, names: dict[str, bool]) -> bool:
-    """Add the files of a folder that `datasets.save_to_disk` wrote, and tell whether the folder is one."""
-    if "dataset_dict.json" in names:
-        with _listing(found, under(folder, "dataset_dict.json")) as listing:
-            for split in read_json(listing)["splits"]:
-                _add_saved_split(found, under(folder, split), usual_split(split))
-    elif "state.json" in names and "dataset_info.json" in names:
-        _add_saved_split(found, folder, split_of("", [base_name(folder)]) or "train")
-    else:
-        return False
-    return True
-
-
-def _add_saved_split(found: Found, folder: str, split: str) -> None:
-    with _listing(found, under(folder, "state.json")) as listing:
-        for file in read_json(listing)["_data_files"]:
-            found.add_file(under(folder, file["filename"]), split, "arrow")
+def _add_saved_split(source: Source, folder: str, split: str) -> None:
+    """Add the files of a split that `datasets.save_to_disk` wrote."""
+    with _index(source, under(folder, "state.json")) as index:
+        for file in listing.read_json(index)["_data_files"]:
+            add_file(source, under(folder, file["filename"]), split, "arrow")
 
 
 @contextmanager
-def _listing(found: Found, url: str) -> Iterator[Location]:
-    found.watched.append(absolute(url))
+def _index(source: Source, url: str) -> Iterator[Location]:
+    """Watch a file that lists a dataset's files, and turn a list of the wrong shape into a clear error."""
+    source.watched.append(absolute(url))
     try:
-        yield Location(url, found.options)
+        yield Location(url, source.options)
     except (KeyError, TypeError, AttributeError) as error:
         raise DataError(f"{redact(url)} does not list the dataset's files ({error!r}). Write it again.") from error
+
+
+def _card_splits(source: Source, folder: str, names: list[str]) -> dict[str, list[str]] | None:
+    """Return the files of each split of the chosen configuration, or None where no card names any."""
+    card, subset = under(folder, "README.md"), source.settings.subset
+    try:
+        configs = _card_configs(Location(card, source.options)) if "README.md" in names else {}
+        if not configs:
+            if subset not in (None, "default"):
+                raise UsageError(f"{redact(folder)} has no README.md that names configurations. Leave --subset out.")
+            return None
+        config = configs[choose_subset(redact(folder), subset, list(configs), _default_config(configs))]
+        splits = _config_files(config, names)
+    except (KeyError, TypeError, AttributeError, re.error) as error:
+        raise DataError(f"cannot read the `configs` of {redact(card)} ({error!r}). Name the files instead.") from error
+    for split, files in splits.items():
+        if not files:
+            raise DataError(f"the files that {redact(card)} names for {split} are missing. Name the files instead.")
+    source.watched.append(absolute(card))
+    return splits
+
+
+def choose_subset(dataset: str, wanted: str | None, names: list[str], default: str | None) -> str:
+    chosen = wanted or default
+    if chosen is None or chosen not in names:
+        problem = f"has no configuration {wanted!r}" if wanted else "has several configurations"
+        raise UsageError(f"{dataset} {problem}. Give --subset one of: {', '.join(names)}.")
+    return chosen
+
+
+def _card_configs(card: Location) -> dict[str, Any]:
+    text = card.read().decode("utf-8-sig", "replace")
+    front = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    if not front or not re.search(r"^configs:", front[1], re.MULTILINE):
+        return {}
+    import yaml
+
+    try:
+        return {str(config["config_name"]): config for config in yaml.safe_load(front[1])["configs"]}
+    except yaml.YAMLError as error:
+        raise DataError(f"the YAML at the top of {card} is not valid: {error}") from error
+
+
+def _default_config(configs: dict[str, Any]) -> str | None:
+    marked = (name for name, config in configs.items() if config.get("default") or name == "default")
+    return next(iter(configs)) if len(configs) == 1 else next(marked, None)
+
+
+def _config_files(config: dict[str, Any], names: list[str]) -> dict[str, list[str]]:
+    from fsspec.utils import glob_translate
+
+    base = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
+    listed = config.get("data_files")
+    if listed is None:
+        return {"": [name for name in names if name.startswith(base)]}
+    splits: dict[str, list[str]] = {}
+    for item in listed if isinstance(listed, list) else [listed]:
+        split, paths = ("train", item) if isinstance(item, str) else (item["split"], item["path"])
+        files = splits.setdefault(usual_split(split), [])
+        for path in [paths] if isinstance(paths, str) else paths:
+            files += filter(re.compile(glob_translate(base + path.removeprefix("./"))).match, names)
+    return {split: list(dict.fromkeys(files)) for split, files in splits.items()}

@@ -1,4 +1,4 @@
-"""Lists folders, globs and brace ranges on any store."""
+"""Defines a source as a list of files, and lists folders, globs and brace ranges on any store."""
 
 import difflib
 import fnmatch
@@ -10,14 +10,41 @@ from itertools import islice
 from typing import Any
 
 from braceexpand import braceexpand
+from msgspec import Struct
 
 from vlmprep.config.sources import SourceSettings
+from vlmprep.dataset.manifest import MANIFEST, REJECTED, WORK, find_manifest
 from vlmprep.errors import DataError, StoreError, UsageError
-from vlmprep.sources.names import natural
-from vlmprep.storage import Location, StorageOptions, absolute, is_url, is_web, join, redact
+from vlmprep.sources.formats import FORMATS, SourceFile, format_of
+from vlmprep.sources.names import natural, split_of
+from vlmprep.storage import Location, StorageOptions, absolute, base_name, is_url, is_web, join, redact
 
-WORK_FOLDER = ".vlmprep-work"
 _MOST_NAMES = 10**6
+
+
+class Source(Struct):
+    """A source, resolved to the list of its files."""
+
+    name: str
+    settings: SourceSettings
+    files: list[SourceFile]
+    watched: list[str]  # These are the absolute URLs of all files whose content decides the rows.
+    version: str = ""  # This stands for the content of files that need no watching, as a Hub commit does.
+    ignored: list[str] = []  # These files of a folder were passed over.
+    options: StorageOptions = {}
+
+
+def add_file(source: Source, path: str, split: str, format: str | None = None, *, stored: str = "") -> None:
+    format = format or source.settings.format or format_of(path)
+    if format is None:
+        known = ", ".join(name for name, format in FORMATS.items() if format.suffixes)
+        raise UsageError(f"cannot tell the format of {redact(path)} from its name. Give --format one of: {known}.")
+    source.files.append(SourceFile(absolute(path), redact(path), format, split, stored=stored, options=source.options))
+
+
+def split_under(root: str, name: str) -> str | None:
+    """Return the split of a file, going by its path from `root` and by that folder's own name."""
+    return split_of(name, [base_name(root), *name.split("/")[:-1]])
 
 
 def under(root: str, name: str) -> str:
@@ -62,17 +89,16 @@ def read_json(file: Location) -> Any:
         raise DataError(f"{file} is not valid JSON: {error}. Write the dataset again.") from error
 
 
-def manifest_of(folder: Location, names: dict[str, bool]) -> dict[str, Any] | None:
-    """The folder's manifest, if vlmprep wrote it."""
-    if names.get("manifest.json") is not False:
-        return None
+def has_manifest(folder: Location, names: dict[str, bool]) -> bool:
+    """Tell whether the folder has a manifest that vlmprep wrote, even one that this version cannot read."""
+    if names.get(MANIFEST) is not False:
+        return False
+    if REJECTED in names:
+        read_json(folder / MANIFEST)  # A damaged one must stop the run, or the rejected rows would be taken for data.
     try:
-        manifest = read_json(folder / "manifest.json")
+        return find_manifest(folder) is not None
     except DataError:
-        if "rejected.jsonl" in names:
-            raise
-        return None
-    return manifest if isinstance(manifest, dict) and {"format_version", "stage"} <= manifest.keys() else None
+        return True
 
 
 def is_pattern(path: str) -> bool:
@@ -158,4 +184,4 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_output(folder: Location, names: dict[str, bool]) -> bool:
-    return WORK_FOLDER in names or manifest_of(folder, names) is not None
+    return WORK in names or has_manifest(folder, names)

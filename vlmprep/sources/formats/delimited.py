@@ -14,6 +14,8 @@ from vlmprep.sources.formats.streams import Line, decode_line, lines, open_text
 
 _HEAD = 1 << 16
 
+_Record = tuple[int, int, int, list[str] | RowError]  # It is like a `Line`, with cells in place of bytes.
+
 
 class _CsvStyle(NamedTuple):
     delimiter: str
@@ -21,23 +23,17 @@ class _CsvStyle(NamedTuple):
     quoted: bool = True  # If it is not, quotes are ordinary text, as in much TSV.
 
 
-class _Record(NamedTuple):
-    start: int
-    stop: int
-    number: int
-    cells: list[str] | RowError
-
-
 def pieces(context: ReadContext) -> Iterator[Piece]:
     with open_text(context) as (data, seekable):
         style, number = _detect_style(data, context)
         records = _records(data, context, style, number)
         head = list(islice(records, tables.HEAD_ROWS))
-        readable = [(index, record.cells) for index, record in enumerate(head) if isinstance(record.cells, list)]
-        if not readable:
-            if head:
-                raise DataError(f"{context.file.label}, line {head[0].number}: {head[0].cells}")
+        readable = [(index, cells) for index, (*_, cells) in enumerate(head) if isinstance(cells, list)]
+        if not head:
             return
+        if not readable:
+            _, _, number, error = head[0]
+            raise DataError(f"{context.file.label}, line {number}: {error}")
         above, header = readable[tables.find_header([cells for _, cells in readable], context.settings)]
         names = tables.column_names(header, context)
         spans = (record[:3] for record in chain(head[above + 1 :], records))
@@ -71,7 +67,7 @@ def _records(data: io.BufferedReader, context: ReadContext, style: _CsvStyle, nu
         else:
             cells = decode_line(line, context, number).rstrip("\r\n").split(style.delimiter)
         if not isinstance(cells, list) or not tables.is_blank(cells):
-            yield _Record(start, stop, number, cells)
+            yield start, stop, number, cells
 
 
 def _quoted_record(

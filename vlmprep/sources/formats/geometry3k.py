@@ -7,6 +7,7 @@ from typing import Any
 from vlmprep.errors import MissingFileError, RowError
 from vlmprep.records import Reason
 from vlmprep.sources.formats import NumberedRow, Piece, ReadContext, member_pieces, member_rows
+from vlmprep.sources.layouts import RawRow
 from vlmprep.storage import Location, join, parent
 
 _SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
@@ -16,26 +17,28 @@ _PROBES = 3  # Several folders are tried, so that a broken first problem does no
 pieces = member_pieces
 
 
-def is_release(folder: Location) -> bool:
-    """Tell whether one of a split's first numbered folders holds a problem and its diagram."""
-    problems = (folder / split / number for split in _SPLITS for number in _numbers(folder / split)[:_PROBES])
-    return any(all((problem / name).kind() == "file" for name in (_DATA, _DIAGRAM)) for problem in problems)
+def find_problems(root: Location, folders: list[str]) -> dict[str, list[str]]:
+    """Return each split's `data.json` URLs in numeric order, or nothing if the `folders` of `root` are no release.
 
-
-def problem_files(folder: Location) -> dict[str, list[str]]:
-    """Return each split's `data.json` URLs in numeric order. A missing one is listed too, so that it is reported."""
+    A missing file is listed too, so that it is reported.
+    """
     files: dict[str, list[str]] = {}
+    probes = []
     for name, split in _SPLITS.items():
-        for number in _numbers(folder / name):
-            files.setdefault(split, []).append(join(folder.url, f"{name}/{number}/{_DATA}"))
-    return files
+        if name in folders:
+            numbers = sorted(filter(str.isdecimal, (root / name).names()), key=int)
+            probes += [root / name / number for number in numbers[:_PROBES]]
+            for number in numbers:
+                files.setdefault(split, []).append(join(root.url, f"{name}/{number}/{_DATA}"))
+    is_release = any(all((probe / name).kind() == "file" for name in (_DATA, _DIAGRAM)) for probe in probes)
+    return files if is_release else {}
 
 
 def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
     return member_rows(pieces, lambda url: read_problem(Location(parent(url), context.file.options)))
 
 
-def read_problem(folder: Location) -> dict[str, Any]:
+def read_problem(folder: Location) -> RawRow:
     """Return the problem in `folder` as a row, with the columns that the Hub's copy has."""
     try:
         data = json.loads(_read(folder, _DATA, Reason.UNREADABLE))
@@ -49,13 +52,6 @@ def read_problem(folder: Location) -> dict[str, Any]:
     answer = _answer(data.get("answer"), data.get("choices"))
     diagram = _read(folder, _DIAGRAM, Reason.MISSING_MEDIA)
     return {"images": [{"bytes": diagram, "path": _DIAGRAM}], "problem": f"<image>{text}", "answer": answer}
-
-
-def _numbers(folder: Location) -> list[str]:
-    try:
-        return sorted(filter(str.isdecimal, folder.names()), key=int)
-    except MissingFileError:  # A file has the split's name.
-        return []
 
 
 def _read(folder: Location, name: str, reason: Reason) -> bytes:

@@ -49,9 +49,9 @@ def parse(text: bytes, settings: SourceSettings) -> Any:
 def parse_row(text: bytes, settings: SourceSettings) -> RawRow | RowError:
     try:
         value = parse(text, settings)
+        return value if type(value) is dict else as_row(value)
     except RowError as error:
         return error
-    return value if type(value) is dict else as_row(value)
 
 
 def split_member(text: bytes, settings: SourceSettings) -> tuple[str, int]:
@@ -62,7 +62,7 @@ def split_member(text: bytes, settings: SourceSettings) -> tuple[str, int]:
     return parse(match[1], settings), match.end()
 
 
-def as_row(value: Any) -> RawRow | RowError:
+def as_row(value: Any) -> RawRow:
     if isinstance(value, dict):
         return value
     if isinstance(value, list) and value and all(map(_is_turn, value)):
@@ -70,7 +70,7 @@ def as_row(value: Any) -> RawRow | RowError:
     if type(value) is str:
         return {"text": value}
     found = "null" if value is None else "a list" if isinstance(value, list) else "a bare value"
-    return unreadable(f"the row is {found}, not a JSON object. Write it as {{...}} with named columns.")
+    raise unreadable(f"the row is {found}, not a JSON object. Write it as {{...}} with named columns.")
 
 
 def with_id(row: RawRow, key: str) -> RawRow:
@@ -91,7 +91,7 @@ def _parse_leniently(text: bytes) -> Any:
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         near = error.doc[max(error.pos - 20, 0) : error.pos + 20].strip()
-        malformed = Malformed(*unreadable(f"not valid JSON: {cause} near {near!r}. Mend or remove the row.").args)
+        malformed = Malformed(Reason.UNREADABLE, f"not valid JSON: {cause} near {near!r}. Mend or remove the row.")
         malformed.offset = len(error.doc[: error.pos].encode())
         raise malformed from None
     except UnicodeDecodeError as error:

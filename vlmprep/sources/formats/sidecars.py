@@ -1,19 +1,11 @@
 """Reads media files that each have a file of the same name beside them: a `.txt` caption, or a `.json` row."""
 
 from collections.abc import Iterator
-from functools import partial
+
+from msgspec import structs
 
 from vlmprep.errors import DataError, RowError
-from vlmprep.sources.formats import (
-    NumberedRow,
-    Piece,
-    ReadContext,
-    SourceFile,
-    member_pieces,
-    member_rows,
-    too_large,
-    unreadable,
-)
+from vlmprep.sources.formats import NumberedRow, Piece, ReadContext, member_pieces, member_rows, too_large, unreadable
 from vlmprep.sources.formats.json_values import parse_row
 from vlmprep.sources.formats.streams import decode_line, open_text, read_up_to
 from vlmprep.sources.layouts import RawRow
@@ -30,15 +22,13 @@ def sidecar_of(url: str, format: str) -> str:
 
 
 def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
-    return member_rows(pieces, partial(_row, context))
+    return member_rows(pieces, lambda url: _row(context, url))
 
 
 def _row(context: ReadContext, url: str) -> RawRow:
     settings, kind = context.settings, media_kind(url) or "image"
     sidecar = sidecar_of(url, context.file.format)
-    beside = ReadContext(
-        SourceFile(sidecar, redact(sidecar), "text", options=context.file.options), settings, context.notes
-    )
+    beside = ReadContext(structs.replace(context.file, url=sidecar, label=redact(sidecar)), settings, context.notes)
     try:
         with open_text(beside) as (data, _):
             content = read_up_to(data, settings.max_row_size + 1)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 from vlmprep.errors import DataError
 from vlmprep.sources.formats import ReadContext, SourceFile, too_large
@@ -30,20 +30,15 @@ _DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
 
 # A line has its start, its end, its number and its bytes. The bytes are None if it is above the row limit.
 Line = tuple[int, int, int, bytes | None]
-
-
-class Stream(NamedTuple):
-    """An open file. `data` can always seek forward, but only if it is `seekable` is that quick, or can it go back."""
-
-    data: io.BufferedReader
-    seekable: bool
+# An open file comes with whether it is seekable. If it is not, it can still seek forward, by reading.
+_Stream = tuple[io.BufferedReader, bool]
 
 
 class _Forward(io.RawIOBase):
-    """A stream of whatever `read` gives, which seeks forward by reading."""
+    """A stream of the given blocks, which seeks forward by reading."""
 
-    def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read = read
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
         self._position = 0
         self._held = memoryview(b"")
 
@@ -54,7 +49,7 @@ class _Forward(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        held = self._held or memoryview(self._read(BLOCK))
+        held = self._held or memoryview(next(self._blocks, b""))
         count = min(len(buffer), len(held))
         buffer[:count], self._held = held[:count], held[count:]
         self._position += count
@@ -79,31 +74,29 @@ def open_stored(file: SourceFile) -> Iterator[io.BufferedReader]:
 
 
 @contextmanager
-def open_bytes(context: ReadContext) -> Iterator[Stream]:
+def open_bytes(context: ReadContext) -> Iterator[_Stream]:
     """Open the file's bytes, decompressed. Compression is told by content, because names are often wrong."""
     with open_stored(context.file) as data:
         head = data.peek()
         for signature, decompress in _DECOMPRESSORS.items():
             if re.match(signature, head, re.DOTALL):
-                yield _forward(partial(_undamaged, decompress(data).read, context.file.label))
+                yield _forward(_undamaged(decompress(data), context.file.label))
                 return
-        yield Stream(data, True) if data.seekable() else _forward(data.read)
+        yield (data, True) if data.seekable() else _forward(_blocks(data))
 
 
 @contextmanager
-def open_text(context: ReadContext) -> Iterator[Stream]:
+def open_text(context: ReadContext) -> Iterator[_Stream]:
     """Open the file as UTF-8 whose lines end in LF or CRLF, from past its byte-order mark."""
-    with open_bytes(context) as stream:
-        encoding = _encoding(stream.data.peek(), context.settings.encoding)
+    with open_bytes(context) as (data, seekable):
+        encoding = _encoding(data.peek(), context.settings.encoding)
         if encoding != "utf-8":
-            decoder = codecs.getincrementaldecoder(encoding)()
-            stream = _forward(partial(_transcode, stream.data, decoder, encoding, context.file.label))
-        if (head := stream.data.peek()).startswith(codecs.BOM_UTF8):
-            stream.data.read(len(codecs.BOM_UTF8))
+            data, seekable = _forward(_transcoded(data, encoding, context.file.label))
+        if (head := data.peek()).startswith(codecs.BOM_UTF8):
+            data.read(len(codecs.BOM_UTF8))
         if _lines_end_in_cr(head):
-            lines_with_cr = stream.data
-            stream = _forward(lambda size: lines_with_cr.read(size).replace(b"\r", b"\n"))
-        yield stream
+            data, seekable = _forward(block.replace(b"\r", b"\n") for block in _blocks(data))
+        yield data, seekable
 
 
 def lines(data: io.BufferedReader, context: ReadContext, number: int = 1) -> Iterator[Line]:
@@ -155,13 +148,17 @@ def damaged(label: str, kind: str, cause: object) -> DataError:
     )
 
 
-def _forward(read: Callable[[int], bytes]) -> Stream:
-    return Stream(io.BufferedReader(_Forward(read), BLOCK), False)
+def _blocks(data: io.BufferedReader) -> Iterator[bytes]:
+    return iter(partial(data.read, BLOCK), b"")
 
 
-def _undamaged(read: Callable[[int], bytes], label: str, size: int) -> bytes:
+def _forward(blocks: Iterator[bytes]) -> _Stream:
+    return io.BufferedReader(_Forward(blocks), BLOCK), False
+
+
+def _undamaged(decompressed: io.BufferedReader, label: str) -> Iterator[bytes]:
     try:
-        return read(size)
+        yield from _blocks(decompressed)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise DataError(f"{label} is cut off or damaged: {error}. Fetch or compress it again.") from error
 
@@ -185,11 +182,8 @@ def _lines_end_in_cr(head: bytes) -> bool:
     return bool(found) and b"\n" not in first and first.count(b'"') % 2 == 0 and b"\r\n" not in head
 
 
-def _transcode(data: io.BufferedReader, decoder: codecs.IncrementalDecoder, name: str, label: str, size: int) -> bytes:
+def _transcoded(data: io.BufferedReader, encoding: str, label: str) -> Iterator[bytes]:
     try:
-        while True:
-            block = data.read(size)
-            if (text := decoder.decode(block, final=not block)) or not block:
-                return text.encode()
+        yield from map(str.encode, codecs.iterdecode(_blocks(data), encoding))
     except UnicodeError as error:
-        raise DataError(f"{label} is not {name} text: {error}. Name its encoding with --encoding.") from error
+        raise DataError(f"{label} is not {encoding} text: {error}. Name its encoding with --encoding.") from error

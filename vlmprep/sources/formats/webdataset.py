@@ -123,10 +123,7 @@ def _columns(key: str, files: dict[str, bytes], context: ReadContext) -> RawRow:
         try:
             if extension == "json":
                 value = parse(content, context.settings)
-                columns = {name: value} if name else as_row(value)
-                if isinstance(columns, RowError):
-                    raise columns
-                row.update(columns)
+                row.update({name: value} if name else as_row(value))
             elif not media_kind(suffix) and (extension in _TEXT or (not name and b"\0" not in content)):
                 plain = "caption" if any(map(media_kind, files)) else "text"
                 column = name or (plain if extension in ("txt", "text") else extension)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.reading import chats, numbered, pairs, rejections, shards_of, tar_bytes, texts, turns, write
+from tests.support.reading import chats, chunks_of, numbered, pairs, rejections, tar_bytes, texts, turns, write
 from vlmprep.errors import DataError
 
 
@@ -55,7 +55,7 @@ def test_no_sample_is_cut_in_two(order, tmp_path):
     elif order == "by suffix":
         members = members[0::2] + members[1::2]
     path = write(tmp_path / "a.tar", tar_bytes(members))
-    assert (len(shards_of(path)) > 1) == (order != "by suffix")
+    assert (len(chunks_of(path)) > 1) == (order != "by suffix")
     found = sorted((int(chat.id), turns(chat)[1], chat.images[0].data) for chat in chats(path))
     assert found == [(n, f"a{n}", str(n).encode()) for n in range(700)]
 

@@ -5,9 +5,10 @@ from collections import Counter
 
 import fsspec
 import pytest
+import zstandard
 
 from tests.support.formats import WRITERS, delimited
-from tests.support.reading import chats, jsonl, pairs, shards_of, texts, texts_of, turns, write
+from tests.support.reading import chats, chunks_of, jsonl, pairs, texts, texts_of, turns, write
 from vlmprep.errors import DataError
 from vlmprep.sources import read
 
@@ -45,21 +46,22 @@ def test_each_format_is_read_from_a_url_up_to_a_limit(name):
     assert texts(f"memory://formats/{name}", limit=290) == texts_of(pairs(290))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["rows.jsonl", "array.json", "wrapped.json", "keyed.json", "rows.csv", "rows.parquet", "stream.arrow"]
 )
-def test_a_large_file_is_cut_into_shards_that_workers_read_in_any_order(name, tmp_path):
+def test_a_large_file_is_cut_into_chunks_that_workers_read_in_any_order(name, tmp_path):
     rows = pairs(17_000)
-    shards = pickle.loads(pickle.dumps(shards_of(write(tmp_path / name, WRITERS[name](rows)))))
-    assert len(shards) == 3
-    assert max(shard.rows for shard in shards) <= 8192
-    backwards = [[turns(chat) for _, chat in read(shard, 0, Counter())] for shard in reversed(shards)]
+    chunks = pickle.loads(pickle.dumps(chunks_of(write(tmp_path / name, WRITERS[name](rows)))))
+    assert len(chunks) == 3
+    assert max(chunk.rows for chunk in chunks) <= 8192
+    backwards = [[turns(chat) for _, chat in read(chunk, 0, Counter())] for chunk in reversed(chunks)]
     assert [pair for part in reversed(backwards) for pair in part] == texts_of(rows)
 
 
-def test_rows_with_media_make_small_shards(tmp_path):
+def test_rows_with_media_make_small_chunks(tmp_path):
     rows = [row | {"image": "a.png"} for row in pairs(600)]
-    assert [shard.rows for shard in shards_of(write(tmp_path / "a.jsonl", jsonl(rows)))] == [256, 256, 88]
+    assert [chunk.rows for chunk in chunks_of(write(tmp_path / "a.jsonl", jsonl(rows)))] == [256, 256, 88]
 
 
 SAVED = {
@@ -71,6 +73,7 @@ SAVED = {
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
+    "zstd as pzstd writes it": lambda text: b"\x50\x2a\x4d\x18\0\0\0\0" + zstandard.compress(text.encode()),
     "gzip under a plain name": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
 TEXTS = {
@@ -106,6 +109,7 @@ def test_a_file_that_is_cut_off_is_an_error_and_not_a_short_read(name, share, tm
         chats(write(tmp_path / name, data[: int(len(data) * share)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rows.jsonl.gz", "array.json", "rows.csv.gz"])
 def test_a_limit_does_not_read_the_rest_of_a_file(name, tmp_path):
     path = write(tmp_path / name, WRITERS[name](pairs(80_000))[:-50])
@@ -113,15 +117,23 @@ def test_a_limit_does_not_read_the_rest_of_a_file(name, tmp_path):
 
 
 def test_a_file_that_shrinks_after_it_was_cut_is_an_error(tmp_path):
-    (shard,) = shards_of(write(tmp_path / "a.jsonl", jsonl(pairs(5))))
+    (chunk,) = chunks_of(write(tmp_path / "a.jsonl", jsonl(pairs(5))))
     write(tmp_path / "a.jsonl", jsonl(pairs(4)))
     with pytest.raises(DataError, match="changed while it was read"):
-        list(read(shard, 0, Counter()))
+        list(read(chunk, 0, Counter()))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt", "a.tar"])
-def test_an_empty_file_has_no_shards(name, tmp_path):
-    assert shards_of(write(tmp_path / name, b"")) == []
+def test_an_empty_file_has_no_chunks(name, tmp_path):
+    assert chunks_of(write(tmp_path / name, b"")) == []
+
+
+def test_text_is_not_misjudged_by_its_first_letters(tmp_path):
+    assert [chat.text for chat in chats(write(tmp_path / "a.txt", "BZh is how bzip2 starts"))] == [
+        "BZh is how bzip2 starts"
+    ]
+    quoted = "“A quote opens this line”"
+    assert [chat.text for chat in chats(write(tmp_path / "b.txt", quoted.encode("utf-16-le")))] == [quoted]
 
 
 def test_a_git_lfs_pointer_is_named_as_one(tmp_path):

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.formats import parquet
 from tests.support.hub import commit_of, serve_hub
-from tests.support.reading import jsonl, pairs, png, source_of, texts, texts_of, write
+from tests.support.reading import jsonl, pairs, source_of, texts, texts_of, write
+from tests.support.rows import picture
 from vlmprep.errors import UsageError
 
 CARD = """---
@@ -33,7 +34,7 @@ MATHS = {
 REPOSITORIES = {
     "me/maths": {"main": MATHS, "v1": MATHS | {"small/train-0.parquet": parquet(pairs(3))}},
     "me/pictures": {
-        "main": {"test/a.png": png(), "test/metadata.jsonl": b'{"file_name": "a.png", "text": "A cat."}\n'}
+        "main": {"test/a.png": picture(), "test/metadata.jsonl": b'{"file_name": "a.png", "text": "A cat."}\n'}
     },
     "me/script": {"main": {"script.py": b"open('ran', 'w')"}},
 }
@@ -79,7 +80,7 @@ def answers(tmp_path_factory):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "NO_PROXY": "127.0.0.1",
-            "PYTHONPATH": str(Path(__file__).parents[2]),
+            "PYTHONPATH": str(Path(__file__).parents[3]),
         }
         command = [sys.executable, "-c", CLIENT, json.dumps(REQUESTS)]
         result = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
@@ -88,6 +89,7 @@ def answers(tmp_path_factory):
     return json.loads(result.stdout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "commit", "splits", "rows"),
     [
@@ -100,11 +102,13 @@ def test_a_hub_dataset_is_read_by_config_split_and_revision(name, commit, splits
     assert answers[name] == {"version": commit, "splits": splits, "answers": rows, "images": []}
 
 
+@pytest.mark.slow
 def test_a_hub_image_folder_points_at_its_images(answers):
-    expected = {"splits": ["test"], "answers": ["A cat."], "images": [len(png())]}
+    expected = {"splits": ["test"], "answers": ["A cat."], "images": [len(picture())]}
     assert answers["images"] == {"version": commit_of("me/pictures", "main")} | expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "advice"),
     [

@@ -20,6 +20,7 @@ def test_values_stay_as_they_were_typed(join, tmp_path):
     assert [(chat.id, turns(chat)[1]) for chat in found] == [("000123", answer.strip('"')) for answer in answers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("following", [0, 1000])
 def test_the_first_row_with_images_may_follow_50000_without(following, tmp_path):
     rows = [*pairs(50_000), {"question": "<image>q", "answer": "a", "images": ["a.png"]}, *pairs(following)]

@@ -6,7 +6,9 @@ import pytest
 
 from tests.support.formats import WRITERS
 from tests.support.hub import serve_hub
-from tests.support.reading import pairs, shards_of, texts, texts_of, write
+from tests.support.reading import chunks_of, pairs, texts, texts_of, write
+
+pytestmark = pytest.mark.slow
 
 NAMES = ["rows.jsonl", "wrapped.json", "rows.csv.gz", "rows.parquet", "stream.arrow", "rows.feather", "rows.tar"]
 
@@ -25,12 +27,12 @@ def test_a_server_without_ranges_is_streamed_and_a_signature_stays_secret(name, 
     write(tmp_path / name, WRITERS[name](pairs(600)))
     url = f"{plain_server}/{name}?signature=secret"
     assert texts(url) == texts_of(pairs(600))
-    assert shards_of(url)[0].label == f"{plain_server}/{name}?***"
+    assert chunks_of(url)[0].label == f"{plain_server}/{name}?***"
 
 
-def test_files_on_a_server_with_ranges_are_cut_into_shards():
+def test_files_on_a_server_with_ranges_are_cut_into_chunks():
     files = {f"{number}.jsonl": WRITERS["rows.jsonl"](pairs(9000)) for number in (1, 2)}
     with serve_hub({"me/set": {"main": files}}) as address:
         url = address + "/datasets/me/set/resolve/main/{1..2}.jsonl"
-        assert len(shards_of(url)) == 4
+        assert len(chunks_of(url)) == 4
         assert texts(url) == texts_of(pairs(9000)) * 2

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 from tests.support.formats import WRITERS, parquet
-from tests.support.reading import chats, pairs, png, shards_of, source_of, texts, texts_of, turns, write
+from tests.support.reading import chats, chunks_of, pairs, source_of, texts, texts_of, turns, write
+from tests.support.rows import picture
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "stream.arrow"])
@@ -39,19 +40,22 @@ def test_typed_cells_become_their_usual_text(cells, text, tmp_path):
 
 def test_one_huge_row_group_is_shared_but_not_decoded_over_and_over(tmp_path):
     rows = [row | {"image": "a.png"} for row in pairs(8000)]
-    assert [shard.rows for shard in shards_of(write(tmp_path / "a.parquet", parquet(rows)))] == [1000] * 8
+    assert [chunk.rows for chunk in chunks_of(write(tmp_path / "a.parquet", parquet(rows)))] == [1000] * 8
 
 
 def test_a_save_to_disk_folder_keeps_its_splits_images_and_class_names(tmp_path):
     features = datasets.Features(
         question=datasets.Value("string"), answer=datasets.ClassLabel(names=["cat", "dog"]), image=datasets.Image()
     )
-    rows = [{"question": "What?", "answer": n % 2, "image": {"bytes": png(n), "path": None}} for n in range(4)]
+    rows = [
+        {"question": "What?", "answer": n % 2, "image": {"bytes": picture(colour=(n, 0, 0)), "path": None}}
+        for n in range(4)
+    ]
     whole = datasets.Dataset.from_list(rows, features)
     datasets.DatasetDict(train=whole, val=whole.select([3])).save_to_disk(tmp_path, num_shards={"train": 2, "val": 1})
     assert [file.split for file in source_of(tmp_path).files] == ["train", "train", "validation"]
     assert [(turns(chat)[1], chat.images[0].data) for chat in chats(tmp_path)] == [
-        (["cat", "dog"][n % 2], png(n)) for n in (0, 1, 2, 3, 3)
+        (["cat", "dog"][n % 2], picture(colour=(n, 0, 0))) for n in (0, 1, 2, 3, 3)
     ]
 
 

@@ -21,25 +21,41 @@ INSERTS = [b'"', b"\\", b"[", b"]", b"{", b"}", b",", b"\n", b"\r", b"\t", b"\0"
 
 
 def damaged(data, chance):
-    data = bytearray(data)
+    """Return the data after a few random edits, and the bytes that each edit took out."""
+    data, removed = bytearray(data), []
     for _ in range(chance.randint(1, 3)):
         at = chance.randrange(len(data.rstrip(b"\0")) + 1)
         size = chance.choice([0, 1, 1, 8, 200])
         same_size = chance.randbytes(size)
+        removed.append(bytes(data[at : at + size]))
         data[at : at + size] = chance.choice([same_size, same_size, b"", chance.choice(INSERTS), data[:size]])
-    return bytes(data)
+    return bytes(data), removed
+
+
+def may_vanish(name, removed):
+    """Return how many rows the edits may have joined to a neighbour. No edit is long enough to hold a whole row."""
+    if name in ("rows.jsonl", "lines.json", "rows.csv", "rows.tsv", "rows.txt"):
+        return sum(text.count(b"\n") for text in removed)
+    if name.endswith((".json", ".jsonl")):
+        return sum(b"}" in text for text in removed)
+    return 0
 
 
 @pytest.mark.parametrize("name", [*WRITERS, "rows.txt"])
-def test_a_damaged_file_gives_rows_rejections_or_a_clear_error(name, tmp_path):
-    turns = [{"role": "user", "content": 'Où, "q"\n'}, {"role": "assistant", "content": "a"}]
-    whole = WRITERS.get(name, WRITERS["rows.csv"])([{"id": str(n), "messages": turns, "n": 1.5} for n in range(4)])
+def test_a_damaged_file_gives_each_row_as_a_chat_or_a_rejection_or_else_a_clear_error(name, tmp_path):
+    turns = [{"role": "user", "content": 'Où, "q"\n'}, {"role": "assistant", "content": "a" * 200}]
+    rows = [{"id": str(n), "messages": turns, "n": 1.5} for n in range(4)]
+    whole = WRITERS.get(name, WRITERS["rows.jsonl"])(rows)
+    assert len(numbered(write(tmp_path / name, whole))) == len(rows)
     for seed in range(SEEDS):
-        path = write(tmp_path / name, damaged(whole, random.Random(seed)))
+        data, removed = damaged(whole, random.Random(seed))
         try:
-            assert all(row.id is not None for _, row in numbered(path))
+            found = numbered(write(tmp_path / name, data))
         except VlmprepError as error:
             assert name in str(error), seed
+        else:
+            assert len(found) >= len(rows) - may_vanish(name, removed), seed
+            assert all(row.id is not None for _, row in found), seed
 
 
 @pytest.mark.parametrize("name", sorted(WRITERS.keys() - {"columns.json"}))
@@ -108,10 +124,11 @@ def cap():
     resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PAST_A_LIMIT)
 def test_input_far_past_a_limit_is_refused_within_two_gigabytes(name, tmp_path):
     make, advice = PAST_A_LIMIT[name]
     command = [sys.executable, "-c", READ, write(tmp_path / name, make())]
-    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap, cwd=Path(__file__).parents[2])
+    result = subprocess.run(command, capture_output=True, text=True, preexec_fn=cap, cwd=Path(__file__).parents[3])
     assert (result.returncode, result.stderr) == (0, "")
     assert advice in result.stdout

@@ -2,16 +2,17 @@ import json
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import fsspec
 import pytest
 
 from tests.support.formats import parquet
 from tests.support.reading import chats, jsonl, pairs, source_of, texts, texts_of, turns, write
-from vlmprep.errors import UsageError
+from vlmprep.errors import DataError, UsageError
 
 ROW = jsonl(pairs(1))
-MANIFEST = {"format_version": 1, "stage": "chat", "settings": {}, "splits": {}}
+MANIFEST = json.loads((Path(__file__).parents[2] / "fixtures/format-1/chat/manifest.json").read_text())
 
 
 @pytest.fixture
@@ -121,10 +122,26 @@ def test_a_split_can_be_chosen(here):
 
 
 @pytest.mark.parametrize("path", ["d", "d/**/*.jsonl", "d/*"])
-def test_outputs_inside_a_source_are_not_read_as_data(path, here, tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_outputs_inside_a_source_are_not_read_as_data(path, version, here, tmp_path):
     here("d/a.jsonl", "d/out/rejected.jsonl", "d/half/b.jsonl", "d/half/.vlmprep-work/c.jsonl")
-    write(tmp_path / "d/out/manifest.json", json.dumps(MANIFEST))
+    write(tmp_path / "d/out/manifest.json", json.dumps(MANIFEST | {"format_version": version}))
     assert listed(path) == [("d/a.jsonl", "train")]
+
+
+def test_a_damaged_manifest_stops_the_run_and_another_programs_does_not(here, tmp_path):
+    here("d/sorted/accepted.jsonl", "d/sorted/rejected.jsonl")
+    write(tmp_path / "d/sorted/manifest.json", '{"made_by": "another program"}')
+    assert len(listed("d")) == 2
+    write(tmp_path / "d/sorted/manifest.json", json.dumps(MANIFEST)[:100])
+    with pytest.raises(DataError, match=r"manifest\.json is not valid JSON"):
+        source_of("d")
+
+
+def test_a_list_in_braces_may_be_longer_than_any_files_name(here):
+    names = [f"{'x' * 100}{number}.jsonl" for number in range(3)]
+    here(*names)
+    assert [label for label, _ in listed("{" + ",".join(names) + "}")] == names
 
 
 def test_linked_folders_are_followed_but_not_in_circles(here, tmp_path):
@@ -135,14 +152,18 @@ def test_linked_folders_are_followed_but_not_in_circles(here, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
-    [({"stage": "tokenized"}, "vlmprep pack"), ({"format_version": 2}, "Upgrade"), (None, "unfinished")],
+    ("change", "error", "message"),
+    [
+        ({"stage": "tokenized"}, UsageError, "vlmprep pack"),
+        ({"format_version": 2}, DataError, "Upgrade"),
+        (None, UsageError, "unfinished"),
+    ],
 )
-def test_a_vlmprep_folder_without_chats_says_what_it_is(change, message, tmp_path):
+def test_a_vlmprep_folder_without_chats_says_what_it_is(change, error, message, tmp_path):
     (tmp_path / ".vlmprep-work").mkdir()
     if change:
         write(tmp_path / "manifest.json", json.dumps(MANIFEST | change))
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(error, match=message):
         source_of(tmp_path)
 
 

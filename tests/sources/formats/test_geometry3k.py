@@ -6,17 +6,22 @@ import pytest
 
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
-from vlmprep.sources.formats.geometry3k import is_release, problem_files, read_problem
+from vlmprep.sources.formats.geometry3k import find_problems, read_problem
 from vlmprep.storage import Location, parent
 
 PROBLEM = {"annotat_text": "Find $x$.", "choices": ["1", "2", "\\sqrt{3}", "4"], "answer": "C"}
 
 
-def write(folder, data=PROBLEM):
+def write_problem(folder, data=PROBLEM):
     for name, content in [("data.json", json.dumps(data).encode()), ("img_diagram.png", b"diagram")]:
         with fsspec.open(f"{folder}/{name}", "wb") as file:
             file.write(content)
     return f"{folder}/data.json"
+
+
+def problem_files(folder):
+    root = Location(folder)
+    return find_problems(root, [name for name, is_folder in root.entries().items() if is_folder])
 
 
 def read(url):
@@ -25,8 +30,7 @@ def read(url):
 
 def test_the_real_release_gives_the_hubs_columns(real_data):
     folder = real_data / "geometry3k"
-    files = problem_files(Location(folder))
-    assert is_release(Location(folder))
+    files = problem_files(folder)
     assert {split: len(urls) for split, urls in files.items()} == {"train": 7, "test": 3}
     assert all(read(url)["answer"] for urls in files.values() for url in urls)
     assert read(files["train"][0]) == {
@@ -39,9 +43,10 @@ def test_the_real_release_gives_the_hubs_columns(real_data):
 @pytest.mark.parametrize("protocol", ["", "memory://"])
 def test_problems_come_in_numeric_order_and_val_is_validation(tmp_path, protocol):
     root = f"{protocol}{tmp_path}/set [1]"
-    urls = {name: write(f"{root}/{name}") for name in ("train/10", "train/9", "train/100", "val/3", "train/notes")}
-    assert is_release(Location(root))
-    assert problem_files(Location(root + "/")) == {
+    urls = {
+        name: write_problem(f"{root}/{name}") for name in ("train/10", "train/9", "train/100", "val/3", "train/notes")
+    }
+    assert problem_files(root + "/") == {
         "train": [urls["train/9"], urls["train/10"], urls["train/100"]],
         "validation": [urls["val/3"]],
     }
@@ -49,19 +54,18 @@ def test_problems_come_in_numeric_order_and_val_is_validation(tmp_path, protocol
 
 
 def test_other_folders_and_files_are_no_release(tmp_path):
-    Path(write(tmp_path / "train/1")).with_name("img_diagram.png").unlink()
+    Path(write_problem(tmp_path / "train/1")).with_name("img_diagram.png").unlink()
     (tmp_path / "test").write_text("a file")
-    assert not any(is_release(Location(tmp_path / name)) for name in ("", "test", "absent"))
+    assert problem_files(tmp_path) == problem_files(tmp_path / "absent") == {}
 
 
 @pytest.mark.parametrize(
     ("name", "reason"), [("data.json", Reason.UNREADABLE), ("img_diagram.png", Reason.MISSING_MEDIA)]
 )
 def test_a_problem_that_lacks_a_file_is_listed_and_rejected(tmp_path, name, reason):
-    urls = [write(tmp_path / "train/1"), write(tmp_path / "train/2")]
+    urls = [write_problem(tmp_path / "train/1"), write_problem(tmp_path / "train/2")]
     (tmp_path / "train/1" / name).unlink()
-    assert is_release(Location(tmp_path))
-    assert problem_files(Location(tmp_path)) == {"train": urls}
+    assert problem_files(tmp_path) == {"train": urls}
     with pytest.raises(RowError, match=f"has no {name}") as caught:
         read(urls[0])
     assert caught.value.reason == reason
@@ -80,12 +84,12 @@ def test_a_problem_that_lacks_a_file_is_listed_and_rejected(tmp_path, name, reas
 )
 def test_a_broken_problem_names_its_fault(tmp_path, data, message):
     with pytest.raises(RowError, match=message):
-        read(write(tmp_path, data))
+        read(write_problem(tmp_path, data))
 
 
 @pytest.mark.parametrize("content", [b'{"answer": ', b"\xff\xfe\xfd", b""])
 def test_a_damaged_file_is_unreadable(tmp_path, content):
-    url = write(tmp_path)
+    url = write_problem(tmp_path)
     Path(url).write_bytes(content)
     with pytest.raises(RowError, match="not valid JSON") as caught:
         read(url)
