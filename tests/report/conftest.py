@@ -2,13 +2,14 @@ import pytest
 
 from tests.support.cli import write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
-from tests.support.reports import HOSTILE, sums
+from tests.support.reports import HOSTILE
+from tests.support.rows import questions
 from vlmprep import prepare, tokenize
 
 
 @pytest.fixture(scope="session")
 def mixed(tmp_path_factory):
-    """Packs of pictures, sums and hostile text, in two splits, with rows left out for four reasons."""
+    """A packed dataset of pictures, questions and hostile text, in two splits, with rows left out for four reasons."""
     folder = tmp_path_factory.mktemp("mixed")
     hostile = [
         {"id": HOSTILE, "question": HOSTILE, "answer": HOSTILE},
@@ -16,12 +17,12 @@ def mixed(tmp_path_factory):
         {"id": "long", "question": "word " * 3000, "answer": "Yes."},
     ]
     write_jsonl(folder / "hostile.jsonl", hostile)
-    write_jsonl(folder / "sums.jsonl", sums(20) + sums(2))
-    with open(folder / "sums.jsonl", "a") as file:
+    write_jsonl(folder / "questions.jsonl", questions(20) + questions(2))
+    with open(folder / "questions.jsonl", "a") as file:
         file.write("{broken\n")
     sources = [
         {"path": "demo", "limit": 8},
-        {"path": folder / "sums.jsonl", "name": "sums"},
+        {"path": folder / "questions.jsonl", "name": "questions"},
         {"path": folder / "hostile.jsonl", "name": '"><script>alert(3)</script>\x1b[2J'},
     ]
     settings = {"max_length": 2000, "dedup": "exact", "val_size": 4, "max_rejected": 1, "workers": 1}
@@ -31,6 +32,13 @@ def mixed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def many_files(tmp_path_factory):
+    """A tokenized dataset of 2,000 questions, in many small shards."""
     folder = tmp_path_factory.mktemp("many")
-    tokenize(write_jsonl(folder / "sums.jsonl", sums(2000)), folder / "out", model=SMOLLM, shard_size="20kB", workers=1)
+    tokenize(
+        write_jsonl(folder / "questions.jsonl", questions(2000)),
+        folder / "out",
+        model=SMOLLM,
+        shard_size="20kB",
+        workers=1,
+    )
     return folder / "out"

@@ -1,3 +1,5 @@
+"""Tests that advice comes when it should, and that following it does what it promises."""
+
 import re
 import shlex
 
@@ -5,10 +7,10 @@ import pytest
 
 from tests.support.cli import write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
-from tests.support.reports import command, manifest_of, sums
+from tests.support.reports import command, manifest_of
+from tests.support.rows import questions
 from vlmprep import convert, prepare
 from vlmprep.report.advice import advise
-from vlmprep.report.text import percent, short_names
 
 
 def advice_of(manifest):
@@ -31,6 +33,7 @@ def test_each_longer_limit_keeps_the_rows_that_it_promises(tmp_path):
     assert "max_length" not in advice_of(again)
 
 
+@pytest.mark.slow
 def test_each_processor_setting_works_as_printed_and_saves_what_it_promises(tmp_path):
     def run(*flags):
         command("tokenize", "demo", "-o", tmp_path, "-m", SMOLVLM, "--limit", 2, "--workers", 1, "--overwrite", *flags)
@@ -61,21 +64,12 @@ def test_a_source_dominates_by_what_it_teaches_not_by_its_rows(tmp_path):
     essays = write_jsonl(tmp_path / "essays.jsonl", [{"question": "Why?", "answer": "word " * 500}] * 2)
     sources = [
         {"path": essays, "name": "essays"},
-        {"path": write_jsonl(tmp_path / "s.jsonl", sums(18)), "name": "sums"},
+        {"path": write_jsonl(tmp_path / "s.jsonl", questions(18, words=lambda _: 2)), "name": "questions"},
     ]
     by_tokens = advice_of(prepare(sources, tmp_path / "packs", model=SMOLLM, workers=1))["source_mix"]
     assert by_tokens.text.startswith("essays has 10.0% of the samples and 8")
-    assert advice_of(convert(sources, tmp_path / "chats", workers=1))["source_mix"].text.startswith("sums has 90.0%")
+    assert advice_of(convert(sources, tmp_path / "chats", workers=1))["source_mix"].text.startswith(
+        "questions has 90.0%"
+    )
     sources[0]["weight"] = 5
     assert advice_of(convert(sources, tmp_path / "even", workers=1)) == {}
-
-
-@pytest.mark.parametrize(("part", "shown"), [(0, "0%"), (1, "<0.1%"), (500, "5.0%"), (9999, "99.9%"), (10000, "100%")])
-def test_a_share_never_rounds_to_none_or_all(part, shown):
-    assert percent(part, 10000) == shown
-
-
-def test_long_paths_are_shortened_and_stay_apart():
-    root = "/a/rather/long/way/to/all/the/data"
-    names = [f"{root}/en/train.jsonl", f"{root}/zh/train.jsonl", f"{root}/sums.csv", f"{root}/tars/", "owner/name"]
-    assert list(short_names(names).values()) == ["en/train.jsonl", "zh/train.jsonl", "sums.csv", "tars/", "owner/name"]

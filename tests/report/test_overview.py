@@ -1,3 +1,5 @@
+"""Tests the overview and the flags of `inspect`, and the summary that ends a run."""
+
 import json
 import os
 import re
@@ -8,9 +10,10 @@ import numpy as np
 import pytest
 
 from tests.support.cli import COMMAND, read_rejected, read_rows, vlmprep, write_jsonl
-from tests.support.reports import command, manifest_of, sums
+from tests.support.reports import command, manifest_of
+from tests.support.rows import questions
 from vlmprep.errors import UsageError
-from vlmprep.targets.loading import loading_recipe
+from vlmprep.targets import loading_lines
 
 
 def cells(output, start):
@@ -31,7 +34,7 @@ def test_the_overview_agrees_with_the_files(mixed):
     bars = [[int(cell.replace(",", "")) for cell in bar] for bar in bars]
     assert (bars[0][0], bars[-1][1]) == (lengths[0], lengths[-1])
     assert [count for *_, count in bars] == [sum(a <= n <= b for n in lengths) for a, b, _ in bars]
-    assert cells(output, "sums")[1:3] == ["20", "69.0%"]
+    assert cells(output, "questions")[1:3] == ["20", "69.0%"]
     assert f"{sum(lengths) / (2000 * len(rows)):.1%} full" in output
 
 
@@ -73,14 +76,16 @@ def test_a_closed_pipe_ends_it_quietly(mixed):
 
 
 def test_a_run_ends_with_a_short_summary_on_stderr(tmp_path):
-    source = write_jsonl(tmp_path / "sums.jsonl", [*sums(30), {"question": "?", "answer": "!", "image": "gone.png"}])
+    source = write_jsonl(
+        tmp_path / "questions.jsonl", [*questions(30), {"question": "?", "answer": "!", "image": "gone.png"}]
+    )
     result = command("convert", source, "-o", tmp_path / "out", "--val-size", "5", "--workers", "1")
     summary = result.stderr[result.stderr.index("\nrows ") :]
     assert result.stdout == "" and len(summary.splitlines()) < 15
     assert "31 read, 30 written, 1 rejected" in summary and f"missing_media: 1, such as {source} row 31" in summary
     assert "25 in train, 5 in validation" in summary
-    recipe = loading_recipe(manifest_of(tmp_path / "out"), str(tmp_path / "out"))
-    assert summary.endswith(recipe.replace("\n\n", "\n") + "\n")
+    loading = loading_lines(manifest_of(tmp_path / "out"), str(tmp_path / "out"))
+    assert summary.endswith(loading.replace("\n\n", "\n") + "\n")
 
 
 def test_verify_passes_a_whole_dataset_and_names_a_damaged_file(mixed, tmp_path):

@@ -1,4 +1,4 @@
-"""The page, in real Chromium. `opened` fails any test whose page makes a request or logs an error."""
+"""Tests the page in real Chromium. `opened` fails any test whose page makes a request or logs an error."""
 
 import re
 import shutil
@@ -10,8 +10,11 @@ from tests.support.browser import chromium, opened
 from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import supervised
-from tests.support.reports import command, manifest_of, sums
+from tests.support.reports import command, manifest_of
+from tests.support.rows import questions
 from vlmprep import convert, tokenize
+
+pytestmark = pytest.mark.slow
 
 BOXES = "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
 
@@ -81,13 +84,13 @@ def test_markup_in_samples_ids_sources_and_messages_shows_as_text(page):
 def test_samples_filter_by_source_split_and_words(page, mixed):
     visible = page.locator("article:visible")
     assert visible.count() == 29
-    page.select_option("#samples [name=source]", "sums")
+    page.select_option("#samples [name=source]", "questions")
     assert (visible.count(), page.locator("#samples output").inner_text()) == (20, "20 of 29 shown")
     page.select_option("#samples [name=split]", "validation")
-    assert visible.count() == sum(pack["sources"].count("sums") for pack in read_rows(mixed, "validation"))
+    assert visible.count() == sum(pack["sources"].count("questions") for pack in read_rows(mixed, "validation"))
     page.select_option("#samples [name=split]", "")
-    page.fill("#samples input", "WHAT is 17 +")
-    assert visible.locator("mark").all_text_contents() == [" It is 34.<end_of_utterance>"]
+    page.fill("#samples input", "WHAT is 14?")
+    assert visible.locator("mark").all_text_contents() == [" number 14<end_of_utterance>"]
     page.locator(".packs a[href]").first.click()
     assert page.locator("article:target").is_visible()
 
@@ -120,7 +123,7 @@ def test_it_fits_the_screen_and_all_text_has_contrast(browser, report, width, sc
 
 
 def luminance(colour):
-    """As WCAG defines it."""
+    """Return the relative luminance of a CSS colour, as WCAG defines it."""
     channels = [int(value) / 255 for value in re.findall(r"\d+", colour)[:3]]
     linear = [value / 12.92 if value <= 0.04045 else ((value + 0.055) / 1.055) ** 2.4 for value in channels]
     return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
@@ -149,13 +152,13 @@ def test_both_sides_of_a_long_pair_are_in_sight(browser, tmp_path):
 
 def test_the_seed_picks_the_samples_from_all_over_the_dataset(many_files, tmp_path):
     first, again, other = (written(many_files, tmp_path, "--seed", seed).read_text() for seed in (0, 0, 1))
-    rows, others = ([int(row) for row in re.findall(r"What is (\d+) \+", page)] for page in (first, other))
+    rows, others = ([int(row) for row in re.findall(r"What is (\d+)\?", page)] for page in (first, other))
     assert first == again and set(rows) != set(others)
     assert len(set(rows)) == 48 and {row // 500 for row in rows} == {0, 1, 2, 3}
 
 
 def test_a_rare_source_is_shown_and_a_long_text_is_cut_aloud(tmp_path):
     rare = write_jsonl(tmp_path / "rare.jsonl", [{"question": "Rare?", "answer": "start " + "word " * 10**5 + "end"}])
-    convert([write_jsonl(tmp_path / "sums.jsonl", sums(3000)), rare], tmp_path / "out", workers=1)
+    convert([write_jsonl(tmp_path / "questions.jsonl", questions(3000)), rare], tmp_path / "out", workers=1)
     page = written(tmp_path / "out", tmp_path).read_text()
     assert "Rare?" in page and "492,009 characters more" in page and "word end" in page and len(page) < 200_000

@@ -1,4 +1,4 @@
-"""Real Chromium, driven by Playwright, which downloads no browser of its own."""
+"""Opens pages in the system's Chromium through Playwright, which then downloads no browser of its own."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ _ADVICE = "Install Chromium (on Debian: sudo apt-get install chromium), or name 
 
 
 def chromium_path():
-    """Root gets Debian's package if there is no browser. Without one, tests skip, except in CI."""
+    """Return the browser's path, installing Debian's package if run as root. With none, skip the test (fail in CI)."""
     if not _installed() and os.geteuid() == 0 and shutil.which("apt-get"):
         apt = ["apt-get", "-qq", "-o", "DPkg::Lock::Timeout=300"]
         for step in (["update"], ["install", "-y", "--no-install-recommends", "chromium", "fonts-dejavu-core"]):
@@ -46,7 +46,7 @@ def chromium():
 
 @contextmanager
 def opened(browser, file, **options):
-    """The page of a local file, offline. It must ask for nothing else, show no dialog and log no error."""
+    """Open a local file offline and yield its page, which must make no request, show no dialog and log no error."""
     with browser.new_context(offline=True, **options) as context:
         page = context.new_page()
         requests, complaints = [], []

@@ -1,4 +1,4 @@
-"""Running the reporting commands in this process, and reading what they print."""
+"""Runs the reporting commands in this process, and reads what they print."""
 
 import json
 from pathlib import Path
@@ -13,12 +13,8 @@ HOSTILE = (
 )
 
 
-def sums(count):
-    return [{"question": f"What is {n} + {n}?", "answer": f"It is {2 * n}."} for n in range(count)]
-
-
 def command(*arguments):
-    """Raises the command's own errors."""
+    """Run a command in this process and return its result. The command's own errors are raised."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result
@@ -29,6 +25,6 @@ def manifest_of(dataset):
 
 
 def marked(output, word="LEARN"):
-    """The text on the lines that have this word in the margin."""
+    """Return the text on the lines that have this word in the margin."""
     lines = [line[9:] for line in output.splitlines() if line[:6].strip() == word]
     return "".join(lines).replace("↵", "\n")

@@ -1,17 +1,16 @@
-"""`inspect`."""
+"""The `inspect` command, which shows a dataset's overview, one of its rows or an HTML page, or verifies its files."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+import sys
+from typing import Annotated, Any
 
 import typer
 
-from vlmprep.cli.terminal import Terminal, print_json, print_lines, screen_of
-from vlmprep.config.loading import read_config
+from vlmprep.cli.terminal import Terminal, print_json, print_lines
+from vlmprep.config.loading import read_storage_options
+from vlmprep.dataset.manifest import Manifest, read_manifest
 from vlmprep.errors import DataError, UsageError
 from vlmprep.report.text import counted, one_line
-from vlmprep.storage import Folder, use_storage_options
-
-if TYPE_CHECKING:
-    from vlmprep.dataset.manifest import Manifest
+from vlmprep.storage import Location
 
 
 def _option(*flags: str, metavar: str, help: str) -> Any:
@@ -45,57 +44,61 @@ def inspect(
       vlmprep inspect out --row 0 --split validation
       vlmprep inspect s3://bucket/out --html report.html
     """
-    from vlmprep.dataset.manifest import read_manifest
-
     if split is not None and row is None:
         raise UsageError("--split names the split of --row. Add --row N.")
     if html is not None and row is not None:
         raise UsageError("--html picks its own samples. Give either --html or --row.")
-    use_storage_options(read_config(config).get("storage_options") or {})
-    manifest, terminal = read_manifest(dataset), Terminal()
+    folder = Location(dataset, read_storage_options(config))
+    manifest, terminal = read_manifest(folder), Terminal()
     place = terminal.place(dataset)
-    faults = _faults(dataset, manifest, terminal) if verify else []
+    faults = _verify(folder, manifest, place) if verify else []
     if row is not None and not faults:
-        return _show_row(Folder(dataset), manifest, split or next(iter(manifest["splits"])), row, model, json)
+        return _show_row(folder, manifest, split or next(iter(manifest["splits"])), row, model, json)
     if html is not None and not faults:
-        from vlmprep.report.page import write_page
+        from vlmprep.report.page import render_page
 
-        write_page(html, dataset, manifest, model=model, seed=seed, warn=terminal.warn)
+        file = Location(html, folder.options)
+        if not file.url.lower().endswith((".html", ".htm")):
+            raise UsageError(f"--html takes the file to write, such as report.html, not {terminal.place(html)!r}.")
+        file.write(render_page(folder, manifest, place=place, model=model, seed=seed, warn=terminal.warn).encode())
         terminal.say(f"Wrote {terminal.place(html)}")
     if json:
         from vlmprep.report.advice import advise
 
-        print_json(manifest | {"advice": advise(manifest)} | ({"faults": faults} if verify else {}))
+        print_json({**manifest, "advice": advise(manifest)} | ({"faults": faults} if verify else {}))
     elif html is None and not verify:
         from vlmprep.report.overview import overview
+        from vlmprep.report.screen import Screen
 
-        print_lines(overview(manifest, place, screen_of()))
+        print_lines(overview(manifest, place, Screen.of(sys.stdout)))
     if faults:
         lines = [f"{place} has {counted(len(faults), 'fault')}. Build or copy it again.", *map(one_line, faults)]
         raise DataError("\n  ".join(lines))
 
 
-def _faults(dataset: str, manifest: "Manifest", terminal: Terminal) -> list[str]:
+def _verify(folder: Location, manifest: Manifest, place: str) -> list[str]:
+    """Check every file, showing progress, and return the faults found."""
     from vlmprep.dataset.verify import verify
-    from vlmprep.report.figures import total_bytes
+    from vlmprep.report.measures import total_bytes
 
+    terminal = Terminal()
     with terminal.phase("Verifying", total_bytes(manifest), "bytes") as advance:
-        faults = verify(dataset, advance)
+        faults = verify(folder, advance)
     if not faults:
-        terminal.say(f"{terminal.place(dataset)} is whole: every file is as the manifest lists it.")
+        terminal.say(f"{place} is whole: every file is as the manifest lists it.")
     return faults
 
 
-def _show_row(folder: Folder, manifest: "Manifest", split: str, row: int, model: str | None, json: bool) -> None:
-    from vlmprep.report.samples.decoding import load_decoder
-    from vlmprep.report.samples.reading import read_row
-    from vlmprep.report.samples.rows import samples_of, view_of
+def _show_row(folder: Location, manifest: Manifest, split: str, row: int, model: str | None, json: bool) -> None:
+    from vlmprep.report.lookup import samples_at
+    from vlmprep.report.samples import load_decoder, view_of
+    from vlmprep.report.screen import Screen
     from vlmprep.report.transcript import row_json, row_transcript
 
-    samples = samples_of(read_row(folder, manifest, split, row))
+    samples = samples_at(folder, manifest, split, row)
     decoder = load_decoder(manifest, model, Terminal().warn)
     views = [view_of(sample, decoder) for sample in samples]
     if json:
         print_json(row_json(views, split, row))
     else:
-        print_lines(row_transcript(views, split, row, screen_of()))
+        print_lines(row_transcript(views, split, row, Screen.of(sys.stdout)))

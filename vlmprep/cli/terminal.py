@@ -1,11 +1,11 @@
-"""Messages and progress on stderr; reports and JSON on stdout."""
+"""Prints for the commands: messages and progress go to stderr, and reports and JSON to stdout."""
 
 import json
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -14,24 +14,18 @@ from vlmprep.report.text import byte_size, counted, duration, printable
 from vlmprep.storage import redact
 
 if TYPE_CHECKING:
-    from vlmprep.report.screen import Screen
+    from vlmprep.dataset.manifest import Estimate, Manifest
 
-_PLAIN_INTERVAL = 10  # Seconds between lines of progress in a log.
+_LOG_INTERVAL = 10  # The seconds between lines of progress in a log.
 
 
-def print_json(value: Any) -> None:
+def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=msgspec.to_builtins), flush=True)
 
 
 def print_lines(lines: list[str]) -> None:
-    """Flushes, so that a closed pipe is met here, where the command ends quietly on it."""
+    """Print the lines and flush them, so that a closed pipe is met here, where the command ends quietly on it."""
     print("\n".join(lines), flush=True)
-
-
-def screen_of(stream: TextIO | None = None) -> "Screen":
-    from vlmprep.report.screen import Screen
-
-    return Screen.of(stream or sys.stdout)
 
 
 def show_error(message: str) -> None:
@@ -39,6 +33,8 @@ def show_error(message: str) -> None:
 
 
 class Terminal(Reporter):
+    """The command line's reporter. It shows progress as a bar on a terminal, and as occasional lines in a log."""
+
     def say(self, message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
@@ -48,23 +44,25 @@ class Terminal(Reporter):
     def place(self, location: str) -> str:
         return redact(location)
 
-    def summary(self, manifest: dict[str, Any], location: str) -> None:
-        from vlmprep.report.summary import summary
+    def summary(self, manifest: "Manifest", location: str) -> None:
+        """Print the summary that ends a run on stderr."""
+        from vlmprep.report.overview import run_summary
+        from vlmprep.report.screen import Screen
 
-        print("", *summary(manifest, self.place(location), screen_of(sys.stderr)), sep="\n", file=sys.stderr)
+        print("", *run_summary(manifest, self.place(location), Screen.of(sys.stderr)), sep="\n", file=sys.stderr)
 
-    def estimate(self, expected: dict[str, Any], as_json: bool) -> None:
+    def estimate(self, expected: "Estimate", as_json: bool) -> None:
         """Print what a dry run expects on stdout: one example and the estimated figures, or all of it as JSON."""
         from vlmprep.report.advice import advise
-        from vlmprep.report.samples.decoding import load_decoder
-        from vlmprep.report.samples.rows import view_of
-        from vlmprep.report.summary import estimate_summary
+        from vlmprep.report.overview import estimate_summary
+        from vlmprep.report.samples import load_decoder, view_of
+        from vlmprep.report.screen import Screen
         from vlmprep.report.transcript import transcript
 
         if as_json:
-            print_json(expected | {"advice": advise(expected)})
+            print_json({**expected, "advice": advise(expected)})
             return
-        screen = screen_of()
+        screen = Screen.of(sys.stdout)
         if example := expected["dry_run"]["example"]:
             view = view_of(example, load_decoder(expected, None, self.warn))
             print_lines(["", *transcript(view, "example", screen)])
@@ -73,7 +71,8 @@ class Terminal(Reporter):
     @contextmanager
     def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Callable[[int], None]]:
         meter = _Meter(total, unit, done)
-        with (self._bar if sys.stderr.isatty() else self._lines)(name, meter) as show:
+        display = self._bar if sys.stderr.isatty() else self._lines
+        with display(name, meter) as show:
 
             def advance(amount: int) -> None:
                 meter.done = min(total, meter.done + amount)  # A retried task counts its rows again.
@@ -90,7 +89,7 @@ class Terminal(Reporter):
         def show() -> None:
             nonlocal due
             if meter.elapsed >= due:
-                due = meter.elapsed + _PLAIN_INTERVAL
+                due = meter.elapsed + _LOG_INTERVAL
                 self.say(f"{name}: {meter}")
 
         yield show
@@ -107,6 +106,8 @@ class Terminal(Reporter):
 
 
 class _Meter:
+    """The progress of one phase, which prints as the share done, the rate and the time left."""
+
     def __init__(self, total: int, unit: str, done: int) -> None:
         self.total = total
         self.done = self._done_before = done

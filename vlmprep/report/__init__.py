@@ -1,1 +1,1 @@
-"""What a dataset holds, for people: in the terminal and as a page."""
+"""Shows people what a dataset holds, in the terminal and as an HTML page."""

@@ -1,11 +1,11 @@
-"""What the figures suggest doing otherwise. A new piece of advice is a function and a place in `_ADVISERS`."""
+"""Suggests better settings from a run's figures. To add advice, write a function and list it in `advise`."""
 
 import shlex
 
 from msgspec import Struct
 
-from vlmprep.dataset.manifest import Manifest
-from vlmprep.report.figures import source_measure
+from vlmprep.dataset.manifest import Figures
+from vlmprep.report.measures import source_measure
 from vlmprep.report.text import counted, percent
 
 _MOST_TOKENS = 0.5
@@ -15,51 +15,52 @@ _DOMINANT = 0.8
 _LOOSE_FILL = 0.8
 
 
-class Option(Struct):
+class Remedy(Struct):
+    """Flags to try, and what they would change."""
+
     flags: str
     effect: str
 
 
 class Advice(Struct):
+    """A remark on a dataset, under a stable `topic`, with any flags that would help."""
+
     topic: str
     text: str
-    options: list[Option] = []
+    options: list[Remedy] = []
 
 
-def advise(manifest: Manifest) -> list[Advice]:
-    return [advice for adviser in _ADVISERS if (advice := adviser(manifest))]
+def advise(figures: Figures) -> list[Advice]:
+    advisers = (_longer_limit, _cheaper_images, _few_supervised, _dominant_source, _loose_packs)
+    return [advice for adviser in advisers if (advice := adviser(figures))]
 
 
-def _longer_limit(manifest: Manifest) -> Advice | None:
-    if not (steps := manifest["statistics"].get("longer_limits")):
+def _longer_limit(figures: Figures) -> Advice | None:
+    if not (limits := figures["statistics"].get("longer_limits")):
         return None
-    over = steps[-1]["rows"]
+    text = f"--max-length {figures['settings']['max_length']} leaves out {counted(limits[-1]['rows'], 'row')}."
     options = [
-        Option(f"--max-length {step['max_length']}", f"keeps {counted(step['rows'], 'more row')}") for step in steps
+        Remedy(f"--max-length {limit['max_length']}", f"keeps {counted(limit['rows'], 'more row')}") for limit in limits
     ]
-    limit = manifest["settings"]["max_length"]
-    return Advice("max_length", f"--max-length {limit} leaves out {counted(over, 'row')}.", options)
+    return Advice("max_length", text, options)
 
 
-def _cheaper_images(manifest: Manifest) -> Advice | None:
-    statistics = manifest["statistics"]
+def _cheaper_images(figures: Figures) -> Advice | None:
+    statistics = figures["statistics"]
     tokens, images = statistics["tokens"], statistics["image_tokens"]
-    options = [
-        Option(
-            " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in saving["processor_args"]),
-            f"saves {100 * saving['tokens'] // tokens}% or more",
-        )
-        for saving in statistics.get("savings", [])
-        if saving["tokens"] >= _WORTH_SAVING * tokens
-    ]
+    options = []
+    for saving in statistics.get("savings", []):
+        if saving["tokens"] >= _WORTH_SAVING * tokens:
+            flags = " ".join(f"--processor-arg {shlex.quote(argument)}" for argument in saving["processor_args"])
+            options.append(Remedy(flags, f"saves {100 * saving['tokens'] // tokens}% or more"))
     if images <= _MOST_TOKENS * tokens or not options:
         return None
     text = f"Images take {percent(images, tokens)} of the tokens. If the task needs less detail:"
     return Advice("image_tokens", text, options if len(options) <= 3 else [options[0], *options[-2:]])
 
 
-def _few_supervised(manifest: Manifest) -> Advice | None:
-    statistics = manifest["statistics"]
+def _few_supervised(figures: Figures) -> Advice | None:
+    statistics = figures["statistics"]
     tokens, supervised = statistics["tokens"], statistics["supervised_tokens"]
     if supervised >= _FEW_SUPERVISED * tokens:
         return None
@@ -68,13 +69,13 @@ def _few_supervised(manifest: Manifest) -> Advice | None:
         f"Only {percent(supervised, tokens)} of the tokens are supervised, {each:,.1f} a sample. "
         "Unless the answers are meant to be short, check which column is the response."
     )
-    last_only = manifest["settings"].get("train_on") == "last"
-    return Advice("supervised", text, [Option("--train-on assistant", "supervises every answer")] if last_only else [])
+    last_only = figures["settings"].get("train_on") == "last"
+    return Advice("supervised", text, [Remedy("--train-on assistant", "supervises every answer")] if last_only else [])
 
 
-def _dominant_source(manifest: Manifest) -> Advice | None:
-    statistics = manifest["statistics"]
-    if len(manifest["splits"].get("train", {}).get("sources", statistics["sources"])) < 2:
+def _dominant_source(figures: Figures) -> Advice | None:
+    statistics, train = figures["statistics"], figures["splits"].get("train")
+    if len(train["sources"] if train else statistics["sources"]) < 2:
         return None
     measure = source_measure(statistics)
     name, counts = max(statistics["sources"].items(), key=lambda source: source[1][measure])
@@ -86,14 +87,11 @@ def _dominant_source(manifest: Manifest) -> Advice | None:
     return Advice("source_mix", f"{text}. To even the mix, give the sources a `weight` in a config file.")
 
 
-def _loose_packs(manifest: Manifest) -> Advice | None:
-    packing = manifest.get("packing")
-    # The last pack of each split is as full as chance has it.
-    if not packing or packing["lower_bound"] >= _LOOSE_FILL * (packing["packs"] - len(manifest["splits"])):
+def _loose_packs(figures: Figures) -> Advice | None:
+    packing = figures.get("packing")
+    # The last pack of each split holds whatever is left over, so it does not count against the fill.
+    if not packing or packing["lower_bound"] >= _LOOSE_FILL * (packing["packs"] - len(figures["splits"])):
         return None
-    capped = manifest["settings"].get("max_images_per_pack")
+    capped = figures["settings"].get("max_images_per_pack")
     flag = "--max-images-per-pack or --max-length" if capped else "--max-length"
     return Advice("fill", f"Packs are only {percent(packing['fill'])} full. Another {flag} may fit the samples better.")
-
-
-_ADVISERS = (_longer_limit, _cheaper_images, _few_supervised, _dominant_source, _loose_packs)

@@ -1,87 +1,158 @@
-"""`inspect` in the terminal. All of it comes from the manifest."""
+"""Shows a manifest in the terminal: the overview of `inspect`, the summary of a run, and a dry run's estimate."""
 
-from typing import Any
+import math
+import shlex
 
-from vlmprep.dataset.manifest import Manifest
-from vlmprep.report.figures import (
-    description,
-    left_out,
-    length_marks,
-    media_counts,
-    ranked_sources,
-    token_shares,
-    total_bytes,
-)
+from vlmprep.dataset.manifest import Estimate, Figures, Lengths, Manifest, Statistics
+from vlmprep.report import measures
+from vlmprep.report.advice import advise
 from vlmprep.report.screen import Screen
-from vlmprep.report.summary import advice_lines, note_lines, pack_lines, row_lines
-from vlmprep.report.text import byte_size, one_line, percent, short_names
+from vlmprep.report.text import byte_size, counted, duration, one_line, percent, short_names
+from vlmprep.targets import loading_lines
 
-_MOST_SOURCES = 20
+_MOST_NOTES = 5
 _MOST_BARS = 12
-_FIGURES_WIDTH = 50
+_MESSAGE_LENGTH = 400
+_NUMBERS_WIDTH = 50  # The columns that the table of sources needs for all but the names.
 
 
 def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
+    """Return the lines that `inspect` prints when it is given no flag."""
     statistics = manifest["statistics"]
-    about = [f"{place} ({byte_size(total_bytes(manifest))})", description(manifest), media_counts(statistics)]
+    about = [_with_size(place, manifest), measures.description(manifest), measures.media_counts(statistics)]
+    rows = _rows(manifest, measures.left_out(manifest), screen)
     sections = [
-        screen.section("dataset", filter(None, about)),
-        row_lines(manifest, screen, left_out(manifest)) + pack_lines(manifest, screen) + note_lines(manifest, screen),
-        screen.beside("splits", _splits(manifest, screen)),
-        screen.beside("sources", _sources(statistics, screen)),
+        rows + _packs(manifest, screen) + screen.section("notes", measures.note_texts(manifest)),
+        _splits(manifest, screen),
+        _sources(statistics, screen),
     ]
     if statistics["tokens"]:
-        sections += [screen.beside("tokens", _tokens(statistics, screen)), _lengths(statistics["lengths"], screen)]
-    return [line for section in sections for line in ("", *section)][1:] + advice_lines(manifest, screen)
+        sections += [_tokens(statistics, screen), _lengths(statistics["lengths"], screen)]
+    lines = screen.section("dataset", filter(None, about))
+    for section in sections:
+        lines += ["", *section]
+    return lines + _advice(manifest, screen)
+
+
+def run_summary(manifest: Manifest, place: str, screen: Screen) -> list[str]:
+    """Return the lines that end a run: its totals, advice, and how to look at the dataset and load it."""
+    return [
+        *_totals(manifest, screen),
+        *screen.section("output", [_with_size(place, manifest)]),
+        *_advice(manifest, screen),
+        "",
+        screen.paint("# To look at it:", "dim"),
+        screen.safe(f"vlmprep inspect {shlex.quote(place)} --html report.html"),
+        screen.paint("# To load it:", "dim"),
+        *(screen.safe(line) for line in loading_lines(manifest, place).split("\n") if line),
+    ]
+
+
+def estimate_summary(estimate: Estimate, screen: Screen) -> list[str]:
+    """Return the lines that end a dry run: the totals, size and time that it expects, and advice."""
+    run, read = estimate["dry_run"], estimate["counts"]["read"]
+    basis = f"{min(run['sampled_rows'], read):,} of {counted(read, 'row')}"
+    return [
+        *screen.section("dry run", [f"Nothing was written. These are estimates, from {basis}.", *run["caveats"]]),
+        *_totals(estimate, screen),
+        *screen.section("size", [f"about {byte_size(run['bytes'])}"]),
+        *screen.section("time", [f"about {duration(run['seconds'])} with {counted(run['workers'], 'worker')}"]),
+        *_advice(estimate, screen),
+    ]
+
+
+def _with_size(place: str, manifest: Manifest) -> str:
+    return f"{place} ({byte_size(measures.total_bytes(manifest))})"
+
+
+def _totals(figures: Figures, screen: Screen) -> list[str]:
+    statistics, splits = figures["statistics"], figures["splits"]
+    lines = _rows(figures, figures["rejected"], screen)
+    if list(splits) != ["train"] or statistics["samples"] != figures["counts"]["written"]:
+        sizes = ", ".join(f"{split['samples']:,} in {name}" for name, split in splits.items())
+        lines += screen.section("samples", [sizes])
+    if tokens := statistics["tokens"]:
+        shares = [f"{percent(count, tokens)} {use}" for use, count in measures.token_shares(statistics).items()]
+        lines += screen.section("tokens", [f"{tokens:,}: {', '.join(shares)}"])
+    elif media := measures.media_counts(statistics):
+        lines += screen.section("media", [media])
+    notes = measures.note_texts(figures)
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES - 1 :] = [f"and {len(notes) - _MOST_NOTES + 1} more, which `vlmprep inspect` lists"]
+    return lines + _packs(figures, screen) + screen.section("notes", notes)
+
+
+def _rows(figures: Figures, reasons: dict[str, int], screen: Screen) -> list[str]:
+    """Return what became of the rows that were read, with an example for each of these reasons."""
+    counts = figures["counts"]
+    duplicates = f", {counted(counts['duplicates'], 'duplicate')}" if counts["duplicates"] else ""
+    entries = [f"{counts['read']:,} read, {counts['written']:,} written, {counts['rejected']:,} rejected{duplicates}"]
+    for reason, count in reasons.items():
+        first = figures["statistics"]["rejected_examples"][reason]
+        message = one_line(first["message"], _MESSAGE_LENGTH)
+        entries.append(f"  {reason}: {count:,}, such as {first['source']} row {first['row']}: {message}")
+    return screen.section("rows", entries)
+
+
+def _packs(figures: Figures, screen: Screen) -> list[str]:
+    if not (packing := figures.get("packing")):
+        return []
+    each = figures["statistics"]["samples"] / packing["packs"]
+    size = f"{packing['packs']:,} of up to {packing['max_length']:,} tokens"
+    return screen.section("packs", [f"{size}, {percent(packing['fill'])} full, {each:,.1f} samples each"])
+
+
+def _advice(figures: Figures, screen: Screen) -> list[str]:
+    entries = []
+    for advice in advise(figures):
+        width = max((len(option.flags) for option in advice.options), default=0)
+        entries += [advice.text, *(f"  {option.flags:{width}}  {option.effect}" for option in advice.options)]
+    return ["", *screen.section("advice", entries)] if entries else []
 
 
 def _splits(manifest: Manifest, screen: Screen) -> list[str]:
-    columns = {"rows": "packs"} if manifest["stage"] == "packed" else {}
-    columns["samples"] = "samples"
-    if manifest["statistics"]["tokens"]:
-        columns |= {"tokens": "tokens", "supervised_tokens": "supervised"}
-    rows = [
-        [name, *(f"{split[key]:,}" for key in columns), byte_size(sum(file["bytes"] for file in split["files"]))]
-        for name, split in manifest["splits"].items()
-    ]
-    return screen.table(["name", *columns.values(), "size"], rows)
-
-
-def _sources(statistics: dict[str, Any], screen: Screen) -> list[str]:
-    columns = {"samples": "samples"} | ({"supervised_tokens": "supervised"} if statistics["tokens"] else {})
-    room = screen.width and max(12, screen.width - _FIGURES_WIDTH)
     rows = []
+    for name, split in manifest["splits"].items():
+        counts = {"packs": split["rows"]} if manifest["stage"] == "packed" else {}
+        counts["samples"] = split["samples"]
+        if manifest["statistics"]["tokens"]:
+            counts |= {"tokens": split["tokens"], "supervised": split["supervised_tokens"]}
+        size = byte_size(sum(file["bytes"] for file in split["files"]))
+        rows.append([name, *(f"{count:,}" for count in counts.values()), size])
+    return screen.table("splits", ["name", *counts, "size"], rows)
+
+
+def _sources(statistics: Statistics, screen: Screen) -> list[str]:
+    room = screen.width and max(12, screen.width - _NUMBERS_WIDTH)
     short = short_names(statistics["sources"])
-    for name, counts in ranked_sources(statistics, _MOST_SOURCES):
+    rows = []
+    for name, counts in measures.ranked_sources(statistics):
         name = one_line(short.get(name, name))
-        rows.append(["..." + name[3 - room :] if room and len(name) > room else name])  # Paths differ at their end.
-        for key in columns:
-            rows[-1] += [f"{counts[key]:,}", percent(counts[key], statistics[key])]
-    return screen.table(["name", *(cell for title in columns.values() for cell in (title, "share"))], rows)
+        if room and len(name) > room:
+            name = "..." + name[3 - room :]  # Paths differ at their end.
+        row = [name, f"{counts['samples']:,}", percent(counts["samples"], statistics["samples"])]
+        if statistics["tokens"]:
+            supervised = counts["supervised_tokens"]
+            row += [f"{supervised:,}", percent(supervised, statistics["supervised_tokens"])]
+        rows.append(row)
+    header = ["name", "samples", "share"] + (["supervised", "share"] if statistics["tokens"] else [])
+    return screen.table("sources", header, rows)
 
 
-def _tokens(statistics: dict[str, Any], screen: Screen) -> list[str]:
-    shares, tokens = token_shares(statistics), statistics["tokens"]
+def _tokens(statistics: Statistics, screen: Screen) -> list[str]:
+    shares, tokens = measures.token_shares(statistics), statistics["tokens"]
     rows = [[use, f"{count:,}", percent(count, tokens)] for use, count in shares.items()]
-    return _bars(rows, [count / tokens for count in shares.values()], screen)
+    return screen.bar_chart("tokens", rows, [count / tokens for count in shares.values()])
 
 
-def _lengths(lengths: dict[str, Any], screen: Screen) -> list[str]:
-    marks = length_marks(lengths)
-    step = -(-len(lengths["histogram"]) // _MOST_BARS)
-    groups = [lengths["histogram"][at : at + step] for at in range(0, len(lengths["histogram"]), step)]
-    counts = [sum(bar["samples"] for bar in group) for group in groups]
-    width = len(f"{groups[-1][-1]['last']:,}")
-    rows = [
-        [f"{group[0]['first']:{width},} to {group[-1]['last']:{width},}", f"{count:,}"]
-        for group, count in zip(groups, counts, strict=True)
-    ]
-    return [
-        *screen.section("lengths", [", ".join(f"{name} {length:,}" for name, length in marks.items())]),
-        *screen.beside("", _bars(rows, [count / max(counts) for count in counts], screen)),
-    ]
-
-
-def _bars(rows: list[list[str]], shares: list[float], screen: Screen) -> list[str]:
-    lines = screen.table([""] * len(rows[0]), rows)
-    return [f"{line}  {screen.bar(share, len(line) + 2)}" for line, share in zip(lines, shares, strict=True)]
+def _lengths(lengths: Lengths, screen: Screen) -> list[str]:
+    histogram = lengths["histogram"]
+    bins_per_bar = math.ceil(len(histogram) / _MOST_BARS)
+    width = len(f"{histogram[-1]['last']:,}")
+    rows, counts = [], []
+    for start in range(0, len(histogram), bins_per_bar):
+        bins = histogram[start : start + bins_per_bar]
+        counts.append(sum(each["samples"] for each in bins))
+        rows.append([f"{bins[0]['first']:{width},} to {bins[-1]['last']:{width},}", f"{counts[-1]:,}"])
+    marks = ", ".join(f"{name} {length:,}" for name, length in measures.length_marks(lengths).items())
+    return screen.section("lengths", [marks]) + screen.bar_chart("", rows, [count / max(counts) for count in counts])

@@ -1,10 +1,10 @@
-"""Making values fit to show."""
+"""Formats numbers, sizes and names for people, and makes users' text safe to print."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 
-# Control characters but tab and newline, other line breaks, overrides of direction, and halves of surrogate pairs.
+# Matches control characters (but not tab or newline), other line breaks, direction overrides and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SHORT_NAME = 32
 
@@ -15,20 +15,21 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, most: int | None = None) -> str:
-    """For a name or a message that must not start a line of its own."""
+    """Return the text as one printable line, cut to `most` characters before its escapes are spelled out."""
     if most and len(text) > most:
         text = text[: most - 3] + "..."
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
-    """For each long path, the fewest last parts that tell it from the others."""
+    """Map each long path to the fewest last parts that tell it from the others, and any other name to itself."""
     endings = {name: [name.split("/", cut)[-1] for cut in range(name.count("/"), -1, -1)] for name in names}
     uses = Counter(ending for own in endings.values() for ending in own)
-    return {
-        name: next((ending for ending in own if ending and uses[ending] == 1 and len(name) > _SHORT_NAME), name)
-        for name, own in endings.items()
-    }
+    short = {}
+    for name, own in endings.items():
+        unique = [ending for ending in own if ending and uses[ending] == 1]
+        short[name] = unique[0] if unique and len(name) > _SHORT_NAME else name
+    return short
 
 
 def counted(count: int, noun: str) -> str:
@@ -36,7 +37,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(part: float, whole: float = 1) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Format a share, without ever rounding it to 0% or 100%."""
     if not part or part == whole:
         return "100%" if part else "0%"
     share = part / whole

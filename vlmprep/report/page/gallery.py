@@ -1,33 +1,51 @@
-"""The samples, packs and rejected rows that the page shows."""
+"""Chooses the samples, packs and rejected rows that the page shows, and shrinks their media to `data:` URLs."""
 
+import base64
+import io
 from collections import Counter
-from dataclasses import dataclass
 from random import Random
+from typing import NamedTuple
 
 import msgspec
+from PIL import Image
 
 from vlmprep.dataset.manifest import REJECTED, Manifest
-from vlmprep.errors import DataError
-from vlmprep.records import MASKED, Rejection
-from vlmprep.report.page.previews import Preview, Previews
-from vlmprep.report.samples.decoding import Decoder
-from vlmprep.report.samples.rows import Row, view_of
-from vlmprep.report.samples.selection import Picked, in_turns
-from vlmprep.report.samples.views import View
-from vlmprep.storage import Folder
+from vlmprep.dataset.rows import StoredRow
+from vlmprep.errors import DataError, RowError, VlmprepError
+from vlmprep.media.images import open_image
+from vlmprep.media.loading import media_bytes
+from vlmprep.records import MASKED, Media, MediaKind, Rejection
+from vlmprep.report.lookup import PickedRow, in_turns
+from vlmprep.report.samples import Decoder, View, media_name, view_of
+from vlmprep.storage import Location, StorageOptions, is_web
 
 SAMPLES = 48
 PACKS = 16
 
-_MOST_PREVIEWS = 6
-_MOST_SEGMENTS = 80
+_MOST_SECTIONS = 80
 _REJECTED_BYTES = 4 * 10**6
 _REJECTED_EACH = 20
 _MOST_REJECTED = 300
+_MOST_PREVIEWS = 6
+_LONGEST_SIDE = 640
+_MOST_READ_BYTES = 200 * 10**6
+_MOST_AUDIO_BYTES = 500_000
+_PAGE_BYTES = 12 * 10**6
+_AUDIO_TYPES = {b"RIFF": "wav", b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mpeg", b"\xff": "mpeg"}
 
 
-@dataclass(frozen=True)
-class Card:
+class Preview(NamedTuple):
+    """A media item on the page. Its caption gives its size, or where it has no URL, why it is not shown."""
+
+    kind: MediaKind
+    name: str
+    url: str | None
+    caption: str
+
+
+class Exhibit(NamedTuple):
+    """A sample on the page, with the row that it comes from and previews of its first media items."""
+
     anchor: str
     split: str
     row: int
@@ -35,70 +53,111 @@ class Card:
     previews: list[Preview]
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A sample's part of a pack's bar, or that of all the samples that are too many to draw."""
+class BarSection(NamedTuple):
+    """The part of a pack's bar that stands for one sample, or for all the samples that are too many to draw."""
 
     name: str
     anchor: str | None
-    tokens: dict[str, int]  # By use.
+    tokens: dict[str, int]
 
 
-def cards(rows: list[Picked], decoder: Decoder, random: Random) -> list[Card]:
-    places = [(picked, at) for picked in rows for at in range(len(picked.samples))]
-    places = in_turns(places, lambda place: f"{place[0].split} {place[0].samples[place[1]].get('source')}", random)
-    previews = Previews()
-    made = []
-    for picked, at in places[:SAMPLES]:
-        view = view_of(picked.samples[at], decoder)
-        shown = [previews.of(kind, item) for kind, item in view.media[:_MOST_PREVIEWS]]
-        made.append(Card(_anchor(rows, picked, at), picked.split, picked.row, view, shown))
-    return made
+def exhibits(rows: list[PickedRow], decoder: Decoder, options: StorageOptions, random: Random) -> list[Exhibit]:
+    """Choose samples from these rows, taking each split and source in turn."""
+    places = [(number, at) for number, picked in enumerate(rows) for at in range(len(picked.samples))]
+    turns = {(number, at): (rows[number].split, rows[number].samples[at].get("source")) for number, at in places}
+    room = _PAGE_BYTES
+    chosen = []
+    for number, at in in_turns(places, turns.__getitem__, random)[:SAMPLES]:
+        view = view_of(rows[number].samples[at], decoder)
+        previews = []
+        for kind, item in view.media[:_MOST_PREVIEWS]:
+            url, caption = _embed(kind, item, options) if room > 0 else (None, "left out to keep the page small")
+            room -= len(url or "")
+            previews.append(Preview(kind, media_name(item), url, caption))
+        chosen.append(Exhibit(_anchor(number, at), rows[number].split, rows[number].row, view, previews))
+    return chosen
 
 
-def pack_bars(rows: list[Picked], shown: list[Card], media_ids: list[int]) -> list[tuple[Picked, list[Segment]]]:
-    anchors = {card.anchor for card in shown}
+def pack_bars(
+    rows: list[PickedRow], shown: list[Exhibit], media_ids: set[int]
+) -> list[tuple[PickedRow, list[BarSection]]]:
+    """Return each pack with the sections of its bar. A section links to its sample if the page shows that."""
+    anchors = {exhibit.anchor for exhibit in shown}
     bars = []
-    for picked in sorted(rows, key=lambda picked: (picked.split, picked.row)):
-        segments = []
-        for at, sample in enumerate(picked.samples[:_MOST_SEGMENTS]):
-            anchor = _anchor(rows, picked, at)
-            segments.append(
-                Segment(f"id {sample['id']}", anchor if anchor in anchors else None, _uses([sample], media_ids))
-            )
-        if rest := picked.samples[_MOST_SEGMENTS:]:
-            segments.append(Segment(f"{len(rest):,} more", None, _uses(rest, media_ids)))
-        bars.append((picked, segments))
-    return bars
+    for number, picked in enumerate(rows):
+        sections = []
+        for at, sample in enumerate(picked.samples[:_MOST_SECTIONS]):
+            anchor = _anchor(number, at) if _anchor(number, at) in anchors else None
+            sections.append(BarSection(f"id {sample['id']}", anchor, _tokens_by_use([sample], media_ids)))
+        if rest := picked.samples[_MOST_SECTIONS:]:
+            sections.append(BarSection(f"{len(rest):,} more", None, _tokens_by_use(rest, media_ids)))
+        bars.append((picked, sections))
+    return sorted(bars, key=lambda bar: (bar[0].split, bar[0].row))
 
 
-def rejections(folder: Folder, manifest: Manifest) -> list[Rejection]:
-    """The first for each reason, wherever it is; then some from the start of the file, for each source and reason."""
+def rejections(folder: Location, manifest: Manifest) -> list[Rejection]:
+    """Return the first row left out for each reason, then early ones from the file for each source and reason."""
     firsts = msgspec.convert(list(manifest["statistics"]["rejected_examples"].values()), list[Rejection])
     if not firsts:
         return []
-    with folder.open(REJECTED) as file:
+    with (folder / REJECTED).open() as file:
         whole_lines = file.read(_REJECTED_BYTES).rpartition(b"\n")[0]
     try:
         early = msgspec.json.Decoder(Rejection).decode_lines(whole_lines)
     except ValueError as error:
-        raise DataError(f"{folder.child(REJECTED)} is damaged ({error}). Build or copy the dataset again.") from None
+        raise DataError(f"{folder / REJECTED} is damaged ({error}). Build or copy the dataset again.") from None
     seen: Counter[tuple[str, str]] = Counter()
-    later: list[Rejection] = []
+    later = []
     for rejection in early:
-        seen[key := (rejection.source, rejection.reason)] += 1
-        if seen[key] <= _REJECTED_EACH and len(later) < _MOST_REJECTED and rejection not in firsts:
+        seen[rejection.source, rejection.reason] += 1
+        if seen[rejection.source, rejection.reason] <= _REJECTED_EACH and rejection not in firsts:
             later.append(rejection)
-    return firsts + later
+    return firsts + later[:_MOST_REJECTED]
 
 
-def _anchor(rows: list[Picked], picked: Picked, at: int) -> str:
-    """Made of numbers alone, as a split's name is the user's."""
-    return f"sample-{next(number for number, row in enumerate(rows) if row is picked)}-{at}"
+def _anchor(row_number: int, sample_number: int) -> str:
+    """Return a sample's HTML id. It is made of numbers alone, since a split's name is the user's text."""
+    return f"sample-{row_number}-{sample_number}"
 
 
-def _uses(samples: list[Row], media_ids: list[int]) -> dict[str, int]:
+def _tokens_by_use(samples: list[StoredRow], media_ids: set[int]) -> dict[str, int]:
     tokens = sum(len(sample["labels"]) for sample in samples)
     supervised = tokens - sum(sample["labels"].count(MASKED) for sample in samples)
     media = sum(sample["input_ids"].count(token) for sample in samples for token in media_ids)
     return {"media": media, "masked": tokens - supervised - media, "supervised": supervised}
+
+
+def _embed(kind: MediaKind, item: Media, options: StorageOptions) -> tuple[str | None, str]:
+    """Return an item's `data:` URL and caption. An item that cannot be shown has no URL, and fails nothing else."""
+    if item.data is None and is_web(item.path or ""):
+        return None, "on the web, and not fetched"
+    try:
+        data = media_bytes(item, _MOST_READ_BYTES, options=options)
+        if kind == "audio":
+            return _embed_audio(data)
+        if kind == "video":
+            from vlmprep.media.video import read_frames
+
+            return _embed_image(Image.fromarray(read_frames(data, [0])[0]), "first frame, ")
+        return _embed_image(open_image(data))
+    except (RowError, VlmprepError) as error:
+        return None, f"not shown: {str(error).partition(';')[0]}"
+
+
+def _embed_audio(data: bytes) -> tuple[str | None, str]:
+    subtype = next((subtype for start, subtype in _AUDIO_TYPES.items() if data.startswith(start)), None)
+    if subtype is None or len(data) > _MOST_AUDIO_BYTES:
+        return None, "too large to play here" if subtype else "not a format that browsers play"
+    return _data_url(f"audio/{subtype}", data), ""
+
+
+def _embed_image(image: Image.Image, caption: str = "") -> tuple[str, str]:
+    caption += f"{image.width:,} × {image.height:,}"
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    buffer = io.BytesIO()
+    image.save(buffer, "WEBP", quality=80, method=2)
+    return _data_url("image/webp", buffer.getvalue()), caption
+
+
+def _data_url(media_type: str, data: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"

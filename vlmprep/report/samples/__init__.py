@@ -1,1 +1,0 @@
-"""From a dataset's rows to samples as a reader sees them."""
