@@ -1,4 +1,6 @@
+import fsspec
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
 from tests.support.cli import write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
@@ -42,3 +44,25 @@ def many_files(tmp_path_factory):
         workers=1,
     )
     return folder / "out"
+
+
+@pytest.fixture
+def watched_store(tmp_path):
+    """The names of the files opened through `watched://`, a local store that needs the options in store.yaml."""
+    opened = []
+    (tmp_path / "store.yaml").write_text("storage_options: {watched: {region: north}}")
+
+    class Watched(LocalFileSystem):
+        protocol = "watched"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return path.removeprefix("watched://")
+
+        def _open(self, path, *arguments, **options):
+            assert self.storage_options["region"] == "north"
+            opened.append(path.rpartition("/")[2])
+            return super()._open(path, *arguments, **options)
+
+    fsspec.register_implementation("watched", Watched, clobber=True)
+    return opened

@@ -90,6 +90,7 @@ def test_it_foretells_a_run_that_would_fail(tmp_path, good):
 def test_pairs_are_estimated_unpacked(tmp_path):
     source = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello", "rejected": "Go"}])
     result = command("prepare", source, "-m", SMOLLM, "--dry-run")
-    assert "would not pack" in result.stderr and marked(result.stdout) == "Hello<|im_end|>Go<|im_end|>"
+    assert "Not packing: preference" in result.stderr
+    assert marked(result.stdout) == "Hello<|im_end|>Go<|im_end|>"
     estimate = json.loads(command("prepare", source, "-m", SMOLLM, "--dry-run", "--json").stdout)
     assert estimate["stage"] == "tokenized" and "packing" not in estimate

@@ -2,9 +2,7 @@
 
 import shutil
 
-import fsspec
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 from tests.support.cli import write_jsonl
 from tests.support.reports import command, manifest_of, marked
@@ -13,29 +11,13 @@ from vlmprep import convert
 from vlmprep.errors import UsageError, VlmprepError
 
 
-def test_a_row_is_found_in_any_file_and_only_that_file_is_opened(many_files, tmp_path):
-    opened = []
-    (tmp_path / "store.yaml").write_text("storage_options: {watched: {region: north}}")
-
-    class Watched(LocalFileSystem):
-        protocol = "watched"
-
-        @classmethod
-        def _strip_protocol(cls, path):
-            return path.removeprefix("watched://")
-
-        def _open(self, path, *arguments, **options):
-            assert self.storage_options["region"] == "north"
-            opened.append(path.rpartition("/")[2])
-            return super()._open(path, *arguments, **options)
-
-    fsspec.register_implementation("watched", Watched, clobber=True)
+def test_a_row_is_found_in_any_file_and_only_that_file_is_opened(many_files, tmp_path, watched_store):
     files = manifest_of(many_files)["splits"]["train"]["files"]
     for row, file in ((files[0]["rows"] - 1, 0), (files[0]["rows"], 1), (1999, len(files) - 1)):
-        opened.clear()
+        watched_store.clear()
         output = command("inspect", f"watched://{many_files}", "--row", row, "-c", tmp_path / "store.yaml").stdout
         assert marked(output) == questions(2000)[row]["answer"] + "<|im_end|>"
-        assert opened == ["manifest.json", f"part-{file:05}.parquet"]
+        assert watched_store == ["manifest.json", f"part-{file:05}.parquet"]
 
 
 def test_a_row_is_found_in_a_later_row_group(tmp_path):

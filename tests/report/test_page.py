@@ -11,7 +11,7 @@ from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import supervised
 from tests.support.reports import command, manifest_of
-from tests.support.rows import questions
+from tests.support.rows import picture, questions
 from vlmprep import convert, tokenize
 
 pytestmark = pytest.mark.slow
@@ -162,3 +162,13 @@ def test_a_rare_source_is_shown_and_a_long_text_is_cut_aloud(tmp_path):
     convert([write_jsonl(tmp_path / "questions.jsonl", questions(3000)), rare], tmp_path / "out", workers=1)
     page = written(tmp_path / "out", tmp_path).read_text()
     assert "Rare?" in page and "492,009 characters more" in page and "word end" in page and len(page) < 200_000
+
+
+def test_a_linked_picture_is_read_with_the_storage_options(watched_store, tmp_path):
+    (tmp_path / "red.png").write_bytes(picture())
+    row = {"question": "What is it?", "answer": "Red.", "image": f"watched://{tmp_path}/red.png"}
+    source, config = write_jsonl(tmp_path / "row.jsonl", [row]), tmp_path / "store.yaml"
+    convert(source, tmp_path / "out", media="link", fetch_media=True, config=config, workers=1)
+    watched_store.clear()
+    assert "data:image/webp" in written(tmp_path / "out", tmp_path, "-c", config).read_text()
+    assert watched_store == ["red.png"]
