@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 SOURCES := pyproject.toml setup.py $(wildcard vlmprep/*/*/*.[ch])
 
-.PHONY: demo test test-faults test-trainers test-package lint bench
+.PHONY: demo test test-quick test-faults test-trainers test-package lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/vlmprep prepare demo -o out/demo -m $(MODEL)
@@ -13,6 +13,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (slow or trainers or faults or package)'
 
 test-faults: $(VENV)/.installed-dev
 	$(BIN)/pytest -m faults

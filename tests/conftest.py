@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.fixtures"]
+
 DATASETS_CACHE = tempfile.mkdtemp(prefix="vlmprep-tests-")
 atexit.register(shutil.rmtree, DATASETS_CACHE, ignore_errors=True)
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -62,6 +63,7 @@ def rows(out, mode="visual", split="train"):
     return pq.read_table(out / mode / f"{split}.parquet").to_pylist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["visual", "text"])
 @pytest.mark.parametrize("target", TARGET_COLUMNS)
 def test_the_real_release_is_written_in_every_mode_and_target(real_data, tmp_path, mode, target):
@@ -94,6 +96,7 @@ def test_the_real_release_is_written_in_every_mode_and_target(real_data, tmp_pat
                 assert [tuple(turn.values()) for turn in row["messages"]] == [("user", question), ("assistant", answer)]
 
 
+@pytest.mark.slow
 def test_with_no_flags_it_reads_the_hub_and_writes_256_rows_a_split_at_home(tmp_path):
     with serve_hub({"hiyouga/geometry3k": {"main": hub_files(train=300, validation=2, test=257)}}) as address:
         home = {"HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hf"), "HF_ENDPOINT": address, "HF_HUB_OFFLINE": "0"}
@@ -119,6 +122,7 @@ def test_a_size_above_the_splits_takes_it_whole_and_says_so(source, tmp_path):
     assert len(rows(tmp_path, split="test")) == 3
 
 
+@pytest.mark.slow
 def test_it_is_up_to_date_until_a_flag_the_source_or_the_output_changes(source, tmp_path):
     run(source, tmp_path)
     command = [sys.executable, "-X", "importtime", "-m", "vlmprep", "prepare-geometry3k", "--source", source]
@@ -134,6 +138,7 @@ def test_it_is_up_to_date_until_a_flag_the_source_or_the_output_changes(source, 
     assert len(rows(tmp_path)) == 1
 
 
+@pytest.mark.slow
 def test_a_broken_problem_is_named_and_the_next_takes_its_place(real_data, tmp_path):
     source = shutil.copytree(real_data / "geometry3k", tmp_path / "source", copy_function=shutil.copyfile)
     first, second, third, *_ = sorted((source / "train").iterdir(), key=lambda folder: int(folder.name))
@@ -144,6 +149,33 @@ def test_a_broken_problem_is_named_and_the_next_takes_its_place(real_data, tmp_p
     assert [row["extra_info"]["question"] for row in rows(tmp_path)] == questions
 
 
+@pytest.mark.slow
+def test_any_number_of_broken_problems_give_way(real_data, tmp_path):
+    source = shutil.copytree(real_data / "geometry3k", tmp_path / "release", copy_function=shutil.copyfile)
+    (source / "train").chmod(0o755)
+    good = sorted((source / "train").iterdir(), key=lambda folder: int(folder.name))
+    for number, folder in enumerate(good, 1000):
+        folder.rename(source / "train" / str(number))
+    for number in range(100):
+        (source / "train" / str(number)).mkdir()
+    shutil.copytree(source / "train/1000", source / "train/0", dirs_exist_ok=True)
+    messages = run(source, tmp_path / "out", "--train_data_size", 3, "--val_data_size", 1)
+    assert (len(rows(tmp_path / "out")), messages.count("left out")) == (3, 99)
+
+
+def test_json_describes_the_files_which_are_the_same_on_any_number_of_workers(source, tmp_path):
+    def summary(workers):
+        flags = ["--source", source, "--local_dir", tmp_path / workers, "--workers", workers, "--json"]
+        return json.loads(vlmprep("prepare-geometry3k", *flags).stdout)
+
+    one, two = summary("1"), summary("2")
+    for split in ("train", "test"):
+        assert one["splits"][split]["rows"] == len(rows(tmp_path / "1", split=split)) > 0
+        assert Path(one["splits"][split]["path"]).read_bytes() == Path(two["splits"][split]["path"]).read_bytes()
+    assert summary("1") == one | {"up_to_date": True}
+
+
+@pytest.mark.slow
 def test_a_failed_run_keeps_both_older_files(source, tmp_path):
     run(source, tmp_path)
     before = {file.name: file.read_bytes() for file in (tmp_path / "visual").iterdir()}
@@ -153,6 +185,7 @@ def test_a_failed_run_keeps_both_older_files(source, tmp_path):
     assert {file.name: file.read_bytes() for file in (tmp_path / "visual").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_the_copy_goes_under_the_mode_even_when_nothing_is_rebuilt(source, tmp_path):
     run(source, tmp_path, "--mode", "text")
     run(source, tmp_path, "--mode", "text", "--hdfs_dir", f"file://{tmp_path}/remote")
@@ -160,6 +193,7 @@ def test_the_copy_goes_under_the_mode_even_when_nothing_is_rebuilt(source, tmp_p
     assert copied == {name: (tmp_path / "text" / name).read_bytes() for name in ("train.parquet", "test.parquet")}
 
 
+@pytest.mark.slow
 def test_without_an_hdfs_client_it_fails_with_the_cause_and_keeps_the_local_files(source, tmp_path):
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/hdfs_native.py").write_text("raise ModuleNotFoundError('No module named hdfs_native')")

@@ -52,8 +52,8 @@ class FitToMode(Step):
                 message.content = [part for part in message.content if part.type == "text"]
 
 
-def write_geometry3k(settings: Geometry3kSettings, run: RunSettings, reporter: Reporter) -> dict[str, object]:
-    """Write `MODE/train.parquet` and `MODE/test.parquet` in `run.out`, and return what `--json` prints."""
+def write_geometry3k(settings: Geometry3kSettings, run: RunSettings, reporter: Reporter) -> tuple[Location, bool]:
+    """Write `MODE/train.parquet` and `test.parquet` in `run.out`. Return the folder, and if it was up to date."""
     folder = Location(run.out, run.storage_options) / settings.mode
     _check_ours(folder)
     recipe = _recipe(settings, run, max(settings.train_data_size, settings.val_data_size) + _SPARE_ROWS)
@@ -65,11 +65,18 @@ def write_geometry3k(settings: Geometry3kSettings, run: RunSettings, reporter: R
         _explain(settings, folder, reporter)
     if run.hdfs_dir:
         copy_files(folder, list(_FILES.values()), Location(run.hdfs_dir, run.storage_options) / settings.mode, reporter)
-    return {
-        "out": str(folder),
-        "up_to_date": up_to_date,
-        "splits": {split: _describe(folder, split) for split in _FILES},
-    }
+    return folder, up_to_date
+
+
+def describe_files(folder: Location) -> dict[str, object]:
+    """Return each split's file, rows and bytes."""
+    import pyarrow.parquet as pq
+
+    splits: dict[str, object] = {}
+    for split, name in _FILES.items():
+        with (file := folder / name).open() as data:
+            splits[split] = {"path": str(file), "rows": pq.read_metadata(data).num_rows, "bytes": file.size()}
+    return splits
 
 
 def _recipe(settings: Geometry3kSettings, run: RunSettings, limit: int | None) -> Recipe:
@@ -179,11 +186,3 @@ def _explain(settings: Geometry3kSettings, folder: Location, reporter: Reporter)
         reporter.warn("--mode text leaves out the diagrams, without which most of these problems cannot be solved.")
     train, test = ([str(folder / name)] for name in _FILES.values())
     reporter.say(f"\n{verl_command(settings.target, train, test)}")
-
-
-def _describe(folder: Location, split: str) -> dict[str, object]:
-    import pyarrow.parquet as pq
-
-    file = folder / _FILES[split]
-    with file.open() as data:
-        return {"path": str(file), "rows": pq.read_metadata(data).num_rows, "bytes": file.size()}

@@ -21,7 +21,7 @@ class Case:
     source: Callable[[], Path]
     model: Callable[[], str]
     rows: int
-    peer_rows: int  # The stock processor gets the first rows only: all of them would take it most of an hour.
+    peer_rows: int  # The reference processor gets the first rows only: all of them would take it most of an hour.
     max_length: int  # Enough for every row.
 
 
@@ -39,7 +39,7 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
         problems = inputs.grown_problems(data / "mathv/problems.jsonl", work / "pictures", rows)
         file = work / f"mathv-{rows}.jsonl"
         return Case(
-            title, "stock", lambda: inputs.written(file, problems), model, rows, int(peer_rows * scale), max_length
+            title, "reference", lambda: inputs.written(file, problems), model, rows, int(peer_rows * scale), max_length
         )
 
     return {
@@ -68,7 +68,7 @@ def _with_tools(work: Path) -> str:
 
 
 def _qwen2_vl(work: Path) -> str:
-    """The stock processor class at its default sizes, over SmolLM2's vocabulary."""
+    """The reference processor class at its default sizes, over SmolLM2's vocabulary."""
     tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM, chat_template=None)
     tokenizer.add_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"], special_tokens=True)
     tf.Qwen2VLProcessor(

@@ -1,4 +1,4 @@
-"""The peers, each run as a process of its own: python -m scripts.bench.peers trl|stock SOURCE MODEL OUT MAX_LENGTH
+"""The peers, each run as a process of its own: python -m scripts.bench.peers trl|reference SOURCE MODEL OUT MAX_LENGTH
 
 Each leaves Arrow files with `input_ids` and `seq_lengths`, and OUT/files.json, which names them.
 """
@@ -27,7 +27,7 @@ def trl(source: Path, model: str, out: Path, max_length: int) -> list[str]:
     return [file["filename"] for file in trainer.train_dataset.cache_files]
 
 
-def stock(source: Path, model: str, out: Path, max_length: int) -> list[str]:
+def reference(source: Path, model: str, out: Path, max_length: int) -> list[str]:
     """The processor on each row. It is spared the labels, the packing, and the writing of pixels or pictures."""
     import pyarrow as pa
     import torchvision  # noqa: F401  Its absence would silently select the slower PIL back end.
@@ -53,5 +53,5 @@ def stock(source: Path, model: str, out: Path, max_length: int) -> list[str]:
 if __name__ == "__main__":
     peer, source, model, out, max_length = sys.argv[1:]
     Path(out).mkdir(parents=True)
-    files = {"trl": trl, "stock": stock}[peer](Path(source), model, Path(out), int(max_length))
+    files = {"trl": trl, "reference": reference}[peer](Path(source), model, Path(out), int(max_length))
     Path(out, "files.json").write_text(json.dumps(files))

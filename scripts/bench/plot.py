@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from scripts.bench.compare import Comparison
 
-PEERS = {"trl": "TRL with packing", "stock": "stock processor"}
+PEERS = {"trl": "TRL with packing", "reference": "reference processor"}
 
 
 def plot(results: list[Comparison], file: Path) -> None:

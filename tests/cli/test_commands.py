@@ -20,6 +20,7 @@ def test_help_has_an_example(command):
     assert f"  vlmprep {command} " in vlmprep(command, "--help").stdout
 
 
+@pytest.mark.slow
 def test_stdout_holds_only_the_json_that_was_asked_for():
     done = vlmprep("convert", "a.jsonl", "-o", "out", "--json")
     assert json.loads(done.stdout)["counts"]["written"] == 10
@@ -28,6 +29,7 @@ def test_stdout_holds_only_the_json_that_was_asked_for():
     assert vlmprep("convert", "a.jsonl", "-o", "other").stdout == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -45,6 +47,7 @@ def test_wrong_usage_gets_one_message_and_leaves_nothing_behind(arguments, messa
     assert os.listdir() == ["a.jsonl"]
 
 
+@pytest.mark.slow
 def test_too_many_rejections_fail_the_run_but_are_listed(source):
     source.write_text(source.read_text() + "{broken\n" * 2)
     error = vlmprep("convert", "a.jsonl", "-o", "out", status=1).stderr
@@ -55,6 +58,7 @@ def test_too_many_rejections_fail_the_run_but_are_listed(source):
     vlmprep("convert", "a.jsonl", "-o", "out", status=1)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_to_use_workers(tmp_path):
     write_jsonl("b.jsonl", questions(5))
     script = "import vlmprep\nprint(vlmprep.convert(['a.jsonl', 'b.jsonl'], out='out', workers=2)['counts']['read'])"

@@ -12,10 +12,10 @@ from PIL import Image
 
 import vlmprep
 from tests.support.batches import build, samples_of, write_chats
-from tests.support.chats import noise_image
 from tests.support.families import shared_processor, tiny_model
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_processor, supervised
+from tests.support.rows import noise_image
 from vlmprep import Collator, extract_skipped_token_ids, process_text_batch
 from vlmprep.errors import DataError, UsageError
 

@@ -56,9 +56,9 @@ def test_a_wrong_setting_is_named_with_its_fix(load, text, message):
     assert message in str(error.value)
 
 
-def test_storage_options_stay_out_of_the_recipe_and_of_messages(load):
+def test_storage_options_stay_out_of_the_manifest_and_of_messages(load):
     settings = load(BASE + "storage_options: {s3: {secret: hunter2}}")
-    assert "hunter2" not in f"{settings.recipe()} {settings!r}"
+    assert "hunter2" not in f"{settings.stored()} {settings!r}"
     with pytest.raises(UsageError) as error:
         load(BASE + "storage_options: {secret: hunter2}")
     assert "hunter2" not in str(error.value)

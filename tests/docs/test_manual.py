@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import typer
 from transformers import AutoModelForCausalLM
 
 import vlmprep
@@ -20,6 +21,7 @@ from tests.support.rows import questions
 from tests.support.servers import new_store
 from vlmprep.cli import app
 from vlmprep.config.commands import COMMANDS
+from vlmprep.config.sources import SourceSettings
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -51,6 +53,7 @@ def python(page, **names):
     return names
 
 
+@pytest.mark.slow
 def test_the_readme_prints_what_it_shows_and_inspect_goes_on_from_it():
     printed = shell(*blocks("README.md", "sh")).splitlines()
     assert set(blocks("README.md", "text")[0].splitlines()) <= set(printed)
@@ -58,6 +61,7 @@ def test_the_readme_prints_what_it_shows_and_inspect_goes_on_from_it():
     assert "LEARN" in shell(blocks("docs/inspect.md", "sh")[0])
 
 
+@pytest.mark.slow
 def test_the_readmes_makefile_builds_rests_and_rebuilds(monkeypatch):
     store = new_store("hdfs", monkeypatch)
     Path("Makefile").write_text(*blocks("README.md", "make"))
@@ -68,6 +72,7 @@ def test_the_readmes_makefile_builds_rests_and_rebuilds(monkeypatch):
         assert "vlmprep" not in shell(f"make HDFS={store.url}/support")
 
 
+@pytest.mark.slow
 def test_the_commands_page():
     shell(*blocks("docs/commands.md", "sh"))
     assert sum(len(pack["ids"]) for pack in read_rows("packed")) == 36
@@ -76,6 +81,7 @@ def test_the_commands_page():
     python("docs/commands.md")
 
 
+@pytest.mark.slow
 def test_the_layouts_page(real_data):
     quiz, named = blocks("docs/layouts.md", "sh")
     write_jsonl("quiz.jsonl", [{"question": "Which is red?", "choices": ["Grass", "Blood"], "answer": 1}])
@@ -90,6 +96,7 @@ def test_the_layouts_page(real_data):
     assert {row["source"] for row in read_rows("out")} == {"alpaca_en_demo", "mllm_demo"}
 
 
+@pytest.mark.slow
 def test_the_models_page(tmp_path_factory):
     shutil.copytree(shared_processor("qwen2_5_vl", tmp_path_factory), "Qwen/Qwen2.5-VL-3B-Instruct")
     write_video("a.mp4", 20)
@@ -98,6 +105,7 @@ def test_the_models_page(tmp_path_factory):
     assert read_rows("out")[0]["video_counts"] == [1]
 
 
+@pytest.mark.slow
 def test_the_collator_and_packing_pages():
     vlmprep.prepare([write_jsonl("a.jsonl", questions(4))], "out", model=SMOLLM, max_length=100, workers=1)
     assert python("docs/collator.md", model=AutoModelForCausalLM.from_pretrained(SMOLLM))["loss"].isfinite()
@@ -121,7 +129,16 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_command_and_setting_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES).replace("_", "-")
-    names = {name for command in COMMANDS for name in command.model_fields}
-    names |= {command.callback.__name__ for command in app.registered_commands}
-    assert [name for name in names if name.replace("_", "-") not in manual] == []
+    """A flag counts only as a whole word with its dashes, and a setting that has no flag only as a YAML key."""
+    manual = "".join(page.read_text() for page in PAGES)
+    missing, flagged = [], set()
+    for name, command in typer.main.get_command(app).commands.items():
+        missing += [] if re.search(rf"\bvlmprep {name}(?![\w-])", manual) else [name]
+        for option in command.params:
+            flagged.add(option.name)
+            spellings = [re.escape(flag) for flag in option.opts if flag.startswith("-")]
+            if spellings and not re.search(rf"(?<![\w-])({'|'.join(spellings)})(?![\w-])", manual):
+                missing.append(option.opts[-1])
+    keys = {name for command in COMMANDS for name in command.model_fields} | set(SourceSettings.model_fields)
+    missing += [key for key in keys - flagged if not re.search(rf"`{key}`|\b{key}:", manual)]
+    assert missing == []

@@ -5,10 +5,10 @@ from contextlib import closing
 import pytest
 
 from vlmprep.engine.executors import LocalExecutor, tick
-from vlmprep.engine.markers import mark_done, read_done
+from vlmprep.engine.resuming import mark_done, read_done
 from vlmprep.errors import DataError, VlmprepError
-from vlmprep.storage import Folder
-from vlmprep.storage.patience import BrokenWrite
+from vlmprep.storage import Location
+from vlmprep.storage.retry import BrokenWrite
 
 
 @pytest.fixture(params=[1, 2])
@@ -49,8 +49,8 @@ def test_a_worker_that_dies_is_reported():
 
 
 def test_a_damaged_marker_is_no_marker(tmp_path):
-    work = Folder(tmp_path)
-    mark_done(work, "task", list(range(100)))
-    assert read_done(work, "task", list[int]) == list(range(100))
+    marker = Location(tmp_path / "task.done")
+    mark_done(marker, list(range(100)))
+    assert read_done(marker, list[int]) == list(range(100))
     os.truncate(tmp_path / "task.done", 50)
-    assert read_done(work, "task", list[int]) is None
+    assert read_done(marker, list[int]) is None

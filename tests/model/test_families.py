@@ -6,11 +6,11 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.support.chats import noise_image
-from tests.support.clips import png, sound_file, tone, write_video
+from tests.support.clips import sound_file, tone, write_video
 from tests.support.families import shared_processor
 from tests.support.models import SMOLVLM
 from tests.support.reference import reference_inputs, reference_processor
+from tests.support.rows import noise_image, png
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import RowError
 from vlmprep.model.processor import load_model

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from tests.support.cli import write_jsonl
+from tests.support.cli import read_manifest_json, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
-from tests.support.reports import command, manifest_of
+from tests.support.reports import command
 from tests.support.rows import questions
 from vlmprep import convert, prepare
 from vlmprep.report.advice import advise
@@ -37,7 +37,7 @@ def test_each_longer_limit_keeps_the_rows_that_it_promises(tmp_path):
 def test_each_processor_setting_works_as_printed_and_saves_what_it_promises(tmp_path):
     def run(*flags):
         command("tokenize", "demo", "-o", tmp_path, "-m", SMOLVLM, "--limit", 2, "--workers", 1, "--overwrite", *flags)
-        return manifest_of(tmp_path)
+        return read_manifest_json(tmp_path)
 
     first = run()
     options = advice_of(first)["image_tokens"].options

@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 
-from tests.support.cli import write_jsonl
-from tests.support.reports import command, manifest_of, marked
+from tests.support.cli import read_manifest_json, write_jsonl
+from tests.support.reports import command, marked
 from tests.support.rows import questions
 from vlmprep import convert
 from vlmprep.errors import UsageError, VlmprepError
 
 
 def test_a_row_is_found_in_any_file_and_only_that_file_is_opened(many_files, tmp_path, watched_store):
-    files = manifest_of(many_files)["splits"]["train"]["files"]
+    files = read_manifest_json(many_files)["splits"]["train"]["files"]
     for row, file in ((files[0]["rows"] - 1, 0), (files[0]["rows"], 1), (1999, len(files) - 1)):
         watched_store.clear()
         output = command("inspect", f"watched://{many_files}", "--row", row, "-c", tmp_path / "store.yaml").stdout

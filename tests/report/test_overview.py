@@ -9,8 +9,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.support.cli import COMMAND, read_rejected, read_rows, vlmprep, write_jsonl
-from tests.support.reports import command, manifest_of
+from tests.support.cli import COMMAND, read_manifest_json, read_rejected, read_rows, vlmprep, write_jsonl
+from tests.support.reports import command
 from tests.support.rows import questions
 from vlmprep.errors import UsageError
 from vlmprep.targets import loading_lines
@@ -58,7 +58,7 @@ def test_the_overview_needs_only_the_manifest_and_no_heavy_library(mixed, tmp_pa
 def test_json_is_the_manifest_and_the_advice(mixed):
     shown = json.loads(command("inspect", mixed, "--json").stdout)
     assert [advice["topic"] for advice in shown.pop("advice")] == ["max_length", "image_tokens"]
-    assert shown == manifest_of(mixed)
+    assert shown == read_manifest_json(mixed)
 
 
 def test_an_ascii_locale_gets_ascii(mixed):
@@ -84,7 +84,7 @@ def test_a_run_ends_with_a_short_summary_on_stderr(tmp_path):
     assert result.stdout == "" and len(summary.splitlines()) < 15
     assert "31 read, 30 written, 1 rejected" in summary and f"missing_media: 1, such as {source} row 31" in summary
     assert "25 in train, 5 in validation" in summary
-    loading = loading_lines(manifest_of(tmp_path / "out"), str(tmp_path / "out"))
+    loading = loading_lines(read_manifest_json(tmp_path / "out"), str(tmp_path / "out"))
     assert summary.endswith(loading.replace("\n\n", "\n") + "\n")
 
 

@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.browser import chromium, opened
-from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.cli import read_manifest_json, read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import supervised
-from tests.support.reports import command, manifest_of
+from tests.support.reports import command
 from tests.support.rows import picture, questions
 from vlmprep import convert, tokenize
 
@@ -53,7 +53,9 @@ def test_pictures_are_drawn_and_enlarge_by_keyboard(page):
 
 
 def test_plots_are_drawn_to_scale(page, mixed):
-    counts = [bar["samples"] for bar in manifest_of(mixed)["statistics"]["lengths"]["histogram"] if bar["samples"]]
+    counts = [
+        bar["samples"] for bar in read_manifest_json(mixed)["statistics"]["lengths"]["histogram"] if bar["samples"]
+    ]
     heights = [box["height"] for box in page.locator(".histogram i").evaluate_all(BOXES)]
     assert max(heights) > 80 and heights == pytest.approx([max(heights) * n / max(counts) for n in counts], abs=1)
     packs = read_rows(mixed) + read_rows(mixed, "validation")

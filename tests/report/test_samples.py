@@ -7,15 +7,15 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from tests.support.cli import read_rows, write_jsonl
+from tests.support.cli import read_manifest_json, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
-from tests.support.reports import command, manifest_of, marked
+from tests.support.reports import command, marked
 from vlmprep import convert, tokenize
 from vlmprep.report.samples import Decoder, Fragment
 
 
 def with_model(dataset, folder, **changes):
-    manifest = manifest_of(shutil.copytree(dataset, folder))
+    manifest = read_manifest_json(shutil.copytree(dataset, folder))
     manifest["model"] |= changes
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder

@@ -10,7 +10,7 @@ import vlmprep
 from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM
 from tests.support.rows import picture, questions
-from vlmprep.stages.digests import normalize
+from vlmprep.run.steps.digest import normalize
 
 LINES = st.one_of(
     st.builds(
@@ -29,6 +29,7 @@ LINES = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.lists(LINES, max_size=40), st.sampled_from(["off", "exact", "normalized"]), st.sampled_from(["drop", "truncate"])
@@ -77,6 +78,7 @@ def test_normalizing_keeps_numbers_apart():
     assert len({normalize(text) for text in ("15", "1.5", "-15", "1/5", "1+5", ".15")}) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "held"), [(0.1, 30), (7, 7)])
 def test_validation_is_seeded_exact_and_keeps_duplicates_on_one_side(tmp_path, size, held):
     rows = questions(200) + [row | {"question": row["question"].upper()} for row in questions(100)]
@@ -130,6 +132,7 @@ def test_a_limit_counts_across_the_files_of_a_split(tmp_path):
     assert len(read_rows(tmp_path / "out", "test")) == 4
 
 
+@pytest.mark.slow
 def test_the_example_mix_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
     manifest = vlmprep.prepare(config="configs/mix.yaml", out=tmp_path, workers=1)

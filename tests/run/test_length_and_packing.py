@@ -10,7 +10,8 @@ from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor
 from tests.support.rows import picture, questions
-from vlmprep.stages import plan
+from vlmprep.run import plan
+from vlmprep.run.recipe import Recipe
 
 
 @pytest.fixture
@@ -31,6 +32,7 @@ def turns(*texts, images):
     return {"messages": messages, "images": ["a.png"] * images}
 
 
+@pytest.mark.slow
 def test_length_is_judged_after_images_expand_and_the_advice_works(prepare):
     rows = [turns("<image>" + "word " * 20, "Yes.", images=1), turns("Hi", "Hello", images=0)]
     _, _, [line] = prepare(rows, max_length=512)
@@ -40,6 +42,7 @@ def test_length_is_judged_after_images_expand_and_the_advice_works(prepare):
     assert prepare(rows, max_length=512, processor_arg=[setting])[2] == []
 
 
+@pytest.mark.slow
 def test_truncation_drops_a_cut_image_whole_and_rejects_what_has_no_label(prepare):
     rows = [turns("<image>One?", "Red.", "<image>Two?", "Red too.", images=2), turns("<image><image>?", "No", images=2)]
     _, [whole], _ = prepare(rows[:1])
@@ -82,7 +85,7 @@ def test_a_long_text_is_split_and_loses_no_token(prepare, words):
 
 
 def test_files_row_groups_and_packs_are_bounded_in_bytes(prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "_GROUP_BYTES", 100_000)
+    monkeypatch.setitem(vars(Recipe.row_groups), "bytes", 100_000)
     monkeypatch.setattr(plan, "_PACK_BYTES", 70_000)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (100, 100, 3), np.uint8)).save(tmp_path / "a.png")
     rows = [turns("Look.", "Noise.", images=1)] * 30

@@ -10,7 +10,7 @@ from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.clips import sound_file, tone
 from tests.support.families import shared_processor
 from tests.support.rows import picture
-from vlmprep.media import loading
+from vlmprep.media import fetch
 
 
 @pytest.fixture
@@ -79,9 +79,10 @@ def test_urls_are_not_fetched_without_the_flag(convert, server):
     assert asked == []
 
 
+@pytest.mark.slow
 def test_downloads_are_retried_capped_and_timed_out(convert, server, monkeypatch):
     url, asked = server
-    monkeypatch.setattr(loading, "_SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(fetch, "_SILENCE_SECONDS", 0.5)
     names = ("flaky", "gone", "huge", "short", "silent")
     kept, lines = convert(
         *(f"{url}/{name}?signature=hunter2" for name in names), fetch_media=True, max_media_size="10kB"

@@ -7,6 +7,8 @@ from scripts.check_ids import check
 from tests.support.cli import read_rows
 from tests.support.models import SMOLLM, SMOLVLM
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def mathv(real_data, tmp_path_factory):

@@ -1,9 +1,9 @@
 import pytest
 
 import vlmprep
-from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.cli import read_rejected, read_rows, shard_checksums, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
-from tests.support.rows import checksums, questions
+from tests.support.rows import questions
 
 
 def apart(sources, folder, model, convert, pack):
@@ -12,6 +12,7 @@ def apart(sources, folder, model, convert, pack):
     return vlmprep.pack(folder / "tokens", folder / "apart", seed=3, max_rejected=1, workers=1, **pack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("too_long", ["drop", "truncate"])
 def test_three_commands_give_the_rows_of_prepare_on_a_mix(tmp_path, too_long):
     chats = write_jsonl(tmp_path / "a.jsonl", questions(150, lambda n: n % 20) + questions(30, lambda n: n % 20))
@@ -28,6 +29,7 @@ def test_three_commands_give_the_rows_of_prepare_on_a_mix(tmp_path, too_long):
         assert read_rows(tmp_path / "apart", split) == read_rows(tmp_path / "whole", split) != []
 
 
+@pytest.mark.slow
 def test_three_commands_give_the_rows_of_prepare_with_images(tmp_path):
     pack = {"max_length": 3000, "max_images_per_pack": 2}
     staged = apart(["demo"], tmp_path, SMOLVLM, {"limit": 20}, pack)
@@ -36,13 +38,14 @@ def test_three_commands_give_the_rows_of_prepare_with_images(tmp_path):
     assert (staged["model"], staged["settings"]["model"]) == (whole["model"], SMOLVLM)
 
 
+@pytest.mark.slow
 def test_workers_do_not_change_a_byte(tmp_path):
     sources = [write_jsonl(tmp_path / f"{n}.jsonl", [*questions(300 + n), {"question": "?"}]) for n in range(3)]
     settings = {"model": SMOLLM, "shard_size": "100kB", "max_length": 256}
     one = vlmprep.prepare(sources, tmp_path / "one", workers=1, **settings)
     two = vlmprep.prepare(sources, tmp_path / "two", workers=2, **settings)
     assert one == two
-    assert len(checksums(one)) > 2
+    assert len(shard_checksums(one)) > 2
     assert len(read_rejected(tmp_path / "two")) == 3
 
 
@@ -70,6 +73,7 @@ def test_pack_notices_a_flipped_byte(tmp_path):
         vlmprep.pack(tmp_path / "tokens", tmp_path / "out", workers=1)
 
 
+@pytest.mark.slow
 def test_preference_rows_are_tokenized_but_never_packed(tmp_path):
     pairs = write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "Hi", "chosen": "Hello.", "rejected": "No."}])
     assert vlmprep.prepare([pairs], tmp_path / "a", model=SMOLLM, workers=1)["stage"] == "tokenized"

@@ -77,6 +77,7 @@ def test_a_lost_part_is_written_again(folder):
     assert rebuilds()
 
 
+@pytest.mark.slow
 def test_a_changed_model_or_template_is_noticed(folder):
     tokenizer = reference_processor(SMOLLM)
     tokenizer.save_pretrained("model")
@@ -129,6 +130,7 @@ def imported_by(*arguments):
     return set(json.loads(done.stdout.splitlines()[-1]))
 
 
+@pytest.mark.slow
 def test_heavy_libraries_load_only_where_they_are_used(folder):
     models, arrays = {"torch", "transformers", "datasets", "pandas"}, {"numpy", "pyarrow", "PIL"}
     assert not imported_by("--help") & (models | arrays)

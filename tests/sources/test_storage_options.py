@@ -12,7 +12,7 @@ from tests.support.formats import parquet
 from tests.support.reading import chunks_of, jsonl, pairs, source_of, write
 from tests.support.rows import picture
 from vlmprep.errors import RowError, StoreError
-from vlmprep.media.loading import media_bytes
+from vlmprep.media.fetch import media_bytes
 from vlmprep.records import Media
 from vlmprep.sources import read
 

@@ -6,8 +6,8 @@ import datasets
 import torch
 
 import vlmprep
-from tests.support.chats import noise_image
 from tests.support.clips import sound_file, tone, write_video
+from tests.support.rows import noise_image
 
 SIZES = [(90, 60), (50, 170), (120, 120), (200, 64)]
 

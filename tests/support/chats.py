@@ -4,9 +4,6 @@ from collections import Counter
 from functools import cache
 from unittest import mock
 
-import numpy as np
-from PIL import Image
-
 from tests.support.rows import picture
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.encoder import Encoder
@@ -42,12 +39,6 @@ def as_dicts(messages):
 
 def image_media(width=40, height=30):
     return Media(picture((width, height), "teal"), "picture.png", (width, height))
-
-
-def noise_image(width, height, seed=0):
-    """Return a PIL image whose pixels vary with the seed, for tests that must tell one image from another."""
-    cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
-    return Image.fromarray(cells).resize((width, height))
 
 
 @cache

@@ -28,3 +28,11 @@ def read_rows(dataset, split="train"):
 
 def read_rejected(dataset):
     return [json.loads(line) for line in Path(dataset, "rejected.jsonl").read_bytes().splitlines()]
+
+
+def read_manifest_json(dataset):
+    return json.loads(Path(dataset, "manifest.json").read_text())
+
+
+def shard_checksums(manifest):
+    return {file["path"]: file["sha256"] for split in manifest["splits"].values() for file in split["files"]}

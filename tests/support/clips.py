@@ -1,22 +1,10 @@
-"""Small encoded images, sounds and videos, made from a seed."""
+"""Small encoded sounds and videos, made from a seed."""
 
 import io
 
 import av
 import numpy as np
 import soundfile
-from PIL import Image
-
-
-def picture(width, height, seed=0):
-    cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
-    return Image.fromarray(cells).resize((width, height))
-
-
-def png(image):
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1)
-    return buffer.getvalue()
 
 
 def tone(samples, rate=16_000, pitch=440):

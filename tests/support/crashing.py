@@ -9,9 +9,11 @@ import signal
 import sys
 from itertools import count
 
-import vlmprep.pipeline.build
+import vlmprep.api
+import vlmprep.run.summary  # noqa: F401  # Imported once here, and not in each of the forked runs.
+from vlmprep.dataset.copy import copy_dataset  # noqa: F401  (CALL may use these.)
 from vlmprep.engine.progress import Reporter
-from vlmprep.pipeline.copying import copy_dataset
+from vlmprep.storage import Location  # noqa: F401
 
 
 def die_at(moment):
@@ -29,7 +31,7 @@ def main(old, folder, call):
         out = shutil.copytree(old, f"{folder}/{moment}")
         if not (child := os.fork()):
             die_at(moment)
-            eval(call, {"vlmprep": vlmprep, "copy_dataset": copy_dataset, "reporter": Reporter(), "out": out})
+            eval(call, {**globals(), "reporter": Reporter(), "out": out})
             os._exit(0)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             return status

@@ -1,8 +1,5 @@
 """Runs the reporting commands in this process, and reads what they print."""
 
-import json
-from pathlib import Path
-
 from typer.testing import CliRunner
 
 from vlmprep.cli import app
@@ -18,10 +15,6 @@ def command(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result
-
-
-def manifest_of(dataset):
-    return json.loads(Path(dataset, "manifest.json").read_text())
 
 
 def marked(output, word="LEARN"):

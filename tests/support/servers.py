@@ -23,6 +23,9 @@ from scripts.hdfs import Hdfs, free_ports
 
 S3_KEYS = {"AWS_ACCESS_KEY_ID": "AKIAVLMPREPTESTS", "AWS_SECRET_ACCESS_KEY": "s3cret-of-the-tests"}
 
+# The kinds of `new_store`, as parameters of a test.
+SERVERS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("hdfs", "s3")]
+
 _shared = ExitStack()
 atexit.register(_shared.close)
 

@@ -1,14 +1,13 @@
 """Small sources for the targets, and the recipes as a user finds them."""
 
 import base64
-import json
 import re
 import textwrap
 from pathlib import Path
 
 import vlmprep
-from tests.support.cli import read_rejected, write_jsonl
-from tests.support.clips import picture, png
+from tests.support.cli import read_manifest_json, read_rejected, write_jsonl
+from tests.support.rows import noise_image, png
 
 DOCS = Path(__file__).resolve().parents[2] / "docs" / "trainers.md"
 TOOLS = [
@@ -18,7 +17,7 @@ TOOLS = [
 
 
 def image(width=64, height=48, seed=0):
-    return "data:image/png;base64," + base64.b64encode(png(picture(width, height, seed))).decode()
+    return "data:image/png;base64," + base64.b64encode(png(noise_image(width, height, seed))).decode()
 
 
 def talk(*texts, **columns):
@@ -48,12 +47,8 @@ def refusal(folder, row, target, command="convert", good=None, **settings):
     """The reason and message with which `row` is left out, while a good row is kept."""
     out = build(folder, [good or talk("Hi", "Hello")], target, command, [[row]], **settings)
     [rejection] = read_rejected(out)
-    assert rejection["source"].endswith("rows-1.jsonl") and manifest(out)["counts"]["written"] == 1
+    assert rejection["source"].endswith("rows-1.jsonl") and read_manifest_json(out)["counts"]["written"] == 1
     return f"{rejection['reason']}: {rejection['message']}"
-
-
-def manifest(out):
-    return json.loads((out / "manifest.json").read_text())
 
 
 def card_recipe(out):

@@ -5,10 +5,10 @@ from itertools import groupby
 import pytest
 from datasets import load_dataset, load_from_disk
 
-from tests.support.cli import read_rows
+from tests.support.cli import read_manifest_json, read_rows
 from tests.support.clips import sound_file, tone, write_video
 from tests.support.families import shared_processor
-from tests.support.targets import build, image, manifest, refusal, talk
+from tests.support.targets import build, image, refusal, talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, judged
 
 
@@ -21,7 +21,7 @@ def test_packs_are_those_of_parquet_with_numbered_masks_and_padding(tmp_path, mo
     settings = {"command": "prepare", "model": model, "max_length": 100, "val_size": 3}
     plain = build(tmp_path / "plain", IMAGE_CHATS * 3, "parquet", **settings)
     out = build(tmp_path, IMAGE_CHATS * 3, "llamafactory", shard_size="40KB", **settings)
-    files = manifest(out)["splits"]["train"]["files"]
+    files = read_manifest_json(out)["splits"]["train"]["files"]
     assert len(files) > 1 and all(file["bytes"] <= 40_000 or file["rows"] == 1 for file in files)
     dataset = load_from_disk(out)
     assert list(dataset) == ["train", "validation"] and load_dataset(str(out)).num_rows == dataset.num_rows

@@ -91,6 +91,7 @@ def survives(files, target):
     assert len(before) == sum(map(len, files)) and after == before
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.data())
 def test_any_mix_of_chats_survives_webdataset(data):
@@ -100,6 +101,7 @@ def test_any_mix_of_chats_survives_webdataset(data):
     survives(files, "webdataset")
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.data(), KINDS, st.booleans())
 def test_all_that_trl_takes_survives_it(data, kind, images):

@@ -67,7 +67,7 @@ def test_a_number_is_read_right_by_both_parsers_or_refused(number):
     from datasets import Json
 
     from vlmprep.errors import RowError
-    from vlmprep.targets.trl_numbers import readable_arguments
+    from vlmprep.targets.trl import readable_arguments
 
     try:
         text = msgspec.json.encode(readable_arguments(repr(number))).decode()

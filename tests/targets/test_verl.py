@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.cli import read_rows, vlmprep
-from tests.support.clips import picture, sound_file, tone, write_video
+from tests.support.clips import sound_file, tone, write_video
+from tests.support.rows import noise_image
 from tests.support.targets import build, image, refusal, talk, tool_talk
 
 BOTH = ["verl-rl", "verl-sft"]
@@ -102,7 +103,7 @@ def test_a_literal_mark_is_kept_where_verl_does_not_look_for_marks(tmp_path):
 def test_sound_and_video_are_written_only_as_links(tmp_path):
     (tmp_path / "a.wav").write_bytes(sound_file(tone(1600)))
     write_video(tmp_path / "v.mp4", 4)
-    picture(40, 30).save(tmp_path / "i.png")
+    noise_image(40, 30).save(tmp_path / "i.png")
     row = talk("<image><audio><video>", "A", images=["i.png"], audios=["a.wav"], videos=["v.mp4"])
     assert "--media link" in refusal(tmp_path, row, "verl-rl")
     assert "reads no audio" in refusal(tmp_path, row, "verl-sft", media="link")

@@ -3,9 +3,10 @@ import tarfile
 
 import pytest
 
-from tests.support.cli import read_rows
-from tests.support.clips import picture, png, sound_file, tone, write_video
-from tests.support.targets import build, image, manifest, talk, tool_talk
+from tests.support.cli import read_manifest_json, read_rows
+from tests.support.clips import sound_file, tone, write_video
+from tests.support.rows import noise_image, png
+from tests.support.targets import build, image, talk, tool_talk
 from vlmprep import convert
 
 
@@ -15,7 +16,7 @@ def members(path):
 
 
 def media_row(folder):
-    (folder / "a.png").write_bytes(png(picture(30, 20)))
+    (folder / "a.png").write_bytes(png(noise_image(30, 20)))
     (folder / "a.flac").write_bytes(sound_file(tone(800), format="FLAC"))
     write_video(folder / "v.mp4", 2)
     media = {"images": ["a.png", image(seed=1)], "audios": ["a.flac"], "videos": ["v.mp4"]}
@@ -34,13 +35,13 @@ def test_a_sample_is_its_json_and_the_members_that_it_names(tmp_path):
     assert names == list(files)
     assert [name.partition(".")[2] for name in names] == ["img", "image_1.img", "audio_0.flac", "video_0.mp4"]
     originals = [(tmp_path / name).read_bytes() for name in ("a.png", "a.flac", "v.mp4")]
-    assert list(files.values()) == [originals[0], png(picture(64, 48, 1)), *originals[1:]]
+    assert list(files.values()) == [originals[0], png(noise_image(64, 48, 1)), *originals[1:]]
 
 
 @pytest.mark.parametrize("limit", [3000, 20_000])
 def test_shards_keep_to_the_size_with_tars_overhead_counted(tmp_path, limit):
     out = build(tmp_path, [talk(f"Q{n}", "A") for n in range(60)], "webdataset", shard_size=limit, val_size=5)
-    splits = manifest(out)["splits"]
+    splits = read_manifest_json(out)["splits"]
     keys, ids = [], []
     for file in splits["train"]["files"] + splits["validation"]["files"]:
         samples = members(out / file["path"])
@@ -52,7 +53,7 @@ def test_shards_keep_to_the_size_with_tars_overhead_counted(tmp_path, limit):
 
 def test_a_sample_over_the_size_gets_a_shard_of_its_own(tmp_path):
     out = build(tmp_path, [talk("Q", "A"), talk("Q" * 9000, "A"), talk("R", "A")], "webdataset", shard_size=4000)
-    assert [file["rows"] for file in manifest(out)["splits"]["train"]["files"]] == [1, 1, 1]
+    assert [file["rows"] for file in read_manifest_json(out)["splits"]["train"]["files"]] == [1, 1, 1]
 
 
 def test_the_shards_read_back_without_their_manifest(tmp_path):

@@ -3,9 +3,9 @@ import math
 import pytest
 import transformers as tf
 
-from tests.support.cli import write_jsonl
+from tests.support.cli import read_manifest_json, write_jsonl
 from tests.support.families import build_processor, tiny_model
-from tests.support.targets import build, card_recipe, doc_blocks, image, manifest, talk
+from tests.support.targets import build, card_recipe, doc_blocks, image, talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, ask, judged, loss_of_each_alone, pairs, shell
 
 pytestmark = pytest.mark.trainers
@@ -24,7 +24,7 @@ def llava(tmp_path):
 def step(folder, rows, model, template, command="prepare", **settings):
     """A request to train on the whole dataset as one batch."""
     out = build(folder, rows, "llamafactory", command, model=model, max_rejected=0, **settings)
-    rows = manifest(out)["splits"]["train"]["rows"]
+    rows = read_manifest_json(out)["splits"]["train"]["rows"]
     return {"yaml": card_recipe(out), "template": template, "per_device_train_batch_size": rows}
 
 

@@ -14,6 +14,8 @@ from tests.support.cli import read_rows, write_jsonl
 from tests.support.targets import build, card_recipe, doc_blocks, tool_talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, judged, loss_of_each_alone, pairs, shell
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def train(monkeypatch):

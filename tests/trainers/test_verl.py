@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.support.cli import vlmprep, write_jsonl
-from tests.support.clips import picture
+from tests.support.rows import noise_image
 from tests.support.targets import build, card_recipe, doc_blocks, talk, tool_talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, ask, shell
 from vlmprep import convert
@@ -95,8 +95,8 @@ def test_tools_reach_a_text_model_with_no_null_keys(tmp_path, text_model):
 
 
 def test_linked_images_load_beside_ones_that_had_to_be_corrected(tmp_path, vision_model):
-    picture(60, 90).save("plain.png")
-    picture(60, 90).convert("L").save("grey.png")
+    noise_image(60, 90).save("plain.png")
+    noise_image(60, 90).convert("L").save("grey.png")
     rows = [talk("<image><image>?", "2", images=[f"{tmp_path}/plain.png", f"{tmp_path}/grey.png"]), CHATS[0]]
     rl = build(tmp_path / "rl", rows, "verl-rl", media="link", data_source="hiyouga/geometry3k")
     for answer in read(

@@ -51,7 +51,7 @@ def prepare_geometry3k(
       vlmprep prepare-geometry3k --mode text --train_data_size 16 --val_data_size 128
       vlmprep prepare-geometry3k --target verl-rl --train_data_size 2101 --hdfs_dir hdfs://cluster/data
     """
-    from vlmprep.geometry3k import write_geometry3k
+    from vlmprep.geometry3k import describe_files, write_geometry3k
 
     if instruction is not None and target != "verl-rl":
         raise UsageError("only --target verl-rl takes --instruction")
@@ -60,6 +60,6 @@ def prepare_geometry3k(
     instruction = GEOMETRY3K_INSTRUCTION if instruction is None else instruction
     settings = Geometry3kSettings(source, mode, target, train_data_size, val_data_size, instruction)
     run = RunSettings(out=local_dir, hdfs_dir=hdfs_dir, workers=workers, storage_options=read_storage_options(config))
-    summary = write_geometry3k(settings, run, Terminal())
+    folder, up_to_date = write_geometry3k(settings, run, Terminal())
     if json:
-        print_json(summary)
+        print_json({"out": str(folder), "up_to_date": up_to_date, "splits": describe_files(folder)})

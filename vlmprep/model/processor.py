@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlmprep.errors import RowError, UsageError, VlmprepError
 from vlmprep.media.audio import count_samples
-from vlmprep.media.loading import media_bytes
+from vlmprep.media.fetch import media_bytes
 from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
 from vlmprep.model.families import FAMILIES, family_of

@@ -5,8 +5,8 @@ from typing import Any
 
 from vlmprep.errors import VlmprepError
 from vlmprep.media.audio import read_audio
+from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
-from vlmprep.media.loading import media_bytes
 from vlmprep.media.video import VideoShape, describe_video, read_frames
 from vlmprep.model.families.base import DecodedMedia, effective_settings
 from vlmprep.model.torchless import quiet

@@ -54,7 +54,7 @@ CLIENT = """
 import json, sys
 from tests.support.reading import chats, source_of, turns
 from vlmprep.errors import VlmprepError
-from vlmprep.media.loading import media_bytes
+from vlmprep.media.fetch import media_bytes
 
 def answer(settings):
     try:

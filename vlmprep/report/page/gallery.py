@@ -12,8 +12,8 @@ from PIL import Image
 from vlmprep.dataset.manifest import REJECTED, Manifest
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import DataError, RowError, VlmprepError
+from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
-from vlmprep.media.loading import media_bytes
 from vlmprep.records import MASKED, Media, MediaKind, Rejection
 from vlmprep.report.lookup import PickedRow, in_turns
 from vlmprep.report.samples import Decoder, View, media_name, view_of

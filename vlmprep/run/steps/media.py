@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from vlmprep.errors import RowError
-from vlmprep.media.loading import media_bytes, respelled
+from vlmprep.media.fetch import media_bytes, respelled
 from vlmprep.notes import Note
 from vlmprep.records import Media, MediaKind, Reason
 from vlmprep.run.steps import Context, Row, Step

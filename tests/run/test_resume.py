@@ -24,8 +24,11 @@ from tests.support.runs import (
 )
 from tests.support.servers import wait_until
 from vlmprep import convert, prepare
+from vlmprep.dataset.copy import copy_dataset
 from vlmprep.engine.progress import Reporter
-from vlmprep.pipeline.copying import copy_dataset
+from vlmprep.storage import Location
+
+pytestmark = pytest.mark.slow
 
 TASKS, ROWS = 40, 251
 
@@ -137,7 +140,7 @@ def test_a_kill_at_any_step_of_overwriting_leaves_the_old_dataset_or_all_of_the_
     new = convert(sources, tmp_path / "new", shard_size="12KB", workers=1)
     call = {
         "convert": f"vlmprep.convert({sources!r}, out, shard_size='12KB', workers=1, overwrite=True)",
-        "copy": f"copy_dataset('{tmp_path}/new', out, overwrite=True, reporter=reporter)",
+        "copy": f"copy_dataset(Location('{tmp_path}/new'), Location(out), overwrite=True, reporter=reporter)",
     }[command]
     crashing = [sys.executable, "-m", "tests.support.crashing", tmp_path / "old", tmp_path / "tries", call]
     subprocess.run(crashing, check=True, cwd=Path(__file__).parents[2], timeout=300)
@@ -149,7 +152,7 @@ def test_a_kill_at_any_step_of_overwriting_leaves_the_old_dataset_or_all_of_the_
         if command == "convert":
             convert(sources, out, shard_size="12KB", workers=1, overwrite=True)
         else:
-            copy_dataset(str(tmp_path / "new"), str(out), overwrite=True, reporter=Reporter())
+            copy_dataset(Location(tmp_path / "new"), Location(out), overwrite=True, reporter=Reporter())
         assert checksums(out) == expected
     assert all(state in seen for state in (old, None, new))
 

@@ -1,11 +1,13 @@
+"""Fixtures that the tests of several packages use."""
+
 import pytest
 
 from tests.support.runs import make_sources
-from tests.support.servers import S3Store, new_store, s3_proxy, shared_s3
+from tests.support.servers import SERVERS, S3Store, new_store, s3_proxy, shared_s3
 from vlmprep import convert
 
 
-@pytest.fixture(params=["hdfs", "s3"])
+@pytest.fixture(params=SERVERS)
 def store(request, monkeypatch):
     return new_store(request.param, monkeypatch)
 

@@ -5,17 +5,17 @@ import pytest
 
 from tests.support.runs import checksums, files_in, whole_manifest
 from vlmprep import convert
+from vlmprep.dataset.copy import copy_dataset, copy_files
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, StoreError, UsageError
-from vlmprep.pipeline.copying import copy_dataset, copy_files
-from vlmprep.storage import Folder
+from vlmprep.storage import Location
 
 PART = "train/part-00001.parquet"
 DENIED = (403, "<Code>AccessDenied</Code><Message>Access Denied</Message>")
 
 
 def copy(dataset, destination, overwrite=False):
-    return copy_dataset(str(dataset), str(destination), overwrite=overwrite, reporter=Reporter())
+    return copy_dataset(Location(dataset), Location(destination), overwrite=overwrite, reporter=Reporter())
 
 
 def flipped(data):
@@ -74,12 +74,14 @@ def test_a_damaged_source_is_named_and_the_older_copy_stays(dataset, sources, tm
     assert whole_manifest(files_in(tmp_path / "copy")) == whole_manifest(files_in(tmp_path / "older"))
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_corrupted_once_is_sent_again(dataset, proxied):
     proxied.proxy.meddle = corrupting(times=1)
     copy(dataset, f"{proxied.url}/out")
     assert checksums(proxied.files("out")) == checksums(dataset)
 
 
+@pytest.mark.slow
 def test_corrupted_uploads_leave_no_manifest_and_the_next_copy_carries_on(dataset, proxied, monkeypatch):
     monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "6")
     proxied.proxy.meddle = corrupting(times=99)
@@ -92,12 +94,14 @@ def test_corrupted_uploads_leave_no_manifest_and_the_next_copy_carries_on(datase
     assert checksums(proxied.files("out")) == checksums(dataset)
 
 
+@pytest.mark.slow
 def test_a_build_whose_upload_is_corrupted_never_gets_a_manifest_over_it(sources, proxied, tmp_path):
     proxied.proxy.meddle = corrupting(times=1, name="part-00000.parquet")
     convert(sources, f"{proxied.url}/out", workers=1, work_dir=tmp_path / "work")
     assert whole_manifest(proxied.files("out"))
 
 
+@pytest.mark.slow
 def test_a_server_that_asks_to_slow_down_is_waited_for(dataset, proxied):
     seen = Counter()
 
@@ -110,6 +114,7 @@ def test_a_server_that_asks_to_slow_down_is_waited_for(dataset, proxied):
     assert checksums(proxied.files("out")) == checksums(dataset)
 
 
+@pytest.mark.slow
 def test_the_manifest_is_written_last(dataset, proxied):
     written = []
     proxied.proxy.meddle = lambda method, path, _: written.append(path) if method == "PUT" else None
@@ -117,18 +122,20 @@ def test_the_manifest_is_written_last(dataset, proxied):
     assert [path for path in written if ".vlmprep-work" not in path][-1].endswith("/out/manifest.json")
 
 
+@pytest.mark.slow
 def test_a_read_only_bucket_is_named(dataset, proxied):
     proxied.proxy.meddle = lambda method, *_: None if method in ("GET", "HEAD") else DENIED
     with pytest.raises(StoreError, match=r"cannot write s3://bucket/.*Access Denied"):
         copy(dataset, f"{proxied.url}/out")
 
 
+@pytest.mark.slow
 def test_a_plain_file_is_not_replaced_by_a_corrupted_one(dataset, proxied, monkeypatch):
     monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "6")
     proxied.put("out/README.md", b"older")
     proxied.proxy.meddle = corrupting(times=99, name="README")
     with pytest.raises(StoreError, match="came back damaged"):
-        copy_files(Folder(dataset), ["README.md"], Folder(f"{proxied.url}/out"), Reporter())
+        copy_files(Location(dataset), ["README.md"], Location(f"{proxied.url}/out"), Reporter())
     assert proxied.files("out") == {"README.md": b"older"}
 
 

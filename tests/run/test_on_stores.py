@@ -14,6 +14,8 @@ from tests.support.runs import checksums, files_in, make_sources
 from tests.support.servers import S3_KEYS, new_store, shared_hdfs, shared_s3
 from vlmprep import VlmprepError, convert, pack, prepare, tokenize
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model": SMOLVLM, "processor_arg": ["do_image_splitting=false"], "workers": 1}
 
 

@@ -9,7 +9,10 @@ import pytest
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.runs import files_in, make_sources
 from vlmprep import convert, pack, tokenize
+from vlmprep.dataset.manifest import read_manifest
 from vlmprep.dataset.verify import verify
+from vlmprep.errors import DataError
+from vlmprep.storage import Location
 
 PART = "train/part-00001.parquet"
 
@@ -31,11 +34,15 @@ def edit_manifest(dataset, change):
 
 
 def edit_row(dataset, column, change):
-    """As a faulty writer would: the checksum is right, and the row is not."""
     table = pq.read_table(dataset / PART)
     rows = table.to_pylist()
     rows[1][column] = change(rows[1][column])
-    pq.write_table(pa.Table.from_pylist(rows, table.schema), dataset / PART, row_group_size=1)
+    replace_part(dataset, pa.Table.from_pylist(rows, table.schema))
+
+
+def replace_part(dataset, table):
+    """As another writer would: the manifest gets the new file's checksum."""
+    pq.write_table(table, dataset / PART, row_group_size=1)
     data = (dataset / PART).read_bytes()
     listed = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
     edit_manifest(dataset, lambda manifest: manifest["splits"]["train"]["files"][1].update(listed))
@@ -44,7 +51,7 @@ def edit_row(dataset, column, change):
 @pytest.mark.parametrize("stage", ["chat", "tokenized", "packed"])
 def test_a_sound_dataset_has_no_faults_and_progress_counts_its_bytes(stages, stage):
     heard = []
-    assert verify(stages / stage, heard.append) == []
+    assert verify(Location(stages / stage), heard.append) == []
     files = files_in(stages / stage)
     assert sum(heard) == sum(len(files[name]) for name in files.keys() - {"manifest.json", ".vlmprep-inputs"})
 
@@ -54,7 +61,7 @@ def test_every_kind_of_row_passes(real_data, tmp_path, name):
     settings = {"dataset_info": real_data / "llamafactory/dataset_info.json", "limit": 20, "workers": 1}
     convert(name, tmp_path / "chat", **settings)
     tokenize(name, tmp_path / "tokens", model=SMOLLM, max_length=1024, too_long="truncate", max_rejected=1, **settings)
-    assert verify(tmp_path / "chat") == verify(tmp_path / "tokens") == []
+    assert verify(Location(tmp_path / "chat")) == verify(Location(tmp_path / "tokens")) == []
 
 
 def test_each_damaged_missing_and_stray_file_is_named(stages, tmp_path):
@@ -63,7 +70,7 @@ def test_each_damaged_missing_and_stray_file_is_named(stages, tmp_path):
     (dataset / PART).write_bytes((dataset / PART).read_bytes()[::-1])
     (dataset / "README.md").unlink()
     (dataset / "rejected.jsonl").write_text("x")
-    faults = dict(fault.removeprefix(f"{dataset}/").split(" ", 1) for fault in verify(dataset))
+    faults = dict(fault.removeprefix(f"{dataset}/").split(" ", 1) for fault in verify(Location(dataset)))
     expected = {PART: "checksum", "README.md": "missing", "rejected.jsonl": "1 bytes"}
     expected["train/part-00099.parquet"] = "not in the manifest"
     assert faults.keys() == expected.keys()
@@ -90,7 +97,7 @@ def test_each_damaged_missing_and_stray_file_is_named(stages, tmp_path):
 def test_a_row_that_breaks_the_format_is_named(stages, tmp_path, stage, column, change, words):
     dataset = shutil.copytree(stages / stage, tmp_path / "d")
     edit_row(dataset, column, change)
-    [fault] = verify(dataset)
+    [fault] = verify(Location(dataset))
     assert fault.startswith(f"{dataset}/{PART} row 1: ")
     assert words in fault
 
@@ -108,4 +115,23 @@ def test_a_row_that_breaks_the_format_is_named(stages, tmp_path, stage, column, 
 def test_a_manifest_that_does_not_fit_its_files_is_a_fault(stages, tmp_path, change, words):
     dataset = shutil.copytree(stages / "packed", tmp_path / "d")
     edit_manifest(dataset, change)
-    assert words in verify(dataset)[0]
+    assert words in verify(Location(dataset))[0]
+
+
+@pytest.mark.parametrize("stage", ["chat", "tokenized", "packed"])
+def test_columns_go_by_name_so_an_added_one_passes_and_a_missing_one_does_not(stages, tmp_path, stage):
+    dataset = shutil.copytree(stages / stage, tmp_path / "d")
+    table = pq.read_table(dataset / PART)
+    replace_part(dataset, table.add_column(0, "later_input_ids", pa.nulls(len(table), pa.string())))
+    assert verify(Location(dataset)) == []
+    replace_part(dataset, table.drop_columns("videos"))
+    assert "videos is missing" in verify(Location(dataset))[0]
+
+
+def test_a_manifest_may_gain_keys_but_one_of_the_wrong_shape_is_named(stages, tmp_path):
+    dataset = shutil.copytree(stages / "packed", tmp_path / "d")
+    edit_manifest(dataset, lambda manifest: manifest.update(later={"a": 1}))
+    assert (verify(Location(dataset)), read_manifest(Location(dataset))["later"]) == ([], {"a": 1})
+    edit_manifest(dataset, lambda manifest: manifest["counts"].update(read="many"))
+    with pytest.raises(DataError, match=r"manifest.json is damaged: .*counts.read"):
+        verify(Location(dataset))

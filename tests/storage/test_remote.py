@@ -1,4 +1,4 @@
-"""Faults are put into an in-memory store here; tests/stores has them in real servers."""
+"""Faults are put into an in-memory store here; `make test-faults` has them in real servers."""
 
 import io
 import sys
@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlmprep.errors import StoreError, UsageError, VlmprepError
-from vlmprep.storage import Folder, locate, redact, use_storage_options
+from vlmprep.storage import Location, redact
 from vlmprep.storage.threads import in_threads
 
 
@@ -30,8 +30,7 @@ fsspec.register_implementation("faulty", Faulty, clobber=True)
 @pytest.fixture
 def folder(monkeypatch, tmp_path):
     monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "2")
-    yield Folder(f"faulty://{tmp_path.name}")
-    use_storage_options({})
+    return Location(f"faulty://{tmp_path.name}")
 
 
 def failing(monkeypatch, owner, method, error, times=10**9):
@@ -48,9 +47,9 @@ def failing(monkeypatch, owner, method, error, times=10**9):
 
 
 def test_a_passing_fault_is_retried(folder, monkeypatch):
-    folder.write("a", b"data")
+    (folder / "a").write(b"data")
     failing(monkeypatch, Faulty, "info", ConnectionResetError("reset"), times=2)
-    assert folder.size("a") == 4
+    assert (folder / "a").size() == 4
 
 
 def test_a_refusal_is_not_retried(folder, monkeypatch):
@@ -60,15 +59,15 @@ def test_a_refusal_is_not_retried(folder, monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_a_dead_server_is_not_taken_for_a_missing_file(folder, monkeypatch):
     missing = FileNotFoundError("a")
     missing.__cause__ = ConnectionRefusedError("Connection refused")
     failing(monkeypatch, Faulty, "info", missing)
     with pytest.raises(StoreError, match="Connection refused"):
-        folder.size("a")
-    filesystem, path = locate(folder.url)
+        (folder / "a").size()
     with pytest.raises(StoreError, match="Connection refused"):
-        filesystem.isdir(path)
+        folder.kind()
 
 
 def test_a_store_that_hangs_is_given_up(folder, monkeypatch):
@@ -84,7 +83,9 @@ def test_a_call_may_outlast_the_timeout_while_the_store_answers_others(folder, m
     monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "0.6")
     probes = threading.Semaphore(0)
     monkeypatch.setattr(Faulty, "info", lambda *_: probes.release())
-    monkeypatch.setattr(Faulty, "ls", lambda *_, **__: [f"{n}" for n in range(3) if probes.acquire()])
+    monkeypatch.setattr(
+        Faulty, "ls", lambda *_, **__: [{"name": f"{n}", "type": "file"} for n in range(3) if probes.acquire()]
+    )
     assert folder.names() == ["0", "1", "2"]
 
 
@@ -100,29 +101,29 @@ def test_a_read_that_breaks_goes_on_where_it_was(folder, monkeypatch):
             return piece
 
     monkeypatch.setattr(Faulty, "open", lambda *_, **__: opened.append(1) or Breaking(data))
-    assert folder.read("a") == data
+    assert (folder / "a").read() == data
     assert len(opened) == 2
 
 
 def test_a_write_that_breaks_starts_again(folder, monkeypatch):
     calls = failing(monkeypatch, fsspec.implementations.memory.MemoryFile, "write", BrokenPipeError(), times=1)
-    folder.write("a", b"data")
-    assert (folder.read("a"), folder.names(), len(calls)) == (b"data", ["a"], 2)
+    (folder / "a").write(b"data")
+    assert ((folder / "a").read(), folder.names(), len(calls)) == (b"data", ["a"], 2)
 
 
 def test_a_rename_that_is_passed_over_is_noticed(folder, monkeypatch):
     monkeypatch.setattr(Faulty, "mv", lambda *_: None)
     with pytest.raises(StoreError, match="does not hold the 4 bytes"):
-        folder.write("a", b"data")
+        (folder / "a").write(b"data")
 
 
 def test_a_driver_that_quotes_secrets_is_censored(folder, monkeypatch):
     secrets = ["from-the-yaml", "in/the+headers", "from-the-shell", "in-the-url"]
-    use_storage_options({"faulty": {"secret": secrets[0], "client": {"headers": {"Authorization": secrets[1]}}}})
+    options = {"faulty": {"secret": secrets[0], "client": {"headers": {"Authorization": secrets[1]}}}}
     monkeypatch.setenv("SOME_SESSION_TOKEN", secrets[2])
     failing(monkeypatch, Faulty, "ls", RuntimeError(f"bad login {secrets}"))
     with pytest.raises(StoreError, match="bad login") as caught:
-        Folder(f"faulty://me:{secrets[3]}@host/x").names()
+        Location(f"faulty://me:{secrets[3]}@host/x", options).names()
     assert not any(secret in "".join(traceback.format_exception(caught.value)) for secret in secrets)
 
 
@@ -150,14 +151,14 @@ def test_a_missing_driver_names_its_extra(monkeypatch, url, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     for location in (url, f"zip://a::{url}"):
         with pytest.raises(VlmprepError, match=rf"pip install '\.\[{extra}\]'") as caught:
-            locate(location)
+            Location(location).kind()
         assert caught.value.exit_status == 1
 
 
 @pytest.mark.parametrize(("url", "words"), [("hfds://x/a", "Protocol not known"), ("s3://KEY:a/b@x/a", "no keys")])
 def test_a_wrong_url_is_wrong_usage(url, words):
     with pytest.raises(UsageError, match=words) as caught:
-        locate(url)
+        Location(url).kind()
     assert "a/b" not in str(caught.value)
 
 

@@ -11,21 +11,23 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.servers import background, new_store
-from vlmprep.dataset import lease
+from tests.support.servers import SERVERS, background, new_store
+from vlmprep.dataset import lock
 from vlmprep.dataset.output import Output
 from vlmprep.errors import StoreError
+from vlmprep.storage import Location
 
 HOLDER = """
 import sys
 from vlmprep.dataset.output import Output
-with Output(sys.argv[1]).claimed():
+from vlmprep.storage import Location
+with Output(Location(sys.argv[1])).claimed():
     print("held", flush=True)
     sys.stdin.read()
 """
 
 
-@pytest.fixture(params=["disk", "hdfs", "s3"])
+@pytest.fixture(params=["disk", *SERVERS])
 def out(request, tmp_path, monkeypatch):
     return f"{tmp_path if request.param == 'disk' else new_store(request.param, monkeypatch).url}/out"
 
@@ -48,33 +50,33 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(out, caplog):
     with background([sys.executable, "-c", HOLDER, out], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline() == b"held\n"
         for _ in range(2):
-            with pytest.raises(StoreError, match="another vlmprep is writing"), Output(out).claimed():
+            with pytest.raises(StoreError, match="another vlmprep is writing"), Output(Location(out)).claimed():
                 pass
-    with Output(out).claimed():
+    with Output(Location(out)).claimed():
         pass
-    assert Output(out).folder.names() == []
+    assert Output(Location(out)).folder.names() == []
     assert "Watching" not in caplog.text
 
 
 def test_a_live_run_on_another_machine_keeps_others_out(far, monkeypatch):
-    with Output(far).claimed(), on_another_machine(monkeypatch):
+    with Output(Location(far)).claimed(), on_another_machine(monkeypatch):
         host = rf"process {os.getpid()} on (?!elsewhere)"
-        with pytest.raises(StoreError, match=host), Output(far).claimed():
+        with pytest.raises(StoreError, match=host), Output(Location(far)).claimed():
             pass
 
 
 def test_a_stalled_run_on_another_machine_loses_its_lock_and_can_do_no_harm(far, monkeypatch):
-    monkeypatch.setattr(lease, "_beat", lambda *_: None)
-    stalled, fresh = Output(far), Output(far)
+    monkeypatch.setattr(lock, "_beat", lambda *_: None)
+    stalled, fresh = Output(Location(far)), Output(Location(far))
     with stalled.claimed(), on_another_machine(monkeypatch):
-        with pytest.raises(StoreError, match="lost its lock"), stalled.staged.create("part") as sink:
+        with pytest.raises(StoreError, match="lost its lock"), (stalled.staged / "part").create() as sink:
             sink.write(b"stale")
             claim = fresh.claimed()
             claim.__enter__()
-            fresh.staged.write("part", b"fresh")
+            (fresh.staged / "part").write(b"fresh")
         with pytest.raises(StoreError, match="lost its lock"):
             stalled.staged.remove()
-        assert fresh.staged.read("part") == b"fresh"
+        assert (fresh.staged / "part").read() == b"fresh"
         claim.__exit__(None, None, None)
 
 
@@ -88,7 +90,11 @@ def test_a_disk_without_flock_gets_a_lease(tmp_path, monkeypatch):
 
     monkeypatch.setattr(fcntl, "flock", refuse)
     out = str(tmp_path / "out")
-    with Output(out).claimed(), pytest.raises(StoreError, match="another vlmprep"), Output(out).claimed():
+    with (
+        Output(Location(out)).claimed(),
+        pytest.raises(StoreError, match="another vlmprep"),
+        Output(Location(out)).claimed(),
+    ):
         pass
     assert not os.path.exists(out)
 
@@ -99,7 +105,7 @@ def test_runs_that_race_never_hold_the_lock_together(out):
     def race():
         while len(crowds) < (300 if out.startswith("/") else 4) and not errors:
             try:
-                with Output(out).claimed():
+                with Output(Location(out)).claimed():
                     inside.append(1)
                     time.sleep(0.001)
                     crowds.append(len(inside))

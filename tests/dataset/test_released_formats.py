@@ -11,7 +11,7 @@ from tests.support.cli import vlmprep as run
 from tests.support.models import SMOLVLM
 from tests.support.reference import reference_processor, supervised
 
-VERSION_1 = Path(__file__).parent / "fixtures/format-1"
+VERSION_1 = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 @pytest.mark.parametrize(

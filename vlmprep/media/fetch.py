@@ -13,7 +13,7 @@ from vlmprep.storage import Location, StorageOptions, is_url, is_web, redact
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 300
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptions | None = None) -> bytes:
@@ -84,7 +84,9 @@ def _download(url: str, max_size: int) -> bytes:
             return _download_once(url, max_size)
         except (OSError, HTTPException, ValueError) as error:
             cause = error
-            if isinstance(error, ValueError) or (isinstance(error, HTTPError) and error.code not in _PASSING_STATUSES):
+            if isinstance(error, ValueError) or (
+                isinstance(error, HTTPError) and error.code not in _TRANSIENT_STATUSES
+            ):
                 break
     raise RowError(Reason.MISSING_MEDIA, redact(f"the download failed ({cause}); check the link"))
 

@@ -1,8 +1,9 @@
 import pytest
 from datasets import load_dataset
 
-from tests.support.targets import build, card_recipe, image, manifest, talk
-from vlmprep.targets.loading import loading_recipe
+from tests.support.cli import read_manifest_json
+from tests.support.targets import build, card_recipe, image, talk
+from vlmprep.targets import loading_lines
 
 TARGETS = ["chat", "verl-rl", "verl-sft", "trl"]
 
@@ -11,7 +12,7 @@ TARGETS = ["chat", "verl-rl", "verl-sft", "trl"]
 def test_datasets_opens_every_split_and_shard_with_its_images(tmp_path, target):
     rows = [talk(f"<image>Q{n}", "A", images=[image(seed=n)]) if n % 2 else talk(f"Q{n}", "A") for n in range(12)]
     out = build(tmp_path, rows, target, val_size=2, shard_size=6000)
-    assert len(manifest(out)["splits"]["train"]["files"]) > 1
+    assert len(read_manifest_json(out)["splits"]["train"]["files"]) > 1
     dataset = load_dataset(str(out))
     assert {name: len(split) for name, split in dataset.items()} == {"train": 10, "validation": 2}
     sizes = {row["id"]: [each.size for each in row["images"]] for split in dataset.values() for row in split}
@@ -34,5 +35,5 @@ def test_the_recipe_for_a_remote_dataset_loads_it(tmp_path):
 
     out, url = build(tmp_path, [talk("Q", "A")] * 3, "chat", val_size=0), f"memory:/{tmp_path}/it's here"
     fsspec.filesystem("memory").put(str(out), url, recursive=True)
-    exec(loading_recipe(manifest(out), url), scope := {})
+    exec(loading_lines(read_manifest_json(out), url), scope := {})
     assert len(scope["dataset"]["train"]) == 3
