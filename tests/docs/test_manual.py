@@ -13,7 +13,7 @@ import typer
 from transformers import AutoModelForCausalLM
 
 import vlmprep
-from tests.support.cli import read_rows, write_jsonl
+from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.clips import write_video
 from tests.support.families import shared_processor
 from tests.support.models import SMOLLM
@@ -113,6 +113,25 @@ def test_the_collator_and_packing_pages():
     assert (
         [repr(eval(call, {"knapsack": vlmprep.knapsack})) for call, _ in calls] == [shown for _, shown in calls] != []
     )
+
+
+def test_the_architecture_pages_step_is_one_file_and_one_line(tmp_path):
+    """It is added to a copy of the package, as the page says."""
+    package = shutil.copytree(ROOT / "vlmprep", tmp_path / "vlmprep")
+    (package / "run/steps/short.py").write_text(*blocks("docs/architecture.md", "python"))
+    [line] = re.findall(r"`(steps.append.*?)`", (ROOT / "docs/architecture.md").read_text())
+    recipe = re.sub(r"( +)steps.*encode.Encode.*\n", rf"\g<0>\1{line}\n", (package / "run/recipe.py").read_text())
+    (package / "run/recipe.py").write_text(recipe.replace("run.steps import Step,", "run.steps import Step, short,"))
+    write_jsonl("a.jsonl", [{"text": "Short."}, {"text": "This one has a good many more tokens than the other."}])
+    shell(f"python -m vlmprep tokenize a.jsonl -o out -m {SMOLLM} --max-rejected 1")
+    assert [(row["row"], row["message"]) for row in read_rejected("out")] == [(1, "it has fewer than 8 tokens")]
+
+
+def test_every_file_that_the_architecture_page_names_is_there():
+    names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
+    paths = [f"/{path.relative_to(ROOT)}" for folder in ("vlmprep", "tests") for path in (ROOT / folder).rglob("*")]
+    missing = {name for name in names if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)}
+    assert missing == {"run/steps/short.py"}
 
 
 def test_every_link_leads_somewhere():
