@@ -21,7 +21,7 @@ from vlmprep.run.recipe import Recipe, RowGroupLimits, SelectionRules
 from vlmprep.run.steps import Context, Row, Step, accept, media
 from vlmprep.run.workers import open_executor
 from vlmprep.storage import Location, redact
-from vlmprep.storage.stamps import StampLog, log_holds, stamp_files
+from vlmprep.storage.stamps import StampLog, files_are_unchanged, stamp_files
 from vlmprep.targets import TargetOptions
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def write_geometry3k(settings: Geometry3kSettings, run: RunSettings, reporter: R
     folder = Location(run.out, run.storage_options) / settings.mode
     _check_ours(folder)
     recipe = _recipe(settings, run, max(settings.train_data_size, settings.val_data_size) + _SPARE_ROWS)
-    up_to_date = log_holds(folder / _INPUTS, recipe_key(recipe), recipe.input.watched)
+    up_to_date = files_are_unchanged(folder / _INPUTS, recipe_key(recipe), recipe.input.watched)
     if up_to_date:
         reporter.say(f"{folder} is up to date.")
     else:
@@ -130,7 +130,7 @@ def _replace_files(
 
     work = folder / f"{_INPUTS}-{uuid.uuid4().hex[:8]}"
     try:
-        with closing(open_executor(run, [])) as executor:
+        with closing(open_executor(run, [folder.url, *recipe.input.roots])) as executor:
             built = build(recipe, work / "spills", work / "staged", executor, reporter)
             if _ran_out_of_spares(built):
                 built = build(_recipe(settings, run, None), work / "spills", work / "staged", executor, reporter)

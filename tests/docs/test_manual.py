@@ -130,7 +130,7 @@ def test_the_architecture_pages_step_is_one_file_and_one_line(tmp_path):
 def test_every_file_that_the_architecture_page_names_is_there():
     names = set(re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()))
     paths = [f"/{path.relative_to(ROOT)}" for folder in ("vlmprep", "tests") for path in (ROOT / folder).rglob("*")]
-    missing = {name for name in names if not any(path.endswith(f"/{name.rstrip('/')}") for path in paths)}
+    missing = {name for name in names if not any(f"/{name}" in path for path in paths)}
     assert missing == {"run/steps/short.py"}
 
 

@@ -81,9 +81,9 @@ def test_signs_in_a_name_are_neither_a_pattern_nor_part_of_a_url(folder):
 def test_a_file_that_changes_but_keeps_its_size_is_noticed(folder):
     (folder / "a").write(b"one")
     [stamp] = stamp_files([(folder / "a").url], {})
-    assert stamp.holds({})
+    assert stamp.is_unchanged({})
     (folder / "a").write(b"two")
-    assert not stamp.holds({})
+    assert not stamp.is_unchanged({})
 
 
 @pytest.mark.slow

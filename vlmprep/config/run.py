@@ -44,7 +44,9 @@ class PackingSettings(LengthSettings):
 
 
 class ConvertTargetSettings(SettingsGroup):
-    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset"] = setting("chat", "The layout to write.")
+    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset"] = setting(
+        "chat", "The form to write, or the trainer that will read it."
+    )
     data_source: str | None = setting(
         None, "verl-rl: the name by which verl picks its scorer. Else each row's source.", metavar="NAME", min_length=1
     )
@@ -60,7 +62,9 @@ class ConvertTargetSettings(SettingsGroup):
 
 
 class PrepareTargetSettings(SettingsGroup):
-    target: Literal["parquet", "llamafactory"] = setting("parquet", "The layout to write.")
+    target: Literal["parquet", "llamafactory"] = setting(
+        "parquet", "The form to write, or the trainer that will read it."
+    )
 
 
 class OutputSettings(SettingsGroup):

@@ -57,7 +57,7 @@ def open_shard(folder: Location, entry: FileEntry) -> Iterator["pq.ParquetFile"]
 
 
 def mismatch(folder: Location, entry: FileEntry, advance: Callable[[int], None]) -> str | None:
-    """Say how the folder's file differs from its entry, if it does. `advance` hears of the entry's bytes in all."""
+    """Say how the folder's file differs from its entry, if it does. Progress adds up to the entry's size."""
     file = folder / entry["path"]
     if (size := file.size()) != entry["bytes"]:
         advance(entry["bytes"])

@@ -57,7 +57,7 @@ class Output:
         names = self.folder.names()
         manifest = find_manifest(self.folder) if MANIFEST in names else None
         # Another run may have begun its commit since the listing, so look again before refusing.
-        if manifest is None and names and WORK not in names and not self.interrupted:
+        if manifest is None and names and WORK not in names and not self.has_work:
             raise UsageError(
                 f"{self.folder} is not empty and holds no vlmprep dataset, so it is never written to, "
                 "even with --overwrite. Name a new or empty folder."
@@ -65,7 +65,7 @@ class Output:
         return manifest
 
     @property
-    def interrupted(self) -> bool:
+    def has_work(self) -> bool:
         """Whether an earlier run left work behind, or another is at work now."""
         return WORK in self.folder.names()
 

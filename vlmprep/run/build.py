@@ -75,7 +75,7 @@ def build(
     earlier_spills = [earlier_spill(work, number) for number in range(len(tasks))]
     with_rows = [((number, task), task.rows) for number, task in enumerate(tasks)]
     spills = finish_tasks(executor, reporter, recipe.phases[0], partial(spill_task, job), with_rows, earlier_spills)
-    if changed := next((stamp for stamp in input_stamps if not stamp.holds(recipe.input.options)), None):
+    if changed := next((stamp for stamp in input_stamps if not stamp.is_unchanged(recipe.input.options)), None):
         raise DataError(redact(f"{changed.url} changed while it was read. Run again once nothing writes to it."))
 
     index = Index(tasks, spills)

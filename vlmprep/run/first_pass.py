@@ -16,7 +16,7 @@ from vlmprep.run.inputs import ReadTask
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.storage import Location
-from vlmprep.storage.stamps import StampLog, log_holds
+from vlmprep.storage.stamps import StampLog, files_are_unchanged
 from vlmprep.targets import TargetOptions, make_target
 from vlmprep.targets.base import Contents, Target
 
@@ -64,8 +64,8 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     spill = Spill(
         attempt=uuid.uuid4().hex,
         size=sink.size,
-        rows=bytes(writer.rows),
-        records=bytes(writer.records),
+        row_stats=bytes(writer.rows),
+        record_stats=bytes(writer.records),
         digests=bytes(writer.digests),
         contents=context.contents,
         notes=context.notes,
@@ -81,7 +81,7 @@ def earlier_spill(work: Location, number: int) -> Spill | None:
     spill = read_done(spill_file(work, number, "done"), Spill)
     if spill is None or spill_file(work, number).size() != spill.size:
         return None
-    return spill if not spill.has_inputs or log_holds(spill_file(work, number, "inputs")) else None
+    return spill if not spill.has_inputs or files_are_unchanged(spill_file(work, number, "inputs")) else None
 
 
 def run_steps(steps: Iterable[Step], task: ReadTask, context: Context) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from vlmprep.dataset.output import INPUTS, Output
 from vlmprep.errors import UsageError
 from vlmprep.run.recipe import Recipe
 from vlmprep.storage import redact
-from vlmprep.storage.stamps import digest, log_holds
+from vlmprep.storage.stamps import digest, files_are_unchanged
 from vlmprep.version import VERSION
 
 
@@ -31,7 +31,7 @@ def current_manifest(recipe: Recipe, settings: RunSettings, output: Output) -> M
     is_current = (
         refusal(manifest["counts"], settings.max_rejected) is None
         and all((output.folder / file["path"]).size() == file["bytes"] for file in listed_files(manifest))
-        and log_holds(output.folder / INPUTS, inputs_key(recipe, manifest), recipe.input.watched)
+        and files_are_unchanged(output.folder / INPUTS, inputs_key(recipe, manifest), recipe.input.watched)
     )
     return manifest if is_current else None
 

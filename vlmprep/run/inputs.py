@@ -47,7 +47,7 @@ class Input:
     options: StorageOptions
     watched: list[str]  # The files whose content decides the rows.
     listing: list[object] = field(default_factory=list)  # Whatever else decides them, as JSON values.
-    media_roots: list[str] = field(default_factory=list)
+    roots: list[str] = field(default_factory=list)  # The paths and media roots that the user named.
     # A tokenized input has its model already, and hands on the settings by which the collator loads it.
     model: ModelInfo | None = None
     inherited_settings: dict[str, object] = field(default_factory=dict)
@@ -116,7 +116,7 @@ class SourceInput(Input):
             options=options,
             watched=[url for source in found for url in source.watched],
             listing=[(source.version, [(file.label, file.split) for file in source.files]) for source in found],
-            media_roots=[source.media_root for source in settings if source.media_root],
+            roots=[url for source in found for url in (source.settings.path, source.settings.media_root) if url],
             sources=found,
             seed=seed,
         )
@@ -212,7 +212,7 @@ class RowGroupTask(ReadTask):
             table = parquet.read_row_group(self.row_group, use_threads=False)
         samples = (sample for batch in table.to_batches() for sample in read_samples(batch))
         for number, sample in enumerate(samples, self.first):
-            yield Row(number, sample.id, NO_CHAT, [sample], converted=True)
+            yield Row(number, sample.id, NO_CHAT, [sample], selectable=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,6 +240,7 @@ class TokenizedInput(Input):
         return cls(
             options=dataset.options,
             watched=[(dataset / MANIFEST).url],  # It has the checksums of the rest.
+            roots=[dataset.url],
             model=model,
             inherited_settings={name: value for name, value in settings if name in ModelSettings.model_fields},
             dataset=dataset,

@@ -37,32 +37,32 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
     inside = output.folder.url.rstrip("/") + "/"
     if read := next((url for url in recipe.input.watched if url.startswith(inside)), None):
         raise UsageError(redact(f"{read} is read by this run, and lies inside its output. Give -o another folder."))
-    manifest = None if output.interrupted else current_manifest(recipe, settings, output)
+    manifest = None if output.has_work else current_manifest(recipe, settings, output)
     up_to_date = True
     if manifest is None:
         with output.claimed():
             # Claiming finishes a commit that was cut short, and another run may have ended meanwhile.
             if (manifest := current_manifest(recipe, settings, output)) is None:
-                manifest, up_to_date = _stage(recipe, settings, output, reporter), False
+                manifest, up_to_date = _build_staged(recipe, settings, output, reporter), False
                 output.commit(manifest)
             work_folder(settings, output).remove()
     if output.folder.is_local:
         with suppress(OSError):  # A read-only dataset is no less up to date.
-            os.utime((output.folder / MANIFEST).url)  # For Make.
+            os.utime((output.folder / MANIFEST).url)  # So that make sees its target as fresh.
     if settings.hdfs_dir:
         destination = Location(settings.hdfs_dir, settings.storage_options)
         copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
     return Outcome(manifest, up_to_date)
 
 
-def _stage(recipe: Recipe, settings: RunSettings, output: Output, reporter: Reporter) -> Manifest:
+def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporter: Reporter) -> Manifest:
     """Leave every file of the new dataset in the output's `staged` folder, and return its manifest."""
     from vlmprep.dataset.card import card
     from vlmprep.run.build import build  # NumPy and Arrow are only now worth their import.
     from vlmprep.run.summary import make_manifest
 
     staged = output.staged
-    with closing(open_executor(settings, [output.work.url, *recipe.input.media_roots])) as executor:
+    with closing(open_executor(settings, [output.work.url, *recipe.input.roots])) as executor:
         judge = partial(_judge, settings.max_rejected, output, executor)
         built = build(recipe, work_folder(settings, output), staged, executor, reporter, judge=judge)
     manifest = make_manifest(built)

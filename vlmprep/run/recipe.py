@@ -90,7 +90,7 @@ def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> tu
     """Return the steps of the first pass, in order. Those before `Encode` work on chats, and those after on samples."""
     steps: list[Step] = [media.LoadMedia(link=settings.media == "link")]
     if settings.dedup != "off" or settings.val_size:
-        steps.append(digest.Digest(settings.dedup, splitting=settings.val_size > 0))
+        steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
     if not isinstance(settings, ConvertSettings):
         steps += [encode.Encode(settings), _fit(settings)]
     return (*steps, accept.Accept())

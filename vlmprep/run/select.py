@@ -1,6 +1,6 @@
 """Which rows go to which split, and in what order: deduplication, the validation split and mixing.
 
-All three look at every row that converted, even one that tokenizing then rejected. That is what makes `prepare`
+All three look at every row that selectable, even one that tokenizing then rejected. That is what makes `prepare`
 choose the same rows as `convert`, `tokenize` and `pack` run apart.
 """
 
@@ -13,6 +13,7 @@ from vlmprep.errors import UsageError
 from vlmprep.records import Reason
 from vlmprep.run.recipe import SelectionRules
 from vlmprep.run.spill import KEPT, REASONS, SURPLUS, Index
+from vlmprep.run.steps.digest import SPLIT_WORD
 
 DUPLICATE = REASONS.index(Reason.DUPLICATE)
 _TRAIN, _VALIDATION = 0, 1
@@ -43,7 +44,7 @@ class Selection:
 
 def select(index: Index, rules: SelectionRules) -> Selection:
     fates = index.rows["fate"].copy()
-    live = index.rows["converted"].copy()
+    live = index.rows["selectable"].copy()
     originals = np.zeros(0, np.int64)
     if rules.dedup:
         duplicates, originals = _duplicates(index.digests, np.flatnonzero(live))
@@ -54,7 +55,7 @@ def select(index: Index, rules: SelectionRules) -> Selection:
             raise UsageError(
                 "--val-size takes rows from `train`, and the sources have none; leave it out, or add --as-split train"
             )
-        index.splits[train[_held_out(index.digests[train, 2], rules.val_size, rules.seed)]] = _VALIDATION
+        index.splits[train[_held_out(index.digests[train, SPLIT_WORD], rules.val_size, rules.seed)]] = _VALIDATION
     splits = {}
     for number, name in enumerate(index.split_names):
         if most := rules.most_rows.get(name):

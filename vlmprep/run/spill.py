@@ -29,7 +29,7 @@ REASONS = list(Reason)
 KEPT = 255
 SURPLUS = 254  # Past the rows that were asked for, and so not counted as read.
 
-_ROW = np.dtype([("fate", "u1"), ("converted", "?"), ("copies", "u2"), ("records", "u4")])
+_ROW = np.dtype([("fate", "u1"), ("selectable", "?"), ("copies", "u2"), ("records", "u4")])
 _RECORD = np.dtype([("size", "u4"), ("length", "u4"), ("images", "u4")])
 _pack_row = struct.Struct("=B?HI").pack
 _pack_record = struct.Struct("=III").pack
@@ -39,12 +39,12 @@ _NO_DIGESTS = bytes(8 * DIGEST_WORDS)
 
 
 class Spill(msgspec.Struct):
-    """The result of a first-pass task. `rows`, `records` and `digests` are the arrays of its `SpillWriter`."""
+    """The result of a first-pass task. Its three byte strings are the arrays that its `SpillWriter` kept."""
 
     attempt: str  # Differs each time that the task is done, so that what was built on an older spill is not reused.
     size: int
-    rows: bytes
-    records: bytes
+    row_stats: bytes
+    record_stats: bytes
     digests: bytes
     contents: Contents
     notes: dict[Note, int]
@@ -96,7 +96,7 @@ class SpillWriter:
         message = message.encode(errors="backslashreplace").decode()
         blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message))))
         self.records += _pack_record(len(blocks[-1]), row.rejected_length, 0)
-        self.rows += _pack_row(REASONS.index(reason), row.converted, row.copies, 1)
+        self.rows += _pack_row(REASONS.index(reason), row.selectable, row.copies, 1)
 
 
 def _token_bytes(tokens: np.ndarray) -> bytes:
@@ -149,17 +149,17 @@ class Index:
     """
 
     def __init__(self, tasks: list[ReadTask], spills: list[Spill]) -> None:
-        rows_each = [len(spill.rows) // _ROW.itemsize for spill in spills]
-        self._task_records = np.cumsum([0, *(len(spill.records) // _RECORD.itemsize for spill in spills)])
+        rows_each = [len(spill.row_stats) // _ROW.itemsize for spill in spills]
+        self._task_records = np.cumsum([0, *(len(spill.record_stats) // _RECORD.itemsize for spill in spills)])
         self._task_bytes = np.cumsum([0, *(spill.size for spill in spills)])
         rows, records, digests = bytearray(), bytearray(), bytearray()
         self.notes = Notes()
         self.contents = Contents(set(), set(), set())
         for spill in spills:
-            rows += spill.rows
-            records += spill.records
+            rows += spill.row_stats
+            records += spill.record_stats
             digests += spill.digests
-            spill.rows = spill.records = spill.digests = b""
+            spill.row_stats = spill.record_stats = spill.digests = b""
             self.notes.update(spill.notes)
             self.contents.kinds.update(spill.contents.kinds)
             self.contents.media.update(spill.contents.media)

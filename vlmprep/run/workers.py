@@ -13,15 +13,15 @@ from vlmprep.storage import Location, absolute
 from vlmprep.storage.stamps import digest
 
 
-def open_executor(settings: RunSettings, folders: list[str]) -> Executor:
-    """Start local workers, or join the Ray cluster. Its nodes must see those of `folders` that lie on this machine."""
+def open_executor(settings: RunSettings, urls: list[str]) -> Executor:
+    """Start local workers, or join the Ray cluster. `urls` are the files and folders that tasks will use."""
     if not settings.ray:
         # A memory:// store exists only in this process.
-        in_memory = "memory://" in settings.model_dump_json(exclude={"storage_options"})
+        in_memory = any("memory://" in url for url in (*urls, settings.work_dir or ""))
         return LocalExecutor(1 if in_memory else settings.workers, own_process)
     from vlmprep.engine.cluster import RayExecutor
 
-    paths = [absolute(folder) for folder in (*folders, settings.work_dir) if folder]
+    paths = [absolute(folder) for folder in (*urls, settings.work_dir) if folder]
     return RayExecutor(settings.ray, settings.workers, partial(_set_up_node, list(filter(os.path.isdir, paths))))
 
 

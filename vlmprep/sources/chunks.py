@@ -51,7 +51,7 @@ def cut(source: Source, file: SourceFile) -> list[Chunk]:
     pieces = list(_limited(reader_of(file).pieces(context), settings.limit))
     if not pieces:
         return []
-    layout = _layout(_sample(context, pieces), file, settings)
+    layout = _layout(_sampled_rows(context, pieces), file, settings)
     groups = _grouped(pieces, *(_MEDIA_CHUNK if layout.has_media else _TEXT_CHUNK))
     file = structs.replace(file, members=[])  # Each piece names its own.
     return [Chunk(source.name, file, settings, layout, group) for group in groups]
@@ -105,7 +105,7 @@ def _limited(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
         yield piece
 
 
-def _sample(context: ReadContext, pieces: list[Piece]) -> list[RawRow]:
+def _sampled_rows(context: ReadContext, pieces: list[Piece]) -> list[RawRow]:
     """Return the first rows that can be read and, where rows may differ in their keys, some from all over the file."""
     sample = _first_rows(context, pieces, _SAMPLE_ROWS)
     if FORMATS[context.file.format].ragged:

@@ -28,7 +28,7 @@ class Stamp(msgspec.Struct, array_like=True, gc=False):
     state: str | None  # None: there is no such file.
     digest: str | None = None
 
-    def holds(self, options: StorageOptions) -> bool:
+    def is_unchanged(self, options: StorageOptions) -> bool:
         file = Location(self.url, options)
         state = file.state()
         if state == self.state:
@@ -81,7 +81,7 @@ class StampLog:
         return self._buffer.getvalue()
 
 
-def log_holds(log: Location, key: str | None = None, known: Iterable[str] = ()) -> bool:
+def files_are_unchanged(log: Location, key: str | None = None, known: Iterable[str] = ()) -> bool:
     """Tell whether the log has this key and none of its files has changed.
 
     A log holds no secrets, so a URL that had one is checked only if it is among those `known`.
@@ -100,7 +100,7 @@ def log_holds(log: Location, key: str | None = None, known: Iterable[str] = ()) 
                 for stamp in stamps:
                     stamp.url = urls.get(stamp.url, stamp.url)
                 remote = any(is_url(stamp.url) for stamp in stamps)
-                if not all(each(lambda stamp: stamp.holds(log.options), stamps, remote=remote)):
+                if not all(each(lambda stamp: stamp.is_unchanged(log.options), stamps, remote=remote)):
                     return False
         except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
             return False

@@ -34,7 +34,8 @@ class Row(Struct, gc=False):
     copies: int = 1  # How often its source's weight uses it.
     size: int = 0  # About how many bytes it holds. A step that adds many adds them here, which keeps batches small.
     digests: bytes = b""
-    converted: bool = False  # Whether `convert` would write it. Deduplication and splitting look at such rows.
+    # Whether `convert` would write it, even if encoding then rejects it. Deduplication and splitting look at such rows.
+    selectable: bool = False
     rejected_length: int = 0  # Its tokens, if it is rejected as too long.
 
     def release(self) -> None:

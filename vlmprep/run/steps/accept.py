@@ -21,4 +21,4 @@ class Accept(Step):
             contents.traits.update(target.traits(record))
             if media:
                 contents.media.update(kind for kind, items in media.items() if items)
-        row.converted = True
+        row.selectable = True

@@ -13,6 +13,7 @@ from vlmprep.run.steps import Context, Row, Step
 
 # 128 bits that say "duplicate", then 64 that keep near-duplicates on one side of a validation split.
 DIGEST_WORDS = 3
+SPLIT_WORD = 2
 
 _ARTICLES = frozenset(("a", "an", "the"))
 
@@ -22,18 +23,20 @@ class Digest(Step):
     """Hashes a chat for `--dedup` and `--val-size`. Media count by their bytes."""
 
     dedup: str
-    splitting: bool
+    for_validation: bool
 
     def apply(self, row: Row, context: Context) -> None:
         chat = row.chat
         media = [[xxhash.xxh3_128_digest(item.data or b"") for item in items] for items in chat.media.values()]
         turns = [chat.messages, chat.chosen, chat.rejected]
-        loose = bytes(16)
-        if self.splitting or self.dedup == "normalized":
+        split_key = bytes(16)
+        if self.for_validation or self.dedup == "normalized":
             words = [[_normalized_turn(turn) for turn in side or ()] for side in turns]
-            loose = _digest([words, normalize(chat.text or ""), chat.tools, chat.label, media])
-        same = _digest([turns, chat.text, chat.tools, chat.label, media]) if self.dedup == "exact" else loose
-        row.digests = same + loose[:8]
+            split_key = _digest([words, normalize(chat.text or ""), chat.tools, chat.label, media])
+        duplicate_key = (
+            _digest([turns, chat.text, chat.tools, chat.label, media]) if self.dedup == "exact" else split_key
+        )
+        row.digests = duplicate_key + split_key[:8]
 
 
 def normalize(text: str) -> str:

@@ -30,7 +30,7 @@ class Encode(Step):
             )
         samples = encoder.encode([row.chat for row in batch], context.fast_paths, context.notes)
         for row, sample in zip(batch, samples, strict=True):
-            row.converted = True
+            row.selectable = True
             if isinstance(sample, RowError):
                 yield sample
             else:
