@@ -12,6 +12,7 @@ class Note(NamedTuple):
 
     code: str
     text: str
+    advice: str = ""  # A note that has advice is also a warning: it may mean that the rows will harm the model.
 
 
 Notes = Counter[Note]

@@ -7,7 +7,7 @@ The fields of `Chat` and its parts carry the names of the `chat` stage's columns
 from enum import StrEnum
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 MASKED = -100
 
@@ -19,6 +19,9 @@ Kind = Literal["chat", "text", "preference", "kto"]
 
 # A one-dimensional int32 NumPy array. Not spelled so, as start-up must not import NumPy.
 Tokens = Any
+
+# The values of the columns that `--keep` carries along, by name. It is unset where a row has none.
+KeptValues = dict[str, Any] | UnsetType
 
 
 class Reason(StrEnum):
@@ -57,6 +60,7 @@ class Part(Struct, gc=False):
 
     type: Literal["text", "image", "audio", "video"]
     text: str | None = None
+    masked: bool | UnsetType = UNSET  # True switches the labels of this text off. Unset, it takes no room in a spill.
 
 
 class ToolCall(Struct, gc=False):
@@ -93,6 +97,7 @@ class Chat(Struct, gc=False):
     rejected: list[Message] | None = None
     label: bool | None = None
     text: str | None = None
+    kept: KeptValues = field(default=UNSET, name="_kept")
 
     @property
     def media(self) -> dict[MediaKind, list[Media]]:
@@ -130,6 +135,7 @@ class Sample(Struct, gc=False):
     rejected_input_ids: Tokens = None
     rejected_labels: Tokens = None
     label: bool | None = None
+    kept: KeptValues = field(default=UNSET, name="_kept")
 
     @property
     def media(self) -> dict[MediaKind, list[Media]]:
@@ -164,3 +170,8 @@ class ModelInfo(Struct, kw_only=True):
     media_token_ids: list[int] = []
     image_caps: list[ImageCap] = field(default_factory=list, name="savers")  # The mildest first.
     unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.
+    max_positions: int | None = None  # The longest sequence that the model's config allows, where that is known.
+
+    def packing_obstacle(self, max_length: int, longest_sample: int) -> str | None:
+        """Say why samples of up to `longest_sample` tokens cannot share packs of `max_length`, if they cannot."""
+        return self.unpackable

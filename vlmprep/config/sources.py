@@ -8,7 +8,7 @@ from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, pairs, setting
 
 ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
-    "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text",
+    "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text", "options", "split",
 ]  # fmt: skip
 
 FormatName = Literal["json", "jsonl", "csv", "tsv", "excel", "parquet", "arrow", "text", "webdataset"]

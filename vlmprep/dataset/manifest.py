@@ -59,6 +59,7 @@ class Counts(TypedDict):
     written: int
     rejected: int
     duplicates: int
+    filtered: NotRequired[int]  # Left out by `--map` or `--where`, and so not read.
 
 
 class Split(TypedDict):
@@ -144,6 +145,8 @@ class Figures(TypedDict):
     splits: dict[str, Split]
     notes: dict[str, int]
     note_codes: NotRequired[dict[str, str]]
+    warnings: NotRequired[list[str]]
+    kept_columns: NotRequired[list[str]]
     statistics: Statistics
     packing: NotRequired[PackingEntry]
 

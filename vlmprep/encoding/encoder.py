@@ -58,6 +58,7 @@ class Encoder:
     def calibrate(self, chats: list[Chat]) -> FastPaths:
         """Check each fast path against the reference on these rows."""
         fast_paths = Calibration(self._attempt, self._reference_ids).run(chats, self._model.kinds)
+        fast_paths.warnings += self._model.warnings
         if not kernel.IS_BUILT:
             fast_paths.warnings.append(_NOT_BUILT)
         if "strftime_now" in self._source:

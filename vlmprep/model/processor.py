@@ -34,6 +34,7 @@ class Model:
         self.processor = processor
         self.processor_args = processor_args
         self.files = files
+        self.warnings: list[str] = []  # What the user should hear about its tokens.
         self.tokenizer = getattr(processor, "tokenizer", processor)
         template = processor.chat_template or self.tokenizer.chat_template
         template = template.get("default") if isinstance(template, dict) else template

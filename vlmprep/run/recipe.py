@@ -92,7 +92,7 @@ def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> tu
     if settings.dedup != "off" or settings.val_size:
         steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
     if not isinstance(settings, ConvertSettings):
-        steps += [encode.Encode(settings), _fit(settings)]
+        steps += [encode.Encode(settings, _fit(settings)), _fit(settings)]
     return (*steps, accept.Accept())
 
 
@@ -122,7 +122,7 @@ def _pack_recipe(settings: PackSettings) -> Recipe:
     )
 
 
-def _fit(settings: LengthSettings) -> Step:
+def _fit(settings: LengthSettings) -> fit.Fit:
     max_images = settings.max_images_per_pack if isinstance(settings, PackingSettings) else None
     return fit.Fit(settings.max_length, settings.too_long == "truncate", max_images)
 

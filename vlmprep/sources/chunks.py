@@ -64,14 +64,15 @@ def read(chunk: Chunk, first: int, notes: Notes) -> Iterator[tuple[int, Chat | R
     convert, source = chunk.layout.convert, chunk.source
     rows = _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces)
     for position, (number, row) in enumerate(rows, first):
-        result: Chat | RowError
+        result: Chat | list[Chat] | RowError
         try:
             result = row if isinstance(row, RowError) else convert(row, position, source, media_base, notes)
         except RowError as error:
             result = error
-        if result.id is None:
-            result.id = str(position)
-        yield number, result
+        for one in result if isinstance(result, list) else (result,):
+            if one.id is None:
+                one.id = str(position)
+            yield number, one
 
 
 def _layout(sample: list[RawRow], file: SourceFile, settings: SourceSettings) -> Layout:

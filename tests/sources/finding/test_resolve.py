@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.formats import parquet
 from tests.support.reading import chats, jsonl, pairs, source_of, texts, texts_of, turns, write
+from vlmprep import convert
 from vlmprep.errors import DataError, UsageError
 
 ROW = jsonl(pairs(1))
@@ -118,7 +119,7 @@ def test_a_split_can_be_chosen(here):
     here("d/train.jsonl", "d/dev.jsonl")
     assert listed("d", split="val") == [("d/dev.jsonl", "validation")]
     with pytest.raises(UsageError, match="one of: validation, train"):
-        source_of("d", split="test")
+        convert("d", "out", split="test", workers=1)
 
 
 @pytest.mark.parametrize("path", ["d", "d/**/*.jsonl", "d/*"])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from tests.support.formats import delimited, workbook
 from tests.support.reading import chats, numbered, rejections, texts, texts_of, turns, write
 from vlmprep.errors import DataError, UsageError
+from vlmprep.notes import Note
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_rows_are_numbered_by_their_first_line_and_skipped_lines_are_counted(tmp
     notes = Counter()
     found = numbered(write(tmp_path / "a.csv", 'Title\n\nquestion,answer\n"q\n\nq",a\n\nq,a\n'), notes)
     assert [number for number, _ in found] == [4, 8]
-    assert notes == {("lines_above_header", "lines above a table's header were skipped"): 1}
+    assert notes == {Note("lines_above_header", "lines above a table's header were skipped"): 1}
 
 
 def test_a_value_that_looks_like_a_name_is_not_taken_for_the_header(tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import RowError, UsageError
 from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps.fit import Fit
 
 if TYPE_CHECKING:
     from vlmprep.encoding.encoder import Encoder
@@ -20,6 +21,7 @@ class Encode(Step):
     """Renders the model's template, tokenizes the text, and labels what the assistant says."""
 
     settings: ModelSettings
+    fit: Fit  # The limits that the next step will apply.
 
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
         encoder = load_encoder(self.settings, context.run_id)
@@ -34,7 +36,7 @@ class Encode(Step):
             if isinstance(sample, RowError):
                 yield sample
             else:
-                row.samples = [sample]
+                row.samples, sample.kept = [sample], row.chat.kept
                 yield None
 
 

@@ -1,6 +1,6 @@
 """Finds the files that a source's name stands for: a file, a folder, a pattern, a Hub dataset or the demo."""
 
-from msgspec import structs
+from collections.abc import Iterable
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
@@ -29,9 +29,14 @@ def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> 
             f"{redact(source.settings.path)} holds no data files.{passed_over} Give a file of rows, or name the files' "
             "format with --format. A folder of images needs a metadata.jsonl, or a .txt caption beside each."
         )
-    source.files = _of_split(source.files, source.settings)
+    wanted = source.settings.split and usual_split(source.settings.split)
+    source.splits = list(dict.fromkeys(file.split for file in source.files))
+    source.files = _of_split(source.files, source.settings, wanted) if wanted else source.files
     for file in source.files:
-        file.split = settings.as_split or file.split
+        file.named_split, file.split = (
+            file.split,
+            settings.as_split or (wanted and (split_in(wanted) or wanted)) or file.split,
+        )
         if not source.version:
             source.watched += _watched(file)
     source.watched = list(dict.fromkeys(source.watched))
@@ -79,15 +84,19 @@ def _add_matches(source: Source, pattern: str) -> None:
         add_folder(source, folder)
 
 
-def _of_split(files: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:
-    if settings.split is None:
+def _of_split(files: list[SourceFile], settings: SourceSettings, wanted: str) -> list[SourceFile]:
+    """Return the files that may hold rows of this split. Failing their names, a column may say so, if they have one."""
+    if settings.column.get("split"):
         return files
-    wanted = usual_split(settings.split)
-    chosen = [structs.replace(file, split=split_in(wanted) or wanted) for file in files if file.split == wanted]
+    chosen = [file for file in files if file.split == wanted] or [file for file in files if file.split == "train"]
     if not chosen:
-        splits = ", ".join(dict.fromkeys(file.split for file in files))
-        raise UsageError(
-            f"{redact(settings.path)} has no split {settings.split!r}. Give --split one of: {splits}. "
-            "Splits go by the names of files and folders; --as-split sets another."
-        )
+        raise no_such_split(settings, (file.split for file in files))
     return chosen
+
+
+def no_such_split(settings: SourceSettings, splits: Iterable[str]) -> UsageError:
+    known = ", ".join(dict.fromkeys(splits))
+    return UsageError(
+        f"{redact(settings.path)} has no split {settings.split!r}. Give --split one of: {known}. "
+        "Splits go by the names of files and folders, or by a split column; --as-split sets another."
+    )

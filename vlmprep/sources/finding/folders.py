@@ -142,6 +142,7 @@ def _add_output(source: Source, folder: str, manifest: Manifest) -> None:
         for file in content["files"]:
             if format := format_of(file["path"]):
                 add_file(source, under(folder, file["path"]), usual_split(split), format, stored=stored)
+    source.kept += manifest.get("kept_columns", []) if stored else []
 
 
 def _add_saved_split(source: Source, folder: str, split: str) -> None:

@@ -32,6 +32,8 @@ class Source(Struct):
     version: str = ""  # This stands for the content of files that need no watching, as a Hub commit does.
     ignored: list[str] = []  # These files of a folder were passed over.
     options: StorageOptions = {}
+    splits: list[str] = []  # Those of all its files, before --split has chosen.
+    kept: list[str] = []  # The kept columns of a vlmprep dataset, which stay kept.
 
 
 def add_file(source: Source, path: str, split: str, format: str | None = None, *, stored: str = "") -> None:

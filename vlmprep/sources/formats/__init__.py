@@ -34,6 +34,7 @@ class SourceFile(Struct):
     members: list[str] = []  # Where each row is a file, `url` is their folder and these are their URLs.
     stored: str = ""  # If vlmprep wrote the file with nothing lost, this is the target that it was written for.
     options: StorageOptions = {}  # The run's storage options may hold secrets.
+    named_split: str = ""  # The split that its name gives, where --split or --as-split has changed `split`.
 
     @property
     def location(self) -> Location:

@@ -45,6 +45,11 @@ def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
             yield from enumerate(to_rows(batch.slice(piece.start, piece.stop - piece.start)), piece.number)
 
 
+def schema(context: ReadContext) -> pa.Schema:
+    with _batches(context, 0) as (batches, _):
+        return next(batches).schema
+
+
 @contextmanager
 def _batches(context: ReadContext, first: int) -> Iterator[tuple[Iterator[pa.RecordBatch], bool]]:
     """Open the batches from the `first` on, and tell whether getting there is quick."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vlmprep.errors import DataError
@@ -46,6 +47,11 @@ def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
                     yield from enumerate(to_rows(batch.slice(skip)), position)
                     position += len(batch) - skip
                 skip = max(skip - len(batch), 0)
+
+
+def schema(context: ReadContext) -> pa.Schema:
+    with _open(context) as file:
+        return file.schema_arrow
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Finds the columns for each field: those that the user named, those with a usual name, or those that hold media."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from difflib import get_close_matches
 from typing import Any
 
@@ -70,7 +70,9 @@ def dig(value: Any, path: Iterable[str]) -> Any:
 class Columns:
     """A sample of a file's rows, and the columns that detection has chosen for each field so far."""
 
-    def __init__(self, rows: list[RawRow], settings: SourceSettings, where: str, syntax: TurnSyntax) -> None:
+    def __init__(
+        self, rows: list[RawRow], settings: SourceSettings, where: str, syntax: TurnSyntax, used: Set[str] = frozenset()
+    ) -> None:
         self.rows = rows
         self.settings = settings
         self.where = where
@@ -82,7 +84,9 @@ class Columns:
         self.chosen: dict[str, list[ColumnPath]] = {}
         self.several: set[str] = set()  # Fields that take all their columns; the others take the first filled one.
         self.encoded: set[str] = set()  # Fields whose strings are parsed as lists or objects.
+        self.used = used  # Columns that the run has a use for outside the chat, such as the split or a kept column.
         self.hints: list[str] = []
+        self.warnings: list[str] = []
 
     @property
     def reserved(self) -> set[str]:

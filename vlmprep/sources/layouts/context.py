@@ -40,6 +40,7 @@ class RowContext(Struct, gc=False):
     media_base: str
     notes: Notes
     unplaced: bool = False  # Whether any `MarkedText` or `MediaSlot` was made, so that `place_media` must run.
+    more_rejected: list[list[Message]] = []  # Further rejected endings, each of which makes a pair of its own.
 
     def turn(self, role: Any, value: Any) -> Message:
         """Return a turn whose content is `value` as one string."""

@@ -1,6 +1,7 @@
 """Chooses a file's layout from its first rows, or says what would settle it."""
 
 from collections import Counter
+from collections.abc import Set
 from contextlib import suppress
 
 from vlmprep.config.sources import SourceSettings
@@ -34,18 +35,19 @@ def detect(
     *,
     collapse_audio_marks: bool = False,
     columnar: bool = False,
+    used: Set[str] = frozenset(),
 ) -> Layout:
     """Return the layout of the file that `rows` come from. `columnar` says that its structs are padded with nulls."""
     syntax = turn_syntax(settings.tags, columnar=columnar, collapse_audio_marks=collapse_audio_marks)
     rows = [row for row in rows if isinstance(row, dict)]
-    layouts = [_detect(rows, settings, where, syntax)]
+    layouts = [_detect(rows, settings, where, syntax, used)]
     while True:  # The file may be joined from several, so the rows that are left get a layout of their own.
         unclaimed = [row for row in rows if not layouts[-1].claims(row)]
         if not 0 < len(unclaimed) < len(rows):
             break
         rows = unclaimed
         try:
-            layout = _detect(rows, settings, where, syntax)
+            layout = _detect(rows, settings, where, syntax, used)
         except UsageError:
             break  # They fit no layout, so the first one rejects them when they are read.
         if layout.match.name in _STRAY_LAYOUTS:
@@ -54,8 +56,10 @@ def detect(
     return layouts[0] if len(layouts) == 1 else MixedLayout(layouts)
 
 
-def _detect(rows: list[RawRow], settings: SourceSettings, where: str, syntax: TurnSyntax) -> ColumnLayout:
-    columns = Columns(rows, settings, where, syntax)
+def _detect(
+    rows: list[RawRow], settings: SourceSettings, where: str, syntax: TurnSyntax, used: Set[str]
+) -> ColumnLayout:
+    columns = Columns(rows, settings, where, syntax, used)
     if not syntax.columnar:
         _wait_for_late_columns(columns)
     _apply_llama_factory_defaults(columns)
@@ -143,7 +147,8 @@ def _check_all_flags_are_used(match: LayoutMatch, columns: Columns) -> None:
 def _has_inline_media(layout: Layout, rows: list[RawRow]) -> bool:
     for row in rows:
         with suppress(RowError):
-            chat = layout.convert(row, 0, "", "/", Counter())
+            made = layout.convert(row, 0, "", "/", Counter())
+            chat = made[0] if isinstance(made, list) else made
             if chat.images or chat.audios or chat.videos:
                 return True
     return False

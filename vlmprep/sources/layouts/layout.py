@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
@@ -35,6 +38,7 @@ class Layout(ABC):
 
     unused: list[str]  # The columns that nothing reads.
     hints: list[str]  # Advice for the user, one line each.
+    warnings: list[str]  # Doubts that the rows are read rightly, each with the flag that settles it.
     has_media: bool
 
     @abstractmethod
@@ -42,8 +46,8 @@ class Layout(ABC):
         """Return one line with the layout's name and the column that feeds each field."""
 
     @abstractmethod
-    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
-        """Return the row's chat, or raise a `RowError` with its id. What the summary should tell goes to `notes`."""
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
+        """Return the row's chat or chats, or raise a `RowError` with its id. Remarks go to `notes`."""
 
 
 class _MediaCells(list[Any]):
@@ -135,8 +139,11 @@ class ColumnLayout(Layout):
         self._picker = _CellPicker(columns)
         self._is_kto = bool(columns.chosen.get("kto_tag"))
         self._core = [path for field in _CORE_FIELDS for path in columns.chosen.get(field, ())]
-        self.unused = [name for name in columns.free() if folded(name) not in self._picker.late]
+        self.unused = [
+            name for name in columns.free() if folded(name) not in self._picker.late and name not in columns.used
+        ]
         self.hints = columns.hints
+        self.warnings = columns.warnings
         self.has_media = any(columns.chosen.get(field) for field in MEDIA_FIELDS)
 
     def describe(self) -> str:
@@ -154,7 +161,7 @@ class ColumnLayout(Layout):
         """Return whether `row` fills any of the columns that this layout's turns or text come from."""
         return not all(blank(dig(row, path)) for path in self._core)
 
-    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
         chat = Chat(str(position), source)
         context = RowContext(self._syntax, media_base, notes)
         try:
@@ -176,6 +183,9 @@ class ColumnLayout(Layout):
             raise
         except (RecursionError, OverflowError, ValueError) as error:
             raise RowError(Reason.UNREADABLE, f"a value is too deeply nested or too large: {error}", chat.id) from None
+        if context.more_rejected:  # Each pair gets media lists of its own, as steps change them in place.
+            media = {f"{kind}s": items for kind, items in chat.media.items()}
+            return [chat, *(replace(chat, rejected=ending, **deepcopy(media)) for ending in context.more_rejected)]
         return chat
 
 
@@ -186,12 +196,13 @@ class MixedLayout(Layout):
         self._layouts = layouts
         self.unused = [name for name in layouts[0].unused if not any(other.reads(name) for other in layouts[1:])]
         self.hints = list(dict.fromkeys(hint for layout in layouts for hint in layout.hints))
+        self.warnings = list(dict.fromkeys(warning for layout in layouts for warning in layout.warnings))
         self.has_media = any(layout.has_media for layout in layouts)
 
     def describe(self) -> str:
         return "; in other rows ".join(layout.describe() for layout in self._layouts)
 
-    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
+    def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
         layout = next((layout for layout in self._layouts if layout.claims(row)), self._layouts[0])
         return layout.convert(row, position, source, media_base, notes)
 

@@ -24,6 +24,7 @@ class StoredLayout(Layout):
         self._system = system
         self.unused = []
         self.hints = []
+        self.warnings = []
         self.has_media = True
 
     def with_system(self, system: str | None) -> "StoredLayout":
