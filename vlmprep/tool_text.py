@@ -48,13 +48,16 @@ def spell_out_tools(
 
 
 def joined(first: list[Part], gap: str, second: list[Part]) -> list[Part]:
-    """Both lists with `gap` between. Touching texts become one part, since some templates read only the first."""
+    """Return both lists with `gap` between.
+
+    Touching texts become one part, since some templates read only the first. A masked text stays a part of its own.
+    """
     first, second = ([part for part in parts if part.text or part.type != "text"] for parts in (first, second))
     if not (first and second):
         return first or second
-    if first[-1].text:
+    if first[-1].text and first[-1].masked is not True:
         gap = f"{first.pop().text}{gap}"
-    if second[0].text:
+    if second[0].text and second[0].masked is not True:
         gap = f"{gap}{second.pop(0).text}"
     return [*first, Part("text", gap), *second]
 

@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.support.chats import as_dicts, assistant, chat, encode, encoder_for, turn, user
+from tests.support.chats import as_dicts, assistant, chat, encode, encoder_for, masked, turn, user
 from tests.support.reference import reference_ids, reference_processor, supervised
 from vlmprep.records import ToolCall
 
@@ -184,6 +184,34 @@ def test_text_beside_a_call_is_supervised_wherever_the_template_puts_it(case):
     _, text, turns, notes = case.run(messages, TOOLS)
     assert ("I will" in "".join(turns)) == ("I will" in text) != ("assistant_text_dropped" in notes)
     assert "Lusitania" in turns[0] and "Page 12" not in "".join(turns)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [masked(" Porto,"), " no, Lisbon", masked(" or Porto"), " it is\n"],
+        [masked("<think>\nPorto\n</think>\n\n"), "Lisbon"],
+        ["<think>Tagus", masked(" Porto"), "</think>Lisbon", masked(" or Porto")],
+    ],
+    ids=["text", "reasoning", "end"],
+)
+def test_masked_parts_lose_their_labels_and_nothing_else_changes(case, parts):
+    answer = assistant(*parts)
+    sample, _, turns, _ = case.run([PLAIN[0], answer])
+    whole, _, [all_of_it], _ = case.run([PLAIN[0], assistant("".join(part.text for part in answer.content))])
+    assert sample.input_ids.tolist() == whole.input_ids.tolist()
+    if answer.content[-1].masked is True:
+        all_of_it = all_of_it.rpartition(" or Porto")[0]
+    hidden = r" ?Porto,| or Porto| Porto|(<think>\s*)?Porto\s*</think>"
+    expected, found = (re.sub(r"\s", "", text) for text in (re.sub(hidden, "", all_of_it), "".join(turns)))
+    assert found == expected or ("Porto" not in all_of_it and found == re.sub("</?think>", "", expected))
+
+
+def test_masked_text_beside_a_call_leaves_the_call_and_its_stop_token_supervised(case):
+    messages = [CALLING[0], assistant(masked("I guess"), tool_calls=CALLING[1].tool_calls), *CALLING[2:]]
+    _, _, turns, _ = case.run(messages, TOOLS)
+    assert "guess" not in "".join(turns) and "Lusitania" in "".join(turns)
+    assert sum(text.endswith(case.stops) for text in turns) == 2
 
 
 @pytest.mark.parametrize("case", cases(TAGGED), indirect=True)

@@ -20,6 +20,10 @@ def turn(role, *parts, **fields):
     return Message(role, [Part("text", part) if isinstance(part, str) else part for part in parts], **fields)
 
 
+def masked(text):
+    return Part("text", text, masked=True)
+
+
 def user(*parts):
     return turn("user", *parts)
 

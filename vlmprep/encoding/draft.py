@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-from vlmprep.encoding.marks import ESCAPE, Span
+from vlmprep.encoding.marks import ESCAPE, Span, spans_without
 from vlmprep.encoding.template.dialect import ANSWER, Dialect
 from vlmprep.errors import RowError
 from vlmprep.model.processor import Model
@@ -21,6 +21,20 @@ class Draft(Struct, gc=False):
     escapes: list[int] = []
     media: list[Span] = []
     kinds: list[MediaKind] = []  # The kind of each media span.
+    masked: list[Span] = []  # A token that holds any of these characters is not supervised, whatever else it holds.
+
+
+def masked_draft(text: str, turns: list[Span], masks: list[Span]) -> Draft:
+    """Return a draft that supervises the turns less the masks.
+
+    The white space at a mask's ends does not mask a token that also holds supervised text, as a word's token often
+    starts with the space before it.
+    """
+    masked = []
+    for start, end in masks:
+        if not (own := text[start:end]).isspace():
+            masked.append((end - len(own.lstrip()), start + len(own.rstrip())))
+    return Draft(text, spans_without(turns, masks), masked=masked)
 
 
 class Drafter:
@@ -44,8 +58,9 @@ class Drafter:
                     f"Use a model or a --chat-template that takes {kind} in those turns.",
                 )
 
-    def draft(self, text: str, supervised: list[Span], expansions: dict[MediaKind, list[str]]) -> Draft:
-        """Put each expansion in place of its placeholder, and move the spans along."""
+    def draft(self, rendered: Draft, expansions: dict[MediaKind, list[str]]) -> Draft:
+        """Put each expansion in place of its placeholder, take the escapes out, and move the spans along."""
+        text = rendered.text
         waiting = {kind: iter(texts) for kind, texts in expansions.items()}
         draft = Draft("", [])
         pieces: list[str] = []
@@ -70,10 +85,10 @@ class Drafter:
             growths.append(len(new) - len(match[0]))
         shifts = [0, *accumulate(growths)]
         draft.text = "".join(pieces) + text[done:]
-        draft.supervised = [
-            (start + shifts[bisect_right(ends, start)], end + shifts[bisect_right(ends, end)])
-            for start, end in supervised
-        ]
+        draft.supervised, draft.masked = (
+            [(start + shifts[bisect_right(ends, start)], end + shifts[bisect_right(ends, end)]) for start, end in spans]
+            for spans in (rendered.supervised, rendered.masked)
+        )
         return draft
 
     def _margins(self, kind: MediaKind, text: str, match: re.Match[str], expansion: str) -> tuple[int, int]:

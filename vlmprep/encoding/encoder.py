@@ -9,7 +9,7 @@ from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.draft import Draft, Drafter
 from vlmprep.encoding.fast_paths import Calibration, FastPaths, media_of
 from vlmprep.encoding.labels import Labeller, align, last_answer, no_labels
-from vlmprep.encoding.marks import ESCAPE, ControlTokens, Span
+from vlmprep.encoding.marks import ESCAPE, ControlTokens, Span, spans_without
 from vlmprep.encoding.template.dialect import PLAIN_CHAT, learn_dialect
 from vlmprep.encoding.template.renderer import Renderer
 from vlmprep.encoding.tokens import kernel
@@ -17,7 +17,7 @@ from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 from vlmprep.errors import RowError, UsageError
 from vlmprep.model.processor import load_model
 from vlmprep.notes import Note, Notes
-from vlmprep.records import Chat, MediaSpan, Message, Reason, Sample, Tokens
+from vlmprep.records import Chat, Media, MediaKind, MediaSpan, Message, Reason, Sample, Tokens
 
 _ESCAPED = Note("control_tokens_escaped", "rows had control tokens in their text, which stay plain text")
 _NOT_BUILT = (
@@ -76,14 +76,21 @@ class Encoder:
                 notes.update(sorted(noted, key=lambda note: note.text))
         return results
 
+    def prompt_length(self, chat: Chat, fast_paths: FastPaths) -> int:
+        """Return the tokens of the chat's messages as a prompt: with its media expanded, and the generation prompt."""
+        try:
+            renderer, media = self._renderer_for(chat, chat.messages)
+            rendered = Draft(renderer.render_prompt(chat.messages, chat.tools), [])
+            self._drafter.check_placeholders(rendered.text, media)
+            return len(self._tokens(chat, rendered, fast_paths, set())[0])
+        except (RowError, UnicodeEncodeError) as error:
+            raise _row_error(error, chat) from None
+
     def _attempt(self, chat: Chat, fast_paths: FastPaths, notes: set[Note]) -> Sample | RowError:
         try:
             return self._sample(chat, fast_paths, notes)
-        except RowError as error:
-            return RowError(error.reason, error.message.replace(ESCAPE, ""), chat.id)
-        except UnicodeEncodeError:
-            cause = "The text holds half of a surrogate pair, which is not Unicode."
-            return RowError(Reason.UNREADABLE, cause, chat.id)
+        except (RowError, UnicodeEncodeError) as error:
+            return _row_error(error, chat)
 
     def _sample(self, chat: Chat, fast_paths: FastPaths, notes: set[Note]) -> Sample:
         kind, messages = chat.kind, chat.messages
@@ -110,7 +117,7 @@ class Encoder:
         if self._eos is None:
             raise UsageError(f"Plain text needs an end token, and the tokenizer of {self.info.name} has no eos_token.")
         text = self._control.escape_document(chat.text)
-        draft = Draft(text, []) if text is chat.text else self._drafter.draft(text, [], {})
+        draft = Draft(text, []) if text is chat.text else self._drafter.draft(Draft(text, []), {})
         ids, _ = self._tokenize(draft, fast_paths, notes)
         suffix = self._suffix if self._eos in self._suffix else [*self._suffix, self._eos]
         ids = _wrapped(self._prefix, ids, suffix)
@@ -120,25 +127,30 @@ class Encoder:
         self, chat: Chat, messages: list[Message], first: int | None, fast_paths: FastPaths, notes: set[Note]
     ) -> Sample:
         """Encode messages, and supervise the assistant's turns from the index `first` on; with None, all text."""
-        text, spans = self._render(chat, messages, first or 0, fast_paths, notes)
-        if not spans and first is not None:
+        rendered = self._render(chat, messages, first, fast_paths, notes)
+        if not rendered.supervised and first is not None:
             raise no_labels(messages[first:])
-        media_spans: list[MediaSpan] = []
-        if chat.images or chat.audios or chat.videos or fast_paths.reference_text:
-            ids, spans, media_spans = self._with_media(chat, text, spans, fast_paths, notes)
-        else:
-            draft = self._drafter.draft(text, spans, {}) if ESCAPE in text else Draft(text, spans)
-            ids, spans = self._tokenize_chat(draft, fast_paths, notes)
+        ids, spans, media_spans = self._tokens(chat, rendered, fast_paths, notes)
         if first is None:
             labels = self._labeller.label_all(ids)
+        elif not spans:
+            raise no_labels(messages[first:])
         else:
             labels = self._labeller.label(ids, spans, [(span.start, span.end) for span in media_spans])
         media = chat.images, chat.audios, chat.videos
         return Sample(chat.id, chat.source, ids, labels, chat.kind, *media, media_spans, label=chat.label)
 
     def _render(
-        self, chat: Chat, messages: list[Message], first: int, fast_paths: FastPaths, notes: set[Note]
-    ) -> tuple[str, list[Span]]:
+        self, chat: Chat, messages: list[Message], first: int | None, fast_paths: FastPaths, notes: set[Note]
+    ) -> Draft:
+        renderer, media = self._renderer_for(chat, messages)
+        rendered = renderer.render(messages, chat.tools, first, fast_paths.skeletons, notes)
+        if media:
+            self._drafter.check_placeholders(rendered.text, media)
+        return rendered
+
+    def _renderer_for(self, chat: Chat, messages: list[Message]) -> tuple[Renderer, dict[MediaKind, list[Media]]]:
+        """Return the renderer and the chat's media, once it is clear that the model can take such a chat."""
         if self._renderer is None:
             raise UsageError(
                 f"{self.info.name} has no chat template. Name its instruct version, or give --chat-template FILE."
@@ -150,13 +162,20 @@ class Encoder:
             if kind not in self._model.kinds:
                 takes = f"takes {' and '.join(sorted(self._model.kinds))}" if self._model.kinds else "is text-only"
                 raise RowError(Reason.UNSUPPORTED_CONTENT, f"The chat has {kind}, but {self.info.name} {takes}.")
-        text, spans = self._renderer.render(messages, chat.tools, first, fast_paths.skeletons, notes)
-        if media:
-            self._drafter.check_placeholders(text, media)
-        return text, spans
+        return self._renderer, media
+
+    def _tokens(
+        self, chat: Chat, rendered: Draft, fast_paths: FastPaths, notes: set[Note]
+    ) -> tuple[Tokens, list[Span], list[MediaSpan]]:
+        """Return a rendered chat's ids, the spans of those that are supervised, and those of its media."""
+        if chat.images or chat.audios or chat.videos or fast_paths.reference_text:
+            return self._with_media(chat, rendered, fast_paths, notes)
+        draft = self._drafter.draft(rendered, {}) if ESCAPE in rendered.text else rendered
+        ids, spans = self._tokenize_chat(draft, fast_paths, notes)
+        return ids, spans, []
 
     def _with_media(
-        self, chat: Chat, text: str, spans: list[Span], fast_paths: FastPaths, notes: set[Note]
+        self, chat: Chat, rendered: Draft, fast_paths: FastPaths, notes: set[Note]
     ) -> tuple[Tokens, list[Span], list[MediaSpan]]:
         model, media = self._model, media_of(chat)
         by_reference = fast_paths.reference_text or any(kind in fast_paths.reference_media for kind in media)
@@ -165,14 +184,15 @@ class Encoder:
         else:
             expansions = {kind: model.expand(kind, media[kind], kind in fast_paths.sized_media) for kind in media}
         notes.update(model.family.notes(expansions))
-        draft = self._drafter.draft(text, spans, expansions)
+        draft = self._drafter.draft(rendered, expansions)
         ids, found = self._tokenize_chat(draft, fast_paths, notes)
-        spans, places = found[: len(spans)], found[len(spans) :]
+        count = len(found) - len(draft.media)
+        spans, places = found[:count], found[count:]
         if by_reference:
             if draft.escapes:
                 cause = "The text holds a control token, which this processor cannot keep as plain text."
                 raise RowError(Reason.UNSUPPORTED_CONTENT, cause)
-            reference = model.reference_ids(text, chat)
+            reference = model.reference_ids(rendered.text, chat)
             spans, places = align(ids.tolist(), spans, places, reference)
             ids = np.array(reference, np.int32)
         return ids, spans, [MediaSpan(kind, *place) for kind, place in zip(draft.kinds, places, strict=True)]
@@ -188,20 +208,30 @@ class Encoder:
         """Return the ids, and the token spans of the supervised text followed by those of the media."""
         if draft.escapes:
             notes.add(_ESCAPED)
-        spans = draft.supervised + draft.media
+        spans = draft.masked + draft.supervised + draft.media
         compiled = self._kernel if fast_paths.kernel else None
         encoded = compiled and compiled.encode(draft.text, spans, draft.escapes)
-        return encoded or self._tokenizer.encode(draft.text, spans, draft.escapes)
+        ids, found = encoded or self._tokenizer.encode(draft.text, spans, draft.escapes)
+        if draft.masked:
+            first, end = len(draft.masked), len(found) - len(draft.media)
+            found = spans_without(found[first:end], found[:first]) + found[end:]
+        return ids, found
 
     def _reference_ids(self, chat: Chat) -> list[int] | None:
         """Return the processor's ids, or None for a chat that cannot be compared with them."""
         if chat.kind == "text" or self._renderer is None:
             return None
         try:
-            text, _ = self._render(chat, chat.messages + (chat.chosen or []), 0, FastPaths(), set())
+            text = self._render(chat, chat.messages + (chat.chosen or []), None, FastPaths(), set()).text
             return None if ESCAPE in text else self._model.reference_ids(text, chat)
         except (RowError, UnicodeEncodeError):
             return None
+
+
+def _row_error(error: RowError | UnicodeEncodeError, chat: Chat) -> RowError:
+    if isinstance(error, RowError):
+        return RowError(error.reason, error.message.replace(ESCAPE, ""), chat.id)
+    return RowError(Reason.UNREADABLE, "The text holds half of a surrogate pair, which is not Unicode.", chat.id)
 
 
 def _wrapped(prefix: list[int], ids: Tokens, suffix: list[int]) -> Tokens:

@@ -6,6 +6,7 @@ import numpy as np
 
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.marks import Span
+from vlmprep.encoding.template.masks import has_masks
 from vlmprep.errors import RowError, UsageError
 from vlmprep.model.families.base import SKIPPED_TOKENS
 from vlmprep.model.processor import Model
@@ -24,6 +25,8 @@ def no_labels(messages: list[Message]) -> RowError:
         cause = "The chat has no assistant turn"
     elif not any(message.weight for message in answers):
         cause = "Every assistant turn that would be supervised has weight 0"
+    elif any(map(has_masks, answers)):
+        cause = "All of the assistant's text that would be supervised is masked"
     else:
         cause = "The answer is empty"
     return RowError(Reason.NO_LABELS, f"{cause}, so there is nothing to learn.")

@@ -7,6 +7,7 @@ dataset can hold it; it never reaches the output.
 import json
 import re
 import secrets
+from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -22,12 +23,25 @@ ESCAPE = KEY + "0"  # Stands inside a control token that someone typed.
 OPEN = KEY + "1"
 CLOSE = KEY + "2"
 SLOT = KEY + "3"
+MASK = KEY + "4"
 
 THINK_TAGS = ("<think>", "</think>")
 _THINK_TAG = re.compile("(</?think>)")
 _TAG = re.compile(r"[<\[].+[>\]]")
 
 Span = tuple[int, int]  # A start and an end, in characters or in tokens.
+
+
+def spans_without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    """Return what is left of the spans outside the holes, which must be in order."""
+    left = []
+    for start, end in spans:
+        at = bisect_right(holes, start, key=lambda hole: hole[1])
+        while at < len(holes) and holes[at][0] < end:
+            left.append((start, holes[at][0]))
+            start, at = holes[at][1], at + 1
+        left.append((start, end))
+    return [(start, end) for start, end in left if start < end]
 
 
 def split_cores(text: str) -> list[str]:

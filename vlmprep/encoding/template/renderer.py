@@ -12,8 +12,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from vlmprep.encoding.marks import KEY, ControlTokens, Span, split_cores
+from vlmprep.encoding.draft import Draft, masked_draft
+from vlmprep.encoding.marks import KEY, ControlTokens, split_cores
 from vlmprep.encoding.template.dialect import PLAIN_CHAT, Boundaries, Dialect, learn_boundaries
+from vlmprep.encoding.template.masks import find_masks, has_masks, is_all_masked, join_texts
 from vlmprep.encoding.template.tracing import SLOT_PATTERN, Tracer, object_slot, slot
 from vlmprep.encoding.template.turns import Rendering, render_turns
 from vlmprep.errors import RowError, UsageError
@@ -22,6 +24,11 @@ from vlmprep.records import Message, Part, ToolCall
 from vlmprep.tool_text import dump_json, parse_json, spell_out_tools
 
 _SPELLED_OUT = Note("tools_as_text", "chats had their tools written as text, as the template does not take them")
+_MASKS_IGNORED = Note(
+    "masks_ignored",
+    "chats have masked text, which --train-on all supervises like the rest",
+    "To keep the masks, give --train-on assistant.",
+)
 
 # A shape holds the tools, then for each message its role, name, call id, calls, reasoning and parts. A text is
 # given by its edges, media by their kind, and a JSON object by None.
@@ -51,11 +58,45 @@ class Renderer:
         return Skeletons(self._dialect, self._boundaries)
 
     def render(
-        self, messages: list[Message], tools: str | None, first: int, use_skeletons: bool, notes: set[Note]
-    ) -> tuple[str, list[Span]]:
-        """Return the text, with typed control tokens escaped, and the spans of the answers from `first` on."""
+        self, messages: list[Message], tools: str | None, first: int | None, use_skeletons: bool, notes: set[Note]
+    ) -> Draft:
+        """Return the text, with typed control tokens escaped, and the spans of the answers from `first` on.
+
+        With None for `first`, all text will be supervised, and no spans are given.
+        """
+        plain, tools = self._spell_out(messages, tools)
+        if plain is not messages:
+            notes.add(_SPELLED_OUT)
+            first = first and _renumbered(messages, plain, first)
+        escaped, parted = [], {}
+        for at, message in enumerate(plain):
+            if len(message.content) != 1 or message.content[0].masked is True:
+                if has_masks(message):
+                    parted[at] = message
+                message = join_texts(message)
+            escaped.append(self._control.escape(message))
+        tools = tools and self._control.escape_json(tools)
+        rendering = self._rendering(escaped, tools, use_skeletons)
+        notes.update(rendering.notes)
+        if first is None:
+            notes.update([_MASKS_IGNORED] if parted else [])
+            return Draft(rendering.text, [])
+        turns = [turn for turn in rendering.turns if turn[0] >= first and plain[turn[0]].weight]
+        if not parted:
+            return Draft(rendering.text, [(start, end) for _, start, end in turns])
+        turns = [turn for turn in turns if not is_all_masked(plain[turn[0]])]
+        parted = {at: parted[at] for at, _, _ in turns if at in parted}
+        masks = find_masks(parted, escaped, rendering, lambda marked: self._rendering(marked, tools, use_skeletons))
+        return masked_draft(rendering.text, [(start, end) for _, start, end in turns], masks)
+
+    def render_prompt(self, messages: list[Message], tools: str | None) -> str:
+        """Return the text with the generation prompt. As in a trainer, typed control tokens are not escaped."""
+        plain, tools = self._spell_out(messages, tools)
+        return self._dialect.render(list(map(join_texts, plain)), tools, prompt=True)
+
+    def _spell_out(self, messages: list[Message], tools: str | None) -> tuple[list[Message], str | None]:
         dialect = self._dialect
-        plain, tools = spell_out_tools(
+        return spell_out_tools(
             messages,
             tools,
             takes_tools=dialect.takes_tools,
@@ -63,14 +104,10 @@ class Renderer:
             takes_results=dialect.takes_results,
             takes_system=dialect.takes_system,
         )
-        if plain is not messages:
-            notes.add(_SPELLED_OUT)
-            first = _renumbered(messages, plain, first)
-        escaped, tools = list(map(self._control.escape, plain)), tools and self._control.escape_json(tools)
-        rendering = self._skeletons.render(escaped, tools) if use_skeletons else None
-        rendering = rendering or render_turns(dialect, self._boundaries, escaped, tools)
-        notes.update(rendering.notes)
-        return rendering.text, [(start, end) for at, start, end in rendering.turns if at >= first and plain[at].weight]
+
+    def _rendering(self, messages: list[Message], tools: str | None, use_skeletons: bool) -> Rendering:
+        rendering = self._skeletons.render(messages, tools) if use_skeletons else None
+        return rendering or render_turns(self._dialect, self._boundaries, messages, tools)
 
 
 def _renumbered(before: list[Message], after: list[Message], first: int) -> int:
