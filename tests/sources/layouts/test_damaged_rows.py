@@ -33,6 +33,18 @@ SEEDS = [
     {"file_name": "a.png", "caption": [A]},
     {"texts": [{"user": Q, "assistant": A}]},
     {"text": A},
+    {
+        "systemInstruction": {"parts": [{"text": "S"}]},
+        "contents": [
+            {"role": "user", "parts": [{"fileData": {"mimeType": "image/png", "fileUri": "a"}}, {"text": Q}]},
+            {"role": "model", "parts": [{"text": A, "thought": True}, {"functionCall": {"name": "f", "args": {}}}]},
+            {"parts": [{"functionResponse": {"name": "f", "response": {"a": 1}}}]},
+        ],
+        "tools": [{"functionDeclarations": [{"name": "f", "parameters": {"type": "OBJECT"}}]}],
+    },
+    {"messages": [user(Q), assistant(A, train_detail=[{"begin_offset": 0, "end_offset": 7, "train": True}])]},
+    {"input": {"messages": [user(Q)], "tools": [CALL]}, "preferred_output": A, "non_preferred_output": ["B", "C"]},
+    {"messages": [{"role": "pretrain", "content": A}]},
 ]
 JUNK = [
     None, True, 0, -1, 10**400, 1.5, float("nan"), float("inf"), Number("1e999"), "", " ", "\ud800", "\0", b"\xff",
@@ -104,7 +116,8 @@ def test_a_damaged_row_gives_a_sound_chat_a_rejection_or_a_usage_error(seed):
                 (error.id + error.message).encode()
             else:
                 outcomes["chat"] += 1
-                assert_sound(chat)
+                for each in chat if isinstance(chat, list) else [chat]:
+                    assert_sound(each)
                 if layout in usual and not notes:
                     assert all(word in repr(chat) for word in intact_words(row, junk)), junk
             "".join([layout.describe(), *layout.hints, *(note.text for note in notes)]).encode()

@@ -1,24 +1,26 @@
 import json
 from collections import Counter
+from itertools import pairwise
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.support.layouts import convert, user
 from vlmprep.errors import RowError
 from vlmprep.records import Chat, Media, Message, Part, ToolCall
-from vlmprep.sources.layouts import STORED
+from vlmprep.sources.layouts import STORED, ExportedLayout
 
 _TEXT = st.text() | st.sampled_from(["<image>", "<image 1>", "[]", json.dumps([user("Q")]), "\n\nHuman: Q"])
 _WORDS = st.builds(Part, st.just("text"), _TEXT)
 _NAMES = st.none() | st.text(min_size=1)
 _CALLS = st.builds(ToolCall, st.text(min_size=1), st.sampled_from(["{}", '{"a":1.50, "b": null}']), _NAMES)
+_HALF_MASKED = st.tuples(st.builds(Part, st.just("text"), _TEXT, st.just(True)), _WORDS).map(list)
 _ANSWERS = st.builds(
     Message,
     st.just("assistant"),
-    st.lists(_WORDS, max_size=2),
+    st.lists(_WORDS, max_size=2) | _HALF_MASKED,
     st.none() | _TEXT,
     st.none() | st.lists(_CALLS, min_size=1, max_size=2),
     name=_NAMES,
@@ -53,6 +55,8 @@ def stored(chat):
 
 @given(chats(), st.booleans())
 def test_a_chat_written_in_trls_columns_comes_back_whole(chat, columnar):
+    # A turn of nothing but calls joins the answer before it.
+    assume(not any(a.role == "assistant" and b.tool_calls and not b.content for a, b in pairwise(chat.messages)))
     row = stored(chat)
     for item in row["images"] + row["audios"] + row["videos"]:
         del item["size"]
@@ -62,7 +66,16 @@ def test_a_chat_written_in_trls_columns_comes_back_whole(chat, columnar):
         *row["prompt"], last = row.pop("messages")
         row["completion"] = [last]
     notes = Counter()
-    assert (convert(row, columnar=columnar, notes=notes), notes) == (chat, {})
+    assert convert(row, columnar=columnar, notes=notes) == chat
+    said = chat.messages + (chat.chosen or [])
+    doubts = {
+        "answers_in_a_row": any(a.role == b.role == "assistant" for a, b in pairwise(said)),
+        "empty_question": any(
+            turn.role == "user" and all(part.type == "text" and not part.text.strip() for part in turn.content)
+            for turn in said
+        ),
+    }
+    assert {note.code for note in notes} == {code for code, holds in doubts.items() if holds and chat.kind != "kto"}
 
 
 @given(chats())
@@ -71,6 +84,16 @@ def test_a_stored_chat_keeps_everything_and_takes_a_system_prompt_if_it_has_none
     added = STORED.with_system("S").convert(stored(chat), 3, "another", "/data", Counter()).messages
     has_own = any(turn.role == "system" for turn in chat.messages)
     assert added == [Message("system", [Part("text", "S")])] * (not has_own) + chat.messages
+
+
+def test_masked_parts_come_back_from_the_chat_stage_and_from_webdataset():
+    parts = [{"type": "text", "text": "5?", "masked": True}, {"type": "text", "text": "4.", "masked": None}]
+    expected = [Message("assistant", [Part("text", "5?", masked=True), Part("text", "4.")])]
+    row = {"id": "x", "source": "s", "messages": [{"role": "assistant", "content": parts}], "chosen": None}
+    assert STORED.convert(row, 0, "s", "/data", Counter()).messages == expected
+    row = {"id": "x", "source": "s", "conversations": [{"from": "gpt", "value": parts}]}
+    row |= {"images": [], "audios": [], "videos": []}
+    assert ExportedLayout("webdataset", None).convert(row, 0, "s", "/data", Counter()).messages == expected
 
 
 @pytest.mark.parametrize(("change", "reason"), [({"messages": 3}, "unreadable"), ({"images": [{}]}, "media_mismatch")])

@@ -153,3 +153,44 @@ def test_a_thought_before_a_function_call_is_kept():
 )
 def test_a_tool_result_may_be_any_json_value(message, text):
     assert turns(chat_of(message).messages) == [("tool", text)]
+
+
+def call_of(port, **extras):
+    return {"role": "tool_call", "content": json.dumps({"name": "f", "arguments": {"port": port}}), **extras}
+
+
+CALLS = [ToolCall("f", '{"port": "Oslo"}'), ToolCall("f", '{"port": "Riga"}')]
+
+
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [
+        ([assistant("Wait."), call_of("Oslo"), call_of("Riga")], ("Wait.",)),
+        ([assistant(""), call_of("Oslo"), call_of("Riga")], ()),
+        ([call_of("Oslo"), call_of("Riga")], ()),
+        ([assistant("Wait."), assistant(None, tool_calls=[call_of("Oslo")["content"]]), call_of("Riga")], ("Wait.",)),
+    ],
+)
+def test_calls_in_turns_of_their_own_join_the_answer_before_them(said, text):
+    notes = Counter()
+    chat = chat_of(user("Q"), *said, {"role": "tool_response", "content": "4"}, call_of("Oslo"), notes=notes)
+    assert turns(chat.messages) == [("user", "Q"), ("assistant", *text), ("tool", "4"), ("assistant",)]
+    assert ([turn.tool_calls for turn in chat.messages], notes) == ([None, CALLS, None, CALLS[:1]], {})
+
+
+def test_a_call_with_another_weight_keeps_its_own_turn_and_gets_a_warning():
+    notes = Counter()
+    chat = chat_of(user("Q"), assistant("Wait."), call_of("Oslo", loss=False), notes=notes)
+    assert ([turn.weight for turn in chat.messages], [note.code for note in notes]) == ([1, 1, 0], ["answers_in_a_row"])
+
+
+@pytest.mark.parametrize("words", ["Wait.", "<think>\nUse <tool_call>.\n</think>\nWait."])
+def test_words_before_tagged_calls_are_kept(words):
+    tagged = "".join(f"\n<tool_call>\n{call_of(port)['content']}\n</tool_call>" for port in ("Oslo", "Riga"))
+    call = chat_of(user("Q"), {"from": "function_call", "value": words + tagged}).messages[1]
+    assert (turns([call]), call.tool_calls) == ([("assistant", words)], CALLS)
+
+
+def test_a_tag_in_a_calls_arguments_is_no_call():
+    call = chat_of(user("Q"), call_of("<tool_call>")).messages[1]
+    assert (call.content, call.tool_calls) == ([], [ToolCall("f", '{"port": "<tool_call>"}')])

@@ -4,9 +4,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Message, Part
-from vlmprep.sources.layouts.values import as_text, shown, without_nulls
+from vlmprep.sources.layouts.marks import may_hold_marks
+from vlmprep.sources.layouts.values import as_text, shown, unsupported, without_nulls
+from vlmprep.sources.layouts.vendors import texts_of
 
 _MAX_NOTES = 50
 
@@ -20,6 +23,7 @@ class TurnSyntax(Struct, frozen=True):
     columnar: bool = False  # If so, null keys come from the format's struct unions and not from the author.
     collapse_audio_marks: bool = False
     usual_keys: tuple[str, str] = ("role", "content")  # The role and content keys to try first, for speed.
+    guessed_role: Note | None = None  # What to count for a turn that is only a string, where that is in doubt.
 
 
 class MarkedText(Part):
@@ -43,16 +47,39 @@ class RowContext(Struct, gc=False):
     more_rejected: list[list[Message]] = []  # Further rejected endings, each of which makes a pair of its own.
 
     def turn(self, role: Any, value: Any) -> Message:
-        """Return a turn whose content is `value` as one string."""
-        text = as_text(without_nulls(value) if type(value) is not str and self.syntax.columnar else value)
-        if role != "assistant" and "<" in text and ("<image" in text or "<audio>" in text or "<video>" in text):
+        """Return a turn whose content is `value` as one string.
+
+        A list or an object is written as JSON if it is a tool's result or the cell of an answer column. For the
+        system and the user, it must be text parts.
+        """
+        if type(value) is str:
+            text = as_text(value)
+        elif role in ("system", "user") and isinstance(value, list | tuple | dict) and value:
+            if (texts := texts_of(value)) is None:
+                raise not_understood(role, value)
+            return Message(role, [Part("text", text) for text in texts])
+        else:
+            text = self.text_of(value)
+        if role != "assistant" and "<" in text and may_hold_marks(text):
             self.unplaced = True
             return Message(role, [MarkedText("text", text)])
         return Message(role, [Part("text", text)])
 
+    def text_of(self, value: Any) -> str:
+        """Return a value as text, without the null keys that a columnar format gave it."""
+        return as_text(without_nulls(value) if self.syntax.columnar else value)
+
     def note_unused(self, note: Note, key: Any) -> None:
         """Count a key that was not read. Only so many are named, or keys that never repeat would flood the summary."""
-        named = Note(note.code, f"{note.text} {shown(key)}")
+        named = note._replace(text=f"{note.text} {shown(key)}")
         if named not in self.notes and len(self.notes) >= _MAX_NOTES:
-            named = Note(note.code, f"{note.text} of another name")
+            named = note._replace(text=f"{note.text} of another name")
         self.notes[named] += 1
+
+
+def not_understood(role: str, content: Any) -> RowError:
+    """Return the error for a list or an object that would otherwise be written into a turn as JSON."""
+    return unsupported(
+        f"the {role}'s turn is {shown(content)}, which is neither text nor typed parts; "
+        "if the model is meant to see JSON, make it a string with --map FILE.py:NAME"
+    )

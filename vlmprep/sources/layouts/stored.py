@@ -11,7 +11,7 @@ from vlmprep.errors import RowError
 from vlmprep.notes import Notes
 from vlmprep.records import Chat, Reason
 from vlmprep.sources.layouts.layout import Layout, add_default_system
-from vlmprep.sources.layouts.values import RawRow, json_text
+from vlmprep.sources.layouts.values import RawRow, json_text, without_nulls
 
 _MARK = re.compile("<(image|audio|video)>")
 _ROLES = {"system": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
@@ -35,7 +35,7 @@ class StoredLayout(Layout):
 
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
         try:
-            chat = msgspec.convert(row, Chat)
+            chat = _as_chat(row)
         except (msgspec.ValidationError, ValueError) as error:
             own = row.get("id") if isinstance(row, dict) else None
             identifier = own if isinstance(own, str) else str(position)
@@ -51,6 +51,17 @@ class StoredLayout(Layout):
 
 
 STORED = StoredLayout()
+
+
+def _as_chat(row: RawRow) -> Chat:
+    """Return a stored row as a chat. Only datasets with masked text have nulls to drop, so the others pay nothing."""
+    try:
+        return msgspec.convert(row, Chat)
+    except msgspec.ValidationError:
+        if not isinstance(row, dict):
+            raise
+    sides = {name: without_nulls(row[name]) for name in ("messages", "chosen", "rejected") if name in row}
+    return msgspec.convert(row | sides, Chat)
 
 
 class ExportedLayout(StoredLayout):

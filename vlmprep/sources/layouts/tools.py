@@ -7,8 +7,14 @@ import msgspec
 
 from vlmprep.records import ToolCall
 from vlmprep.sources.layouts.values import as_text, blank, json_text, malformed, shown, structured, without_nulls
+from vlmprep.sources.layouts.vendors import functions_of
 
 _CALL_TAG = re.compile(r"\s*</?tool_call>\s*")
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_KEYS = frozenset({
+    "type", "function", "name", "description", "parameters", "input_schema", "strict", "cache_control",
+    "id", "call_id", "arguments", "args", "input",
+})  # fmt: skip
 
 
 def are_definitions(cell: Any) -> bool:
@@ -18,12 +24,13 @@ def are_definitions(cell: Any) -> bool:
 
 
 def tool_definitions(cell: Any, columnar: bool) -> str | None:
-    """Return a JSON list of `{"type": "function", "function": {...}}`, from that form or from bare functions."""
+    """Return a JSON list of `{"type": "function", "function": {...}}`, from that form or from any vendor's."""
     definitions = []
-    for tool in _objects(cell, "a tool definition", columnar):
+    for tool in (one for given in _objects(cell, "a tool definition", columnar) for one in functions_of(given)):
         if "function" not in tool and "name" in tool:
             function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
-            if function.get("type") == "function":
+            function.pop("cache_control", None)
+            if function.get("type") == "function" or (function.get("type") == "custom" and "input_schema" in tool):
                 del function["type"]
             tool = {"function": function}
         if "function" in tool:
@@ -37,7 +44,7 @@ def tool_definitions(cell: Any, columnar: bool) -> str | None:
 def _with_parsed_parameters(function: Any) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise malformed(f"a tool's function is {shown(function)}, not an object")
-    return {key: structured(value) if key == "parameters" else value for key, value in function.items()}
+    return {key: structured(value) if key == "parameters" else value for key, value in _usual_case(function).items()}
 
 
 def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
@@ -47,10 +54,20 @@ def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
     return [_call(call) for call in _objects(cell, "a tool call", columnar)]
 
 
+def words_and_calls(content: Any, columnar: bool) -> tuple[str | None, list[ToolCall]]:
+    """Read a turn that holds calls as JSON. Return the reasoning and text that come before them, and the calls."""
+    if not isinstance(content, str):
+        return None, tool_calls(content, columnar)
+    start = thought.end() if (thought := _THOUGHT.match(content)) else 0
+    words, tag, _ = content[start:].partition("<tool_call>")
+    if tag and isinstance(structured(content[start:]), str):  # In a call that is bare JSON, the tag is an argument.
+        start += len(words.rstrip())
+    return content[:start] or None, tool_calls(content[start:], columnar)
+
+
 def _call(call: dict[str, Any]) -> ToolCall:
     function = structured(call.get("function"))
-    if not isinstance(function, dict):
-        function = call
+    function = _usual_case(function) if isinstance(function, dict) else call
     name = function.get("name")
     if blank(name) or not isinstance(name, str):
         raise malformed(f"a tool call has no name: {shown(call)}")
@@ -85,5 +102,12 @@ def _objects(cell: Any, what: str, columnar: bool) -> list[dict[str, Any]]:
         if not isinstance(value, dict):
             raise malformed(f"{what} is not a JSON object: {shown(value)}")
         is_struct = columnar and parsed is cell and value is item
-        objects.append(without_nulls(value) if is_struct else value)
+        objects.append(_usual_case(without_nulls(value) if is_struct else value))
     return objects
+
+
+def _usual_case(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a definition or a call with the keys that we know in lower case. The author's own keys stay as typed."""
+    if _KEYS.issuperset(fields):
+        return fields
+    return {str(key).lower() if str(key).lower() in _KEYS else key: value for key, value in fields.items()}

@@ -1,19 +1,20 @@
 """Reads a conversation cell as messages, whatever its keys and roles are called.
 
-A turn's content is a string or a list of typed parts, as OpenAI, Anthropic, transformers or LLaMA-Factory write them.
+A turn's content is a string or a list of typed parts, which `parts` reads.
 """
 
-import re
 from operator import countOf
 from typing import Any
 
 from vlmprep.errors import UsageError
 from vlmprep.notes import Note
-from vlmprep.records import MEDIA_KINDS, MediaKind, Message, Part
+from vlmprep.records import MEDIA_KINDS, Message, Part
 from vlmprep.sources.layouts.context import MediaSlot, RowContext, TurnSyntax
-from vlmprep.sources.layouts.media import media_item, media_list, with_own_media
-from vlmprep.sources.layouts.tools import tool_calls
-from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, shown, structured, truth, unsupported
+from vlmprep.sources.layouts.masks import mask_turn, note_unread, switch_off_if_all_masked
+from vlmprep.sources.layouts.media import media_list, with_own_media
+from vlmprep.sources.layouts.parts import read_parts
+from vlmprep.sources.layouts.tools import tool_calls, words_and_calls
+from vlmprep.sources.layouts.values import as_text, blank, listed, lowered, malformed, shown
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -33,17 +34,10 @@ _EXCHANGES = (
     ("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("question", "answer"),
     ("input", "output"), ("prompt", "response"), ("query", "response"),
 )  # fmt: skip
-_WEIGHT_KEYS = ("weight", "loss", "loss_weight", "train", "training")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_KEYS = {key: kind for kind in MEDIA_KINDS for key in (kind, f"{kind}s")}
 _CONTENT_ELSEWHERE = (*_REASONING_KEYS, *_MEDIA_KEYS)
-_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
-
-_TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}
-_REASONING_TYPES = {"reasoning", "thinking"}
-_CALL_TYPES = {"tool_call", "tool_use"}
-_MEDIA_TYPES = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
-_HARMLESS_KEYS = {"type", "detail", "format", "cache_control", "signature"}
+_UNUSED_KEY = Note("unused_turn_key", "turns had the unused key")
 
 
 def turn_syntax(tags: dict[str, str], *, columnar: bool, collapse_audio_marks: bool) -> TurnSyntax:
@@ -58,7 +52,7 @@ def turn_syntax(tags: dict[str, str], *, columnar: bool, collapse_audio_marks: b
 
 def as_turns(cell: Any, syntax: TurnSyntax) -> list[Any] | None:
     """Return the turns in `cell` if they say who speaks, or else None, so that other JSON can stay an answer."""
-    items = _listed(cell)
+    items = listed(cell)
     if not items or not isinstance(items[0], dict):
         return None
     first = lowered(items[0])
@@ -67,22 +61,28 @@ def as_turns(cell: Any, syntax: TurnSyntax) -> list[Any] | None:
 
 
 def role_of(item: Any, syntax: TurnSyntax) -> str | None:
-    name = _pop(lowered(item), syntax.role_keys) if isinstance(item, dict) else None
+    name = _pop_speaker(lowered(item), syntax) if isinstance(item, dict) else None
     return syntax.roles.get(name.strip().lower()) if isinstance(name, str) else None
+
+
+def _pop_speaker(turn: dict[str, Any], syntax: TurnSyntax) -> Any:
+    """Take the speaker's name out of a turn. Gemini may leave out the user's."""
+    name = _pop(turn, syntax.role_keys)
+    return "user" if name is None and "parts" in turn and len(turn) == 1 else name
 
 
 def is_conversation(cell: Any, syntax: TurnSyntax) -> bool:
     """Return whether `cell` lists turns, even under unknown role names, or questions with their answers."""
-    items = _listed(cell)
+    items = listed(cell)
     if not items or not isinstance(items[0], dict):
         return False
     first = lowered(items[0])
-    has_role = any(key in first for key in syntax.role_keys)
+    has_role = _pop_speaker(first, syntax) is not None
     return bool(_exchange_keys(first)) or (has_role and any(key in first for key in syntax.content_keys))
 
 
 def read_turns(cell: Any, context: RowContext) -> list[Message]:
-    items = cell if type(cell) is list else _listed(cell)
+    items = cell if type(cell) is list else listed(cell)
     if items is None:
         raise malformed(f"the conversation is not a list of turns: {shown(cell)}")
     roles = context.syntax.roles
@@ -90,38 +90,47 @@ def read_turns(cell: Any, context: RowContext) -> list[Message]:
     messages: list[Message] = []
     for item in items:
         # Most turns hold a role and its content, and at most the nulls of a struct.
+        role = content = None
         if type(item) is dict and (len(item) == 2 or len(item) - countOf(item.values(), None) == 2):
             name, content = item.get(role_key), item.get(content_key)
-            if type(name) is str and content is not None and (role := roles.get(name, "call")) != "call":
-                messages += [context.turn(role, content)] if type(content) is str else turn_with(role, content, context)
-                continue
-        messages += _read_item(item, messages, context)
+            role = roles.get(name) if type(name) is str else None
+        if role is None or role == "call" or content is None:
+            new = _read_item(item, messages, context)
+        elif type(content) is str:
+            messages.append(context.turn(role, content))
+            continue
+        else:
+            new = turn_with(role, content, context)
+        messages += _join_calls(messages, new) if messages and new[0].tool_calls else new
     return messages
 
 
-def _listed(cell: Any) -> list[Any] | None:
-    value = structured(cell)
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not isinstance(value, dict) or not value:
-        return None
-    if len(value) == 1 and isinstance(wrapped := next(iter(value.values())), list):
-        return wrapped
-    if all(isinstance(column, list) for column in value.values()) and len(set(map(len, value.values()))) == 1:
-        # `datasets` stores a Sequence of structs as a struct of lists.
-        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-    return [value]
+def _join_calls(before: list[Message], new: list[Message]) -> list[Message]:
+    """Move the calls of a turn that has nothing else to the answer before it, and return the turns that remain.
+
+    ms-swift and many agents' logs give each call a turn of its own, though the model wrote them all before it stopped.
+    """
+    calls, answer = new[0], before[-1]
+    has_more = calls.content or calls.reasoning_content or calls.name not in (None, answer.name)
+    if has_more or answer.role != "assistant" or answer.weight != calls.weight:
+        return new
+    answer.tool_calls = [*(answer.tool_calls or ()), *(calls.tool_calls or ())]
+    if answer.content == [Part("text", "")]:
+        answer.content = []
+    return new[1:]
 
 
 def _read_item(item: Any, before: list[Message], context: RowContext) -> list[Message]:
     if isinstance(item, str):
+        if context.syntax.guessed_role:
+            context.notes[context.syntax.guessed_role] += 1
         return [context.turn("assistant" if before and before[-1].role == "user" else "user", item)]
     if isinstance(item, list | tuple) and len(item) == 2 and not any(isinstance(x, dict | list) for x in item):
         return [context.turn("user", item[0]), context.turn("assistant", item[1])]
     if not isinstance(item, dict):
         raise malformed(f"turn {len(before) + 1} is {shown(item)}, not an object with a role and content")
     turn = lowered(item)
-    name = _pop(turn, context.syntax.role_keys)
+    name = _pop_speaker(turn, context.syntax)
     if name is not None:
         messages = _read_with_role(name, turn, context)
     elif keys := _exchange_keys(turn):
@@ -131,7 +140,7 @@ def _read_item(item: Any, before: list[Message], context: RowContext) -> list[Me
         raise malformed(f"turn {len(before) + 1} has no 'role' or 'from', only {shown(list(turn))}")
     for key, value in turn.items():
         if not blank(value):
-            context.note_unused(Note("unused_turn_key", "turns had the unused key"), key)
+            note_unread(key, _UNUSED_KEY, context)
     return messages
 
 
@@ -147,18 +156,18 @@ def _read_with_role(name: Any, turn: dict[str, Any], context: RowContext) -> lis
     content = _pop(turn, (*context.syntax.content_keys, "refusal"))
     calls = tool_calls(_pop(turn, ("tool_calls", "function_call")), context.syntax.columnar)
     if role == "call":
-        thought = _THOUGHT.match(content) if isinstance(content, str) else None
-        calls += tool_calls(content[thought.end() :] if thought else content, context.syntax.columnar)
-        role, content = "assistant", thought[0] if thought else None
+        content, spelled = words_and_calls(content, context.syntax.columnar)
+        role, calls = "assistant", calls + spelled
     if content is None and not calls and turn.keys().isdisjoint(_CONTENT_ELSEWHERE):
         raise malformed(f"a turn of {shown(name)} has no 'content' or 'value'")
-    messages = turn_with(role, None if calls and content == "" else content, context)
+    messages = _read_content(role, None if calls and content == "" else content, context)
     message = messages[-1]
     message.tool_calls = [*(message.tool_calls or ()), *calls] or None
     if message.tool_calls and role != "assistant":
         raise malformed(f"a {role} turn has tool calls, which only the assistant can make")
     if turn:
         _add_extras(message, turn, context)
+    switch_off_if_all_masked(message)
     return messages
 
 
@@ -170,9 +179,7 @@ def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> 
         message.name = as_text(name)
     if (call_id := turn.pop("tool_call_id", None)) is not None:
         message.tool_call_id = as_text(call_id)
-    for key in _WEIGHT_KEYS:
-        if not blank(weight := turn.pop(key, None)):
-            message.weight &= _weight(weight, key, context)
+    mask_turn(message, turn, context)
     slots = [
         MediaSlot(kind, media=media)
         for key, kind in _MEDIA_KEYS.items()
@@ -184,18 +191,6 @@ def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> 
         message.content = with_own_media(message.content, slots)
 
 
-def _weight(weight: Any, key: str, context: RowContext) -> int:
-    if (on := truth(weight)) is not None:
-        return int(on)
-    try:
-        number = float(weight)
-    except (TypeError, ValueError):
-        raise malformed(f"a turn's {key} is {shown(weight)}, not a number, true or false") from None
-    if number not in (0, 1):
-        context.notes[Note("non_binary_weight", "turns had a weight other than 0 or 1, which counts as 1")] += 1
-    return int(number != 0)
-
-
 def _pop(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """Take the first of `keys` that is filled, or else the first that is there."""
     present = [key for key in keys if key in turn]
@@ -203,88 +198,13 @@ def _pop(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def turn_with(role: Any, content: Any, context: RowContext) -> list[Message]:
-    """Read a turn's content, which is a string, typed parts, or a JSON value such as a tool's result."""
-    if content is None:
-        return [Message(role, [])]
-    items = content if isinstance(content, list) else [content]
-    if isinstance(content, list | dict) and _are_parts(items, role, isinstance(content, list)):
-        return _add_parts(Message(role, []), items, context)
-    return [context.turn(role, content)]
+    """Read a turn that has nothing but its content: a string, typed parts, or a JSON value that a tool returned."""
+    messages = _read_content(role, content, context)
+    switch_off_if_all_masked(messages[-1])
+    return messages
 
 
-def _are_parts(items: list[Any], role: str, listed: bool) -> bool:
-    if role in ("user", "system") or (items and all(map(_is_bare_text, items))):
-        return True
-    keys = [lowered(item) if isinstance(item, dict) else {} for item in items]
-    if role == "assistant" and listed:
-        return all(type(item) is str for item in items) or any("type" in x or x.keys() == {"text"} for x in keys)
-    return bool(items) and all(x.get("type") in ("text", *_MEDIA_TYPES) for x in keys)
-
-
-def _is_bare_text(item: Any) -> bool:
-    return type(item) is dict and len(item) == 2 and item.get("type") == "text" and type(item.get("text")) is str
-
-
-def _add_parts(message: Message, content: list[Any], context: RowContext) -> list[Message]:
-    """Fill `message` from its parts. Tool results among them become turns of their own, which come first."""
-    results = []
-    for item in content:
-        if _is_bare_text(item):
-            message.content.append(Part("text", as_text(item["text"])))
-        elif type(item) is str:
-            message.content.append(Part("text", as_text(item)))
-        elif not isinstance(item, dict):
-            raise malformed(f"a content part is {shown(item)}, not text or an object with a type")
-        elif (part := lowered(item)).get("type") == "tool_result":
-            results.append(_tool_result(part, context))
-        else:
-            _add_part(message, part, context)
-    return results if results and not message.content else [*results, message]
-
-
-def _add_part(message: Message, part: dict[str, Any], context: RowContext) -> None:
-    name = str(part.get("type") or next((key for key in part if key in _MEDIA_TYPES or key == "text"), "")).lower()
-    if name in _CALL_TYPES:
-        calls = tool_calls(part.get("value") or part.get(name) or part, context.syntax.columnar)
-        message.tool_calls = [*(message.tool_calls or ()), *calls]
-        return
-    if name in _TEXT_TYPES:
-        message.content.append(Part("text", as_text(_pop_filled(part, "text", "value", "content", name))))
-    elif name in _REASONING_TYPES:
-        message.reasoning_content = (message.reasoning_content or "") + as_text(
-            _pop_filled(part, name, "text", "value")
-        )
-    elif name in _MEDIA_TYPES:
-        message.content.append(_slot(part, _MEDIA_TYPES[name], name, context))
-    else:
-        raise unsupported(f"a content part of type {shown(name)} cannot be kept: {shown(part)}")
-    for key, value in part.items():
-        if key in _HARMLESS_KEYS or blank(value):
-            continue
-        if key in _MEDIA_TYPES or key == "text":
-            raise unsupported(f"a content part of type {shown(name)} also holds {shown(key)}; give each its own part")
-        context.note_unused(Note("unused_part_key", "content parts had the unused key"), key)
-
-
-def _slot(part: dict[str, Any], kind: MediaKind, name: str, context: RowContext) -> MediaSlot:
-    context.unplaced = True
-    if part.get("text") == f"<{kind}>":
-        del part["text"]
-    if "bytes" in part or "base64" in part or "data" in part:
-        source: Any = {key: part.pop(key, None) for key in ("bytes", "base64", "data", "path")}
-    else:
-        source = _pop_filled(part, name, kind, f"{kind}_url", "url", "path", "value", "source", "content")
-    index = part.pop("index", None)
-    media = None if source == f"<{kind}>" else media_item(source, context.media_base)
-    return MediaSlot(kind, media=media, number=index + 1 if isinstance(index, int) else None)
-
-
-def _tool_result(part: dict[str, Any], context: RowContext) -> Message:
-    message = Message("tool", [], tool_call_id=as_text(part.get("tool_use_id")) or None)
-    content = part.get("content", "")
-    _add_parts(message, content if isinstance(content, list) and content else [as_text(content)], context)
-    return message
-
-
-def _pop_filled(part: dict[str, Any], *keys: str) -> Any:
-    return next((part.pop(key) for key in keys if not blank(part.get(key))), None)
+def _read_content(role: Any, content: Any, context: RowContext) -> list[Message]:
+    if isinstance(content, list | dict):
+        return read_parts(role, content, context)
+    return [Message(role, []) if content is None else context.turn(role, content)]

@@ -122,6 +122,21 @@ def _from_python(text: str) -> Any:
         return text
 
 
+def listed(cell: Any) -> list[Any] | None:
+    """Return the items of a cell that is a list, a list under one key, a struct of lists or a single object."""
+    value = structured(cell)
+    if isinstance(value, list | tuple):
+        return list(value)
+    if not isinstance(value, dict) or not value:
+        return None
+    if len(value) == 1 and isinstance(wrapped := next(iter(value.values())), list):
+        return wrapped
+    if all(isinstance(column, list) for column in value.values()) and len(set(map(len, value.values()))) == 1:
+        # `datasets` stores a Sequence of structs as a struct of lists.
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return [value]
+
+
 def truth(value: Any) -> bool | None:
     """Return true or false, however a format spells it, and None for any other value."""
     return _TRUTH.get(str(value).lower()) if isinstance(value, str | int | float) else None
