@@ -61,18 +61,14 @@ def test_exactly_the_characters_in_a_trained_range_stay_on(text, data):
     ]
 
 
-@pytest.mark.parametrize(
-    ("turn", "weight"),
-    [
-        (assistant([{"type": "text", "text": "A", "train": False}]), 0),
-        (assistant("A", train_detail=[span(0, 0, False)]), 0),
-        (assistant("A", train_detail=[]), 0),
-        (assistant("A", train_detail=[], train=True), 1),
-        (assistant([{"type": "text", "text": "A", "train": False}], tool_calls=[{"name": "f"}]), 1),
-    ],
-)
-def test_a_turn_with_nothing_left_to_learn_does_not_teach_its_stop_token(turn, weight):
-    assert answer_of(turn).weight == weight
+def test_an_empty_list_of_ranges_trains_on_nothing_unless_the_turn_is_switched_on():
+    assert [answer_of(assistant("A", train_detail=[], train=train)).weight for train in (None, True)] == [0, 1]
+
+
+def test_masks_inside_a_question_are_dropped_since_it_has_no_labels():
+    notes = Counter()
+    said = [user([{"type": "text", "text": "Q", "train": False}]), user("Q", train_detail=[span(0, 0, False)])]
+    assert (convert({"messages": said}, notes=notes), notes) == (convert({"messages": [user("Q")] * 2}), {})
 
 
 @pytest.mark.parametrize(

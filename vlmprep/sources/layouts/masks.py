@@ -20,7 +20,7 @@ _NON_BINARY = Note("non_binary_weight", "turns had a weight other than 0 or 1, w
 _UNREAD_MASK = Note(
     "unread_loss_mask",
     "turns or parts may be switched off by the unread key",
-    "Their text is trained on. With --map FILE.py:NAME, turn the key into `weight` (0 switches labels off) "
+    "Nothing is switched off by it. With --map FILE.py:NAME, turn the key into `weight` (0 switches labels off), "
     "or remove it.",
 )
 
@@ -52,17 +52,16 @@ def mask_turn(message: Message, turn: dict[str, Any], context: RowContext) -> No
     if is_on is False:
         message.weight = 0
     for key in _RANGE_KEYS:
-        if key not in turn:
+        cell = turn.pop(key, None)
+        if message.role != "assistant" or (blank(cell) and cell != []):
             continue
-        ranges = [] if blank(turn[key]) else listed(turn[key])
+        ranges = listed(cell)
         if ranges == []:
-            # To axolotl, an empty list trains on nothing, unless the turn is switched on as a whole.
-            if turn.pop(key) in ([], "[]") and is_on is None and message.role == "assistant":
+            if is_on is None:  # To axolotl, an empty list trains on nothing, unless the turn is switched on as a whole.
                 message.weight = 0
-        elif ranges and [type(part) for part in message.content] == [Part]:
+        elif ranges and [part.type for part in message.content] == ["text"]:
             message.content = _cut(message.content[0].text or "", ranges, key)
-            del turn[key]
-        elif message.role == "assistant":
+        else:
             raise malformed(f"a turn's {key} must be a list of ranges, in content that is one string")
 
 
@@ -89,16 +88,6 @@ def _cut(text: str, ranges: list[Any], key: str) -> list[Part]:
         parts.append(Part("text", text[start:end]) if flag else Part("text", text[start:end], masked=True))
         start = end
     return parts
-
-
-def switch_off_if_all_masked(message: Message) -> None:
-    """Switch off a turn that has only masked text, since otherwise its stop token alone would be trained on."""
-    for part in message.content:
-        if part.type == "text" and part.masked is not True:
-            return
-    has_masked_text = any(part.masked is True for part in message.content)
-    if has_masked_text and not message.tool_calls and not message.reasoning_content:
-        message.weight = 0
 
 
 def note_unread(key: str, note: Note, context: RowContext) -> None:

@@ -68,7 +68,7 @@ def _add_parts(message: Message, content: list[Any], context: RowContext) -> lis
 
 def _add_part(message: Message, part: dict[str, Any], context: RowContext) -> None:
     name = part.get("type") or next((key for key in part if key in _MEDIA_TYPES or key == "text"), "")
-    is_off = take_switch(part, context) is False
+    is_off = take_switch(part, context) is False and message.role == "assistant"
     if is_off and (name in _CALL_TYPES or name in _REASONING_TYPES):
         raise unsupported(f"a {name} part is switched off, but only text or a whole turn can be")
     if name in _CALL_TYPES:
@@ -117,8 +117,6 @@ def _slot(part: dict[str, Any], kind: MediaKind, name: str, context: RowContext)
 def _tool_result(part: dict[str, Any], context: RowContext) -> Message:
     message = Message("tool", [], tool_call_id=as_text(part.get("tool_use_id")) or None)
     message.name = as_text(part.get("name")) or None
-    if take_switch(part, context) is False:
-        message.weight = 0
     content = part.get("content", "")
     _add_parts(message, content if isinstance(content, list) and content else [context.text_of(content)], context)
     return message

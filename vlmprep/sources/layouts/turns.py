@@ -10,7 +10,7 @@ from vlmprep.errors import UsageError
 from vlmprep.notes import Note
 from vlmprep.records import MEDIA_KINDS, Message, Part
 from vlmprep.sources.layouts.context import MediaSlot, RowContext, TurnSyntax
-from vlmprep.sources.layouts.masks import mask_turn, note_unread, switch_off_if_all_masked
+from vlmprep.sources.layouts.masks import mask_turn, note_unread
 from vlmprep.sources.layouts.media import media_list, with_own_media
 from vlmprep.sources.layouts.parts import read_parts
 from vlmprep.sources.layouts.tools import tool_calls, words_and_calls
@@ -160,14 +160,13 @@ def _read_with_role(name: Any, turn: dict[str, Any], context: RowContext) -> lis
         role, calls = "assistant", calls + spelled
     if content is None and not calls and turn.keys().isdisjoint(_CONTENT_ELSEWHERE):
         raise malformed(f"a turn of {shown(name)} has no 'content' or 'value'")
-    messages = _read_content(role, None if calls and content == "" else content, context)
+    messages = turn_with(role, None if calls and content == "" else content, context)
     message = messages[-1]
     message.tool_calls = [*(message.tool_calls or ()), *calls] or None
     if message.tool_calls and role != "assistant":
         raise malformed(f"a {role} turn has tool calls, which only the assistant can make")
     if turn:
         _add_extras(message, turn, context)
-    switch_off_if_all_masked(message)
     return messages
 
 
@@ -198,13 +197,7 @@ def _pop(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def turn_with(role: Any, content: Any, context: RowContext) -> list[Message]:
-    """Read a turn that has nothing but its content: a string, typed parts, or a JSON value that a tool returned."""
-    messages = _read_content(role, content, context)
-    switch_off_if_all_masked(messages[-1])
-    return messages
-
-
-def _read_content(role: Any, content: Any, context: RowContext) -> list[Message]:
+    """Read a turn's content, which is a string, typed parts, or a JSON value that a tool returned."""
     if isinstance(content, list | dict):
         return read_parts(role, content, context)
     return [Message(role, []) if content is None else context.turn(role, content)]
