@@ -2,7 +2,7 @@
 
     python scripts/check_ids.py SOURCE DATASET [--every N]
 
-SOURCE is an Alpaca file, or question/answer/image rows such as MATH-Vision's. Nothing of vlmprep is imported.
+SOURCE is an Alpaca file, or question/options/answer/image rows like MATH-Vision's. Nothing of vlmprep is imported.
 """
 
 import argparse
@@ -10,14 +10,23 @@ import json
 import sys
 from itertools import accumulate, pairwise
 from pathlib import Path
+from string import ascii_uppercase
 
 import datasets
 from PIL import Image
 from transformers import AutoProcessor
 
 
+def question_text(row: dict) -> str:
+    """Return the question with its lettered options. Options that are only their letters are in the picture."""
+    options = row.get("options") or []
+    if "".join(option.strip("()") for option in options) == ascii_uppercase[: len(options)]:
+        return row["question"]
+    return row["question"] + "".join(f"\n{ascii_uppercase[index]}. {text}" for index, text in enumerate(options))
+
+
 def source_chats(source: Path) -> dict[str, tuple[list[dict], str]]:
-    """By id: the chat, and its answer."""
+    """Return each row's chat and its answer, by id."""
     text = source.read_text(encoding="utf-8")
     rows = json.loads(text) if source.suffix == ".json" else [json.loads(line) for line in text.split("\n") if line]
     chats = {}
@@ -26,7 +35,7 @@ def source_chats(source: Path) -> dict[str, tuple[list[dict], str]]:
             answer = reply = row["output"]
             prompt = "\n".join(part for part in (row["instruction"], row.get("input")) if part)
         else:
-            before, mark, after = row["question"].partition("<image1>")
+            before, mark, after = question_text(row).partition("<image1>")
             parts = [before, source.parent / row["image"], after] if mark else [source.parent / row["image"], before]
             prompt = [{"type": "image" if isinstance(part, Path) else "text", "text": part} for part in parts if part]
             answer, reply = row["answer"], [{"type": "text", "text": row["answer"]}]
@@ -52,7 +61,7 @@ def samples(dataset: Path):
 
 
 def check(source: Path, dataset: Path, every: int = 1) -> tuple[int, list[str]]:
-    """How many samples were compared, and what is wrong."""
+    """Return how many samples were compared, and what is wrong."""
     processor = AutoProcessor.from_pretrained(json.loads((dataset / "manifest.json").read_text())["model"]["name"])
     tokenizer = getattr(processor, "tokenizer", processor)
     chats, written = source_chats(source), list(samples(dataset))

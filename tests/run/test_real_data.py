@@ -1,9 +1,10 @@
 import datasets
 import pytest
 from PIL import Image
+from transformers import AutoTokenizer
 
 import vlmprep
-from scripts.check_ids import check
+from scripts.check_ids import check, samples
 from tests.support.cli import read_rows
 from tests.support.models import SMOLLM, SMOLVLM
 
@@ -16,10 +17,17 @@ def mathv(real_data, tmp_path_factory):
     return source, out, vlmprep.prepare([source], out=out, model=SMOLVLM, workers=1)
 
 
-def test_mathv_is_whole_and_has_the_stock_processors_ids(mathv):
+def test_mathv_is_whole_and_has_the_reference_processors_ids(mathv):
     source, out, manifest = mathv
     assert manifest["counts"] == {"read": 1014, "written": 1014, "rejected": 0, "duplicates": 0}
     assert check(source, out, every=50) == (21, [])
+
+
+def test_a_mathv_question_shows_its_options_before_the_answer(mathv):
+    _, out, _ = mathv
+    ids = next(ids for id, ids, _ in samples(out) if id == "547")
+    shown = "\nA. Amy\nB. Bert\nC. Carl\nD. Doris\nE. Ernst<end_of_utterance>\nAssistant: E<end_of_utterance>"
+    assert shown in AutoTokenizer.from_pretrained(SMOLVLM).decode(ids)
 
 
 def test_datasets_opens_the_packs_with_their_images(mathv):
@@ -34,7 +42,7 @@ def test_datasets_opens_the_packs_with_their_images(mathv):
 
 
 @pytest.mark.parametrize("name", ["alpaca_en_demo.json", "alpaca_zh_demo.json"])
-def test_alpaca_has_the_stock_tokenizers_ids_in_every_row(real_data, tmp_path, name):
+def test_alpaca_has_the_reference_tokenizers_ids_in_every_row(real_data, tmp_path, name):
     source = real_data / "llamafactory" / name
     manifest = vlmprep.prepare([source], out=tmp_path, model=SMOLLM, workers=1)
     assert check(source, tmp_path) == (manifest["counts"]["read"], [])

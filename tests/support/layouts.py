@@ -1,5 +1,6 @@
 """Helpers that detect a layout from a few rows, convert one, and show the chat in a form that is short to compare."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -12,9 +13,11 @@ from vlmprep.sources.layouts import detect
 PNG = picture()
 
 
-def layout_of(*rows, columnar=False, collapse_audio_marks=False, **settings):
+def layout_of(*rows, columnar=False, collapse_audio_marks=False, used=frozenset(), **settings):
     settings = SourceSettings(path="rows.jsonl", **settings)
-    return detect(list(rows), settings, "rows.jsonl", columnar=columnar, collapse_audio_marks=collapse_audio_marks)
+    return detect(
+        list(rows), settings, "rows.jsonl", columnar=columnar, collapse_audio_marks=collapse_audio_marks, used=used
+    )
 
 
 def convert(row, *, sample=None, notes=None, **settings):
@@ -33,6 +36,16 @@ def usage_error(*rows, **settings):
     with pytest.raises(UsageError) as caught:
         layout_of(*rows, **settings)
     return str(caught.value)
+
+
+def column_flags(message):
+    """Return the value of each `--column` flag that a message advises, as a shell would pass it."""
+    return [quoted or bare for quoted, bare in re.findall(r"--column (?:'([^']*)'|(\w+=(?:[\w,.-]*\w)?))", message)]
+
+
+def question(row, **settings):
+    """Return the parts of the last user turn of `row`."""
+    return [turn[1:] for turn in turns(convert(row, **settings).messages) if turn[0] == "user"][-1]
 
 
 def turns(messages):

@@ -61,7 +61,7 @@ SHAPES = {
     "Geometry3K": ({"images": [IMAGE], "problem": "<image>Q", "answer": "A"}, VQA),
     "MMMU": (
         {"question": "<image 1>Q", "options": "['x', 'y']", "image_1": IMAGE, "image_2": None, "answer": "A"},
-        VQA,
+        [("user", ..., "Q\nA. x\nB. y"), QA[1]],
     ),
     "bytes under any name": ({"scan": PNG, "question": "Q", "answer": "A"}, VQA),
     "an image folder": ({"file_name": "1.png", "text": "A"}, CAPTION),
@@ -77,6 +77,7 @@ SHAPES = {
 def test_a_popular_shape_is_read_with_no_flag(name):
     row, expected = SHAPES[name]
     assert turns(convert(row).messages) == expected
+    assert layout_of(row).warnings == []
 
 
 DOUBTS = {
@@ -150,7 +151,7 @@ def test_a_mistyped_column_gets_a_suggestion():
 @pytest.mark.parametrize(
     ("settings", "flag"),
     [
-        ({"column": ["messages=messages", "query=note"]}, "--column query=note"),
+        ({"column": ["text=note", "query=note"]}, "--column query=note"),
         ({"column": ["messages=messages"], "prompt_template": "{note}"}, "--prompt-template"),
         ({"column": ["text=note"], "response_template": "{note}"}, "--response-template"),
     ],
@@ -159,14 +160,12 @@ def test_a_flag_that_would_do_nothing_is_an_error(settings, flag):
     assert f"no use for {flag}" in usage_error({"messages": CHAT, "note": "N"}, **settings)
 
 
-def test_the_mapping_the_unused_columns_and_the_hints_are_told():
-    layout = layout_of({"ID": 1, "question": "Q", "options": ["x"], "answer": "A", "level": 1, "sketch": "a.png"})
-    assert layout.describe() == "question and answer: id <- ID, prompt <- question, response <- answer"
-    assert layout.unused == ["options", "level", "sketch"]
-    assert [hint.partition(" add ")[2] for hint in layout.hints] == [
-        "--column images=sketch",
-        "--prompt-template '{question}\\n{options:letters}'",
-    ]
+def test_the_mapping_and_the_unused_columns_are_told():
+    layout = layout_of({"ID": 1, "question": "Q", "hint": "H", "options": ["x"], "answer": "A", "level": 1})
+    assert layout.describe() == (
+        "question and answer: id <- ID, prompt <- question, query <- hint, options <- options, response <- answer"
+    )
+    assert (layout.unused, layout.hints, layout.warnings) == (["level"], [], [])
 
 
 @pytest.mark.parametrize("sampled", [{}, {"input": "", "system": None, "images": [], "tools": "", "history": []}])

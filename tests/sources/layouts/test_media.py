@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.layouts import PNG, assistant, convert, layout_of, paths, row_error, turns, user
+from tests.support.layouts import PNG, assistant, convert, layout_of, paths, question, row_error, turns, user
 from vlmprep.notes import Note
 from vlmprep.records import Media
 
@@ -111,6 +111,105 @@ def test_a_media_cell_may_have_any_usual_form(cell, media):
 def test_relative_paths_start_at_a_url_too():
     row = {"question": "Q", "answer": "A", "image": "img/a.png"}
     assert layout_of(row).convert(row, 0, "s", "s3://b/set", Counter()).images == [Media(path="s3://b/set/img/a.png")]
+
+
+@pytest.mark.parametrize(
+    ("mark", "kind"),
+    [
+        ("<IMG_CONTEXT>", "image"),
+        ("<img><IMG_CONTEXT><IMG_CONTEXT></img>", "image"),
+        ("<|vision_start|><|image_pad|><|vision_end|>", "image"),
+        ("<|image_1|>", "image"),
+        ("<start_of_image>", "image"),
+        ("<video 1>", "video"),
+        ("<|vision_start|><|video_pad|><|vision_end|>", "video"),
+        ("<audio_1>", "audio"),
+        ("<|audio_bos|><|AUDIO|><|audio_eos|>", "audio"),
+    ],
+)
+def test_another_models_mark_places_the_rows_media_and_is_otherwise_text(mark, kind):
+    row, notes = {"question": f"x{mark}y", "answer": mark}, Counter()
+    chat = convert(row | {kind: "a"})
+    assert turns(chat.messages) == [("user", "x", ..., "y"), ("assistant", mark)]
+    assert paths(chat.media[kind]) == ["a"]
+    assert question(row, notes=notes) == (f"x{mark}y",)
+    assert question(row | {"audio" if kind == "image" else "image": "a"}, notes=notes) == (..., f"x{mark}y")
+    assert not any(note.advice for note in notes)
+
+
+def test_a_foreign_mark_gives_way_to_a_plain_one_and_is_warned_of():
+    notes = Counter()
+    row = {"question": "<IMG_CONTEXT>x<image>", "answer": "A", "images": ["a"]}
+    assert question(row, notes=notes) == ("<IMG_CONTEXT>x", ...)
+    assert [note.code for note in notes if note.advice] == ["foreign_mark_stayed_text"]
+    assert paths(convert(row | {"images": ["a", "b"]}).images) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "parts", "warned"),
+    [
+        ("x<IMG_CONTEXT>y<IMG_CONTEXT>", ("x", ..., "y", ...), 0),
+        ("x<IMG_CONTEXT>", (..., ..., "x<IMG_CONTEXT>"), 1),
+        ("<image><image>", (..., ..., "<image><image>"), 0),
+    ],
+)
+def test_typed_images_move_to_the_foreign_marks_of_their_turn(text, parts, warned):
+    notes, images = Counter(), [{"type": "image_url", "image_url": {"url": name}} for name in "ab"]
+    chat = convert({"messages": [user([*images, {"type": "text", "text": text}]), assistant("A")]}, notes=notes)
+    assert (turns(chat.messages)[0][1:], paths(chat.images), notes.total()) == (parts, ["a", "b"], warned)
+
+
+def test_numbered_video_columns_go_to_their_marks_if_they_hold_videos():
+    row = {"question": "<video 2> or <video 1>", "answer": "A", "video_1": "a.mp4", "video_2": "b.mp4"}
+    assert (question(row), paths(convert(row).videos)) == ((..., " or ", ...), ["b.mp4", "a.mp4"])
+    assert layout_of(row | {"video_1": "Cats", "video_2": "Dogs"}).unused == ["video_1", "video_2"]
+
+
+@pytest.mark.parametrize(
+    ("tagged", "kind", "path"),
+    [
+        ("<img>pics/a b.PNG</img>", "image", "pics/a b.PNG"),
+        ("<img>https://example.org/a?size=2</img>", "image", "https://example.org/a?size=2"),
+        ("<image>a.png</image>", "image", "a.png"),
+        ("<|vision_start|>a.png<|vision_end|>", "image", "a.png"),
+        ("<|vision_start|>a.mp4<|vision_end|>", "video", "a.mp4"),
+        ("<audio>a.wav</audio>", "audio", "a.wav"),
+    ],
+)
+def test_a_path_between_tags_is_the_media_in_that_place(tagged, kind, path):
+    row = {"messages": [user(f"x{tagged}y"), assistant(tagged)]}
+    chat = convert(row)
+    assert (turns(chat.messages), paths(chat.media[kind])) == ([("user", "x", ..., "y"), ("assistant", tagged)], [path])
+    assert layout_of(row).has_media
+
+
+@pytest.mark.parametrize(
+    "text", ["Is <img>a cat</img> HTML?", "<img>a.txt</img>", "<img>...</img>", '<img src="a.png">']
+)
+def test_tags_that_hold_no_path_stay_text(text):
+    assert question({"question": text, "answer": "A"}) == (text,)
+
+
+def test_a_path_stays_text_in_a_tools_result_and_where_images_are_switched_off():
+    tagged = "<img>a.png</img>"
+    chat = convert({"messages": [user("Q"), assistant("A"), {"role": "tool", "content": tagged}, assistant("B")]})
+    assert (turns(chat.messages)[2], chat.images) == (("tool", tagged), [])
+    assert question({"question": tagged, "answer": "A"}, column=["images="]) == (tagged,)
+
+
+@pytest.mark.parametrize("listed", ["a.png", "pics/a.png", {"bytes": PNG, "path": "a.png"}])
+def test_a_path_in_the_text_and_in_a_column_is_one_image(listed):
+    row = {"question": "Q", "answer": "A", "image": listed}
+    chat = convert(row | {"question": "x<img>a.png</img>"})
+    assert (turns(chat.messages)[0], chat.images) == (("user", "x", ...), convert(row).images)
+
+
+_PIECES = ["<IMG_CONTEXT>", "<|video_pad|>", "<img>", "</img>", "<|vision_start|>", "<|vision_end|>", "<audio 1>", "x"]
+
+
+@given(st.lists(st.sampled_from(_PIECES), min_size=1).map("".join))
+def test_a_row_with_no_media_keeps_whatever_only_looks_like_a_mark(text):
+    assert question({"question": text, "answer": "A"}) == (text,)
 
 
 _TEXTS = st.lists(st.sampled_from(["<image>", "<audio>", "<video>", "<image9>", "<", "image>", " ", "\n", "é"])).map(

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from scripts.check_ids import question_text
 from tests.support.layouts import turns
+from tests.support.reading import chunks_of
 from vlmprep.config.sources import SourceSettings
 from vlmprep.notes import Note
 from vlmprep.sources import cut, read, resolve
@@ -85,13 +87,19 @@ def test_typed_parts_keep_their_order_and_their_images(real_data):
         assert [x.path for x in chat.images] == [str(folder / x["value"]) for x in parts if x["type"] == "image_url"]
 
 
-def test_each_mathv_image_stands_at_its_first_mention(real_data):
+def test_each_mathv_row_shows_its_options_and_has_its_image_at_the_first_mention(real_data):
     path, notes = real_data / "mathv" / "problems.jsonl", Counter()
     rows = rows_of(path)
     for row, chat in zip(rows, chats_of(path, notes), strict=True):
-        before, mark, after = row["question"].partition("<image1>")
+        before, mark, after = question_text(row).partition("<image1>")
         parts = (before, ..., after) if mark else (..., before)
         assert turns(chat.messages) == [("user", *filter(None, parts)), ("assistant", row["answer"])]
         assert (chat.id, [image.path for image in chat.images]) == (row["id"], [str(path.parent / row["image"])])
-    marks = sum(row["question"].count("<image") - ("<image1>" in row["question"]) for row in rows)
+    assert sum(question_text(row) != row["question"] for row in rows) == 372  # Of 514; the rest are in the picture.
+    marks = sum(text.count("<image") - ("<image1>" in text) for text in map(question_text, rows))
     assert notes == {Note("image_mark_stayed_text", "numbered image marks stayed text"): marks}
+
+
+@pytest.mark.parametrize("name", [*(f"llamafactory/{name}.json*" for name in LOCAL_SETS), "mathv/problems.jsonl"])
+def test_no_public_set_gets_a_warning_about_its_columns(name, real_data):
+    assert [chunk.layout.warnings for chunk in chunks_of(next(real_data.glob(name)))[:1]] == [[]]

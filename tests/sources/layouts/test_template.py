@@ -10,6 +10,7 @@ QUIZ = {"question": "Q", "Options": ["\\frac12", "b"], "answer": 1, "key": "A", 
     [
         ("{question}\\nOptions: {options}", "Q\nOptions: \\frac12\nb"),
         ("{options:letters}\n{answer:letters}", "A. \\frac12\nB. b\nB"),
+        ("{answer:letters1}", "A"),
         ("{options:json}", '["\\\\frac12", "b"]'),
         ("{options[answer]} {options[key]} {options[-1]} {meta.unit} {meta[unit]}", "b \\frac12 b cm cm"),
         ("\\boxed{{{answer}}} \\boxed{} \\text \\\\nu\\t.", "\\boxed{1} \\boxed{} \\text \\nu\t."),

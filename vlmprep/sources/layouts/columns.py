@@ -1,4 +1,4 @@
-"""Finds the columns for each field: those that the user named, those with a usual name, or those that hold media."""
+"""Finds the columns for each field: those that the user named, or else those with a usual name."""
 
 import re
 from collections.abc import Callable, Iterable, Set
@@ -10,7 +10,6 @@ from vlmprep.errors import UsageError
 from vlmprep.records import MEDIA_KINDS
 from vlmprep.sources.layouts.context import TurnSyntax
 from vlmprep.sources.layouts.values import RawRow, blank, structured
-from vlmprep.sources.names import media_kind
 
 # Each field's usual names, in tiers. A name of an earlier tier wins; two that differ within a tier stop the run.
 NAMES: dict[str, tuple[str, ...]] = {
@@ -18,6 +17,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "messages": ("messages conversations conversation", "dialog dialogue chat turns texts"),
     "prompt": ("instruction question prompt problem", "query", "input inputs", "user human"),
     "query": ("input context", "passage"),
+    "options": ("options choices", "answer_options answer_choices endings"),
     "response": (
         "output response answer completion", "multiple_choice_answer", "answers",
         "solution target targets outputs reply assistant ground_truth",
@@ -36,17 +36,22 @@ NAMES: dict[str, tuple[str, ...]] = {
     "kto_tag": ("kto_tag",),
     "text": ("text", "content txt document raw_content"),
 }  # fmt: skip
+# Columns that follow the question, after the query. Unlike a field's usual names, all that a row has are read.
+CONTEXT_NAMES = frozenset(
+    {"context", "contexts", "passage", "passages", "paragraph", "article", "story", "body", "table", "hint"}
+)
 MEDIA_FIELDS = {f"{kind}s": kind for kind in MEDIA_KINDS}
 
 _SEPARATORS = re.compile(r"[\s-]+")
 _STEP = re.compile(r"[^.\[\]]+")
 _METADATA = re.compile(r"(.*_)?(ids?|index|source|category|subject|split|ability|type|task|lang|language|width|height)")
-_MAX_LISTED = 40
-_NUMBERED_IMAGE = re.compile(r"(?:image|img)_?([0-9]{1,3})")
-_SIGNATURES = {"image": (b"\xff\xd8\xff", b"\x89PNG", b"GIF8"), "audio": (b"fLaC", b"ID3", b"OggS"), "video": ()}
-_FILE_COLUMN = re.compile(r"(.*_)?file_?names?|file|file_?path|path|picture|photo|figure|diagram|screenshot")
+MAX_LISTED = 40
 
 ColumnPath = tuple[str, ...]  # A column's name, then the keys or indices that lead into its value.
+
+
+class SeveralCells(list[Any]):
+    """The cells of a field that takes several columns, such as `image_1` and `image_2`."""
 
 
 def folded(name: Any) -> str:
@@ -84,6 +89,7 @@ class Columns:
         self.chosen: dict[str, list[ColumnPath]] = {}
         self.several: set[str] = set()  # Fields that take all their columns; the others take the first filled one.
         self.encoded: set[str] = set()  # Fields whose strings are parsed as lists or objects.
+        self.path_fields: set[str] = set()  # Media fields whose paths a template makes from their columns.
         self.used = used  # Columns that the run has a use for outside the chat, such as the split or a kept column.
         self.hints: list[str] = []
         self.warnings: list[str] = []
@@ -106,19 +112,25 @@ class Columns:
 
     def free(self) -> list[str]:
         """Return the columns that feed no field yet."""
-        taken = {path[0] for columns in self.chosen.values() for path in columns}
+        taken = {path[0] for field, found in self.chosen.items() if field not in self.path_fields for path in found}
         return [name for name in self.names if name not in taken]
 
     def unexplained(self) -> list[str]:
         """Return the free columns that could be a question or an answer."""
         return [name for name in self.free() if not _METADATA.fullmatch(folded(name)) and self.values([(name,)])]
 
-    def resolve(self, name: str, flag: str) -> ColumnPath:
+    def lookup(self, name: str) -> ColumnPath | None:
         """Return the column that the user calls `name`. It may lead into a value: `reward_model.ground_truth`."""
         for path in ((name,), tuple(_STEP.findall(name))):
             same = [known for known in self.names if path and folded(known) == folded(path[0])]
             if same:
                 return (path[0] if path[0] in same else same[0], *path[1:])
+        return None
+
+    def resolve(self, name: str, flag: str) -> ColumnPath:
+        """Return what `lookup` finds, or stop with the nearest name."""
+        if path := self.lookup(name):
+            return path
         close = get_close_matches(name, self.names, 1)
         guess = f"Did you mean {close[0]!r}?" if close else "Name one of these."
         raise self.error(f"{flag} names {name!r}, which is not a column", guess)
@@ -140,6 +152,17 @@ class Columns:
                 self.require_agreement(field, found)
                 return found
         return []
+
+    def lists_several(self, field: str) -> bool:
+        """Return whether the user named several columns for `field`, as in `images=left,right`."""
+        return "," in (name := self.named.get(field, "")) and name not in self.names
+
+    def find_several(self, field: str) -> list[ColumnPath]:
+        """Return the column or columns that the user named for `field`."""
+        if not self.lists_several(field):
+            return self.find(field)
+        self.several.add(field)
+        return [self.resolve(name, f"--column {field}") for name in self.named[field].split(",")]
 
     def take(self, field: str, columns: list[ColumnPath] | None = None) -> bool:
         """Choose `columns` for `field`, or else what `find` gives. If there are none, later rows may still fill it."""
@@ -167,88 +190,10 @@ class Columns:
         return f"{choose}, or join them with --{'response' if field == 'response' else 'prompt'}-template '{template}'."
 
     def error(self, problem: str, remedy: str) -> UsageError:
-        listed = ", ".join(name if name.isprintable() else repr(name) for name in self.names[:_MAX_LISTED])
-        more = f" and {len(self.names) - _MAX_LISTED} more" if len(self.names) > _MAX_LISTED else ""
+        listed = ", ".join(name if name.isprintable() else repr(name) for name in self.names[:MAX_LISTED])
+        more = f" and {len(self.names) - MAX_LISTED} more" if len(self.names) > MAX_LISTED else ""
         return UsageError(f"{self.where}: {problem}. Columns found: {listed or 'none'}{more}. {remedy}")
 
 
 def column_flag(field: str, name: str) -> str:
     return f"--column {field}={name}" if re.fullmatch(r"[\w.,-]*", name) else f"--column {f'{field}={name}'!r}"
-
-
-def image_number(name: str) -> int | None:
-    match = _NUMBERED_IMAGE.fullmatch(name)
-    return int(match[1]) if match else None
-
-
-def take_media(columns: Columns) -> None:
-    for field in MEDIA_FIELDS:
-        columns.take(field, _named_media(columns, field) if field in columns.named else _media_by_name(columns, field))
-    for field, kind in MEDIA_FIELDS.items():
-        if field in columns.named:
-            continue
-        alike = _media_by_content(columns, kind)
-        embedded = [path for path in alike if any(map(_is_embedded, columns.values([path])))]
-        if not columns.chosen[field]:
-            sure = [path for path in alike if path in embedded or _FILE_COLUMN.fullmatch(folded(path[0]))]
-            columns.require_agreement(field, sure)
-            columns.take(field, sure)
-        elif any(map(_is_embedded, columns.values(columns.chosen[field]))):
-            alike = embedded
-        taken = [path[0] for path in columns.chosen[field]]
-        if others := [name for (name,) in alike if name not in taken]:
-            listed, seem = " and ".join(map(repr, others)), "seems" if len(others) == 1 else "seem"
-            flag = column_flag(field, ",".join(taken + others))
-            columns.hints.append(f"{listed} {seem} to hold {field}; to use them, add {flag}")
-
-
-def _named_media(columns: Columns, field: str) -> list[ColumnPath]:
-    name = columns.named[field]
-    if "," not in name or name in columns.names:
-        return columns.find(field)
-    columns.several.add(field)
-    return [columns.resolve(one, f"--column {field}") for one in name.split(",")]
-
-
-def _media_by_name(columns: Columns, field: str) -> list[ColumnPath]:
-    found = columns.find(field, fits=_is_embedded) or columns.find(field, fits=_could_be_media)
-    numbered = {image_number(folded(name)): name for name in columns.free()} if field == "images" else {}
-    if not found and (numbers := sorted(number for number in numbered if number is not None)):
-        columns.several.add(field)
-        return [(numbered[number],) for number in numbers]
-    # Where some rows use another of the usual names, leaving it out would turn them into text-only rows.
-    for name in columns.free() if found else ():
-        usual = folded(name) in " ".join(NAMES[field]).split() and folded(name) not in columns.reserved
-        bare = (row for row in columns.rows if all(blank(row.get(path[0])) for path in found))
-        if usual and any(not blank(row.get(name)) and _could_be_media(row[name]) for row in bare):
-            found = [*found, (name,)]
-    return found
-
-
-def _first_item(cell: Any) -> Any:
-    value = structured(cell)
-    return value[0] if isinstance(value, list) and value else value
-
-
-def _is_embedded(cell: Any) -> bool:
-    item = _first_item(cell)
-    return isinstance(item.get("bytes") if isinstance(item, dict) else item, bytes)
-
-
-def _could_be_media(cell: Any) -> bool:
-    return isinstance(_first_item(cell), str | bytes | dict | list)
-
-
-def _media_by_content(columns: Columns, kind: str) -> list[ColumnPath]:
-    """Return the free columns in which at least half the cells look like files of this kind."""
-
-    def fits(item: Any) -> bool:
-        if isinstance(item, dict):
-            return fits(item.get("bytes")) or fits(item.get("path"))
-        if isinstance(item, bytes):
-            return item.startswith(_SIGNATURES[kind])
-        return isinstance(item, str) and "." in item and "\n" not in item and media_kind(item) == kind
-
-    cells = {name: columns.values([(name,)]) for name in columns.free() if folded(name) not in columns.reserved}
-    fitting = {name: sum(fits(_first_item(cell)) for cell in cells[name]) for name in cells}
-    return [(name,) for name in cells if cells[name] and 2 * fitting[name] >= len(cells[name])]

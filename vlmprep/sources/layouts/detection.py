@@ -6,12 +6,17 @@ from contextlib import suppress
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError, UsageError
-from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, Columns, column_flag, folded, take_media
+from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import TurnSyntax
+from vlmprep.sources.layouts.context_columns import take_context
 from vlmprep.sources.layouts.conversations import match_conversation, match_preference
+from vlmprep.sources.layouts.doubts import Converted, check_media_ids, warn_of_unused_columns
 from vlmprep.sources.layouts.layout import ColumnLayout, Layout, LayoutMatch, MixedLayout
+from vlmprep.sources.layouts.media_columns import take_media, take_path_templates
 from vlmprep.sources.layouts.no_prompt import match_captions, match_donut, match_text
-from vlmprep.sources.layouts.questions import match_questions
+from vlmprep.sources.layouts.options import check_answers_are_no_index, take_options
+from vlmprep.sources.layouts.questions import match_questions, prompt_is_turns
+from vlmprep.sources.layouts.suggestions import likely_flags, with_examples
 from vlmprep.sources.layouts.template import parse_template
 from vlmprep.sources.layouts.tools import are_definitions
 from vlmprep.sources.layouts.turns import turn_syntax
@@ -22,6 +27,7 @@ _LAYOUTS = (match_preference, match_conversation, match_donut, match_captions, m
 
 _OPTIONAL_FIELDS = ("system", "tools", "history", "query", *MEDIA_FIELDS)
 _STRAY_LAYOUTS = ("plain text", "prompts", "captions")  # What a broken row of another layout can look like.
+_FINISHED_LAYOUTS = ("plain text", "verl")  # Rows that are whole as they are, whatever else they record.
 _LLAMA_FACTORY_COLUMNS = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output"},
     "sharegpt": {"messages": "conversations"},
@@ -67,11 +73,37 @@ def _detect(
     columns.take("id")
     for field, template in templates.items():
         columns.take(field, template.columns)
+    path_templates = take_path_templates(columns)
     match = _choose(columns)
+    asks = _has_questions(columns)
+    if asks:
+        _take_context_and_options(columns)
     _check_all_flags_are_used(match, columns)
-    layout = ColumnLayout(match, columns, templates)
-    layout.has_media = layout.has_media or _has_inline_media(layout, rows)
+    layout = ColumnLayout(match, columns, {**templates, **path_templates})
+    # Rows with no unused column raise no doubts, so they are read only to learn whether their turns hold media.
+    converted = _converted(layout, rows) if columns.free() or not layout.has_media else []
+    layout.has_media = layout.has_media or any(chat.images or chat.audios or chat.videos for _, chat in converted)
+    if not layout.has_media:
+        check_media_ids(columns, needs_images=match.name not in _FINISHED_LAYOUTS)
+    if asks:
+        warn_of_unused_columns(columns, converted)
     return layout
+
+
+def _has_questions(columns: Columns) -> bool:
+    """Return whether the rows bring questions of their own, which captions and plain text do not."""
+    if "prompt" in columns.templated:
+        return "history" in columns.chosen  # Only `take_prompt` looks for one; captions have a template too.
+    return not columns.chosen.keys().isdisjoint(("prompt", "messages", "rejected"))
+
+
+def _take_context_and_options(columns: Columns) -> None:
+    # Whole turns and the user's own template are finished prompts, so they are added to only on request.
+    is_bare = "prompt" in columns.chosen and "prompt" not in columns.templated and not prompt_is_turns(columns)
+    take_context(columns, by_default=is_bare)
+    take_options(columns, by_default=is_bare)
+    if "prompt" in columns.chosen and "rejected" not in columns.chosen:
+        check_answers_are_no_index(columns)
 
 
 def _wait_for_late_columns(columns: Columns) -> None:
@@ -104,16 +136,24 @@ def _choose(columns: Columns) -> LayoutMatch:
     columns.take("tools", columns.find("tools", fits=are_definitions))
     match = next(filter(None, (matcher(columns) for matcher in _LAYOUTS)), None)
     if match is None:
-        raise columns.error(
-            "no known layout fits",
-            "Say what the columns hold: --column prompt=NAME --column response=NAME for questions and answers, "
-            "--column messages=NAME for conversations, or --column text=NAME for plain text.",
-        )
+        check_media_ids(columns, needs_images=not any(columns.chosen[field] for field in MEDIA_FIELDS))
+        raise _no_layout_error(columns)
     if "text" in columns.chosen:
         del columns.chosen["system"], columns.chosen["tools"]
     elif "rejected" not in columns.chosen:
         _take_kto_label(columns)
     return match._replace(name=f"{match.name}, KTO") if columns.chosen.get("kto_tag") else match
+
+
+def _no_layout_error(columns: Columns) -> UsageError:
+    prompts, answers = likely_flags("prompt", columns), likely_flags("response", columns)
+    likely = f" These look likely: {prompts[0]} {answers[0]}" if prompts and answers else ""
+    error = columns.error(
+        "no known layout fits",
+        "Say what the columns hold: --column prompt=NAME --column response=NAME for questions and answers, "
+        f"--column messages=NAME for conversations, or --column text=NAME for plain text.{likely}",
+    )
+    return with_examples(error, columns)
 
 
 def _take_kto_label(columns: Columns) -> None:
@@ -144,11 +184,10 @@ def _check_all_flags_are_used(match: LayoutMatch, columns: Columns) -> None:
         raise columns.error(f"with these settings the {match.name} layout has no use for {flags[0]}", "Leave it out.")
 
 
-def _has_inline_media(layout: Layout, rows: list[RawRow]) -> bool:
+def _converted(layout: Layout, rows: list[RawRow]) -> Converted:
+    converted = []
     for row in rows:
         with suppress(RowError):
             made = layout.convert(row, 0, "", "/", Counter())
-            chat = made[0] if isinstance(made, list) else made
-            if chat.images or chat.audios or chat.videos:
-                return True
-    return False
+            converted.append((row, made[0] if isinstance(made, list) else made))
+    return converted

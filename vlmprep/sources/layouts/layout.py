@@ -9,18 +9,37 @@ from msgspec.structs import replace
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
-from vlmprep.records import Chat, Message, Part, Reason
-from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, dig, folded, image_number
+from vlmprep.records import Chat, MediaKind, Message, Part, Reason
+from vlmprep.sources.layouts.columns import (
+    CONTEXT_NAMES,
+    MEDIA_FIELDS,
+    NAMES,
+    ColumnPath,
+    Columns,
+    SeveralCells,
+    dig,
+    folded,
+)
 from vlmprep.sources.layouts.context import RowContext
-from vlmprep.sources.layouts.media import RowMedia, media_list, place_media
+from vlmprep.sources.layouts.context_columns import context_text
+from vlmprep.sources.layouts.media import RowMedia, append_text, media_list, place_media
+from vlmprep.sources.layouts.media_columns import numbered_media
+from vlmprep.sources.layouts.options import are_options, options_text
+from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
 from vlmprep.sources.layouts.tools import tool_definitions
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
+from vlmprep.storage import redact
 
 _CORE_FIELDS = ("messages", "prompt", "response", "text", "chosen", "rejected")
-_RARE_FIELDS = frozenset({"tools", "kto_tag", *MEDIA_FIELDS})
+_RARE_FIELDS = frozenset({"context", "options", "tools", "kto_tag", *MEDIA_FIELDS})
 _MAX_KEY_SETS = 1000  # How many different sets of keys a `_CellPicker` remembers.
 _UNUSED_COLUMN = Note("unused_column", "rows had the unused column")
+_UNREAD_OPTIONS = Note(
+    "unread_options",
+    "rows had options that are not a list of up to 26 texts, and are not shown",
+    "Make them a list of texts with --map, or leave the options out with --column options=",
+)
 
 FieldValues = dict[str, Any]  # A row's values by field, without the nulls.
 
@@ -50,10 +69,6 @@ class Layout(ABC):
         """Return the row's chat or chats, or raise a `RowError` with its id. Remarks go to `notes`."""
 
 
-class _MediaCells(list[Any]):
-    """The cells of media columns that follow each other, such as `image_1` and `image_2`."""
-
-
 class _FieldPlaces(NamedTuple):
     """The places of the fields in rows that have one set of keys."""
 
@@ -66,12 +81,14 @@ class _CellPicker:
     """A look-up of each field's value in a row. Rows need not have the keys that the sample had."""
 
     def __init__(self, columns: Columns) -> None:
-        self.chosen = {field: found for field, found in columns.chosen.items() if field not in columns.templated}
+        templated = {*columns.templated, *columns.path_fields}
+        self.chosen = {field: found for field, found in columns.chosen.items() if field not in templated}
         self.late = _late_names(columns)
         self._several = columns.several
         self._encoded = columns.encoded
         self._seen = set(map(folded, columns.names))
-        self._takes_numbered = "images" in columns.chosen and "images" not in columns.named
+        self._takes_numbered = {field for field in MEDIA_FIELDS if field in self.chosen and field not in columns.named}
+        self._takes_context = "context" in columns.chosen and "query" not in columns.settings.column
         self._places: dict[tuple[Any, ...], _FieldPlaces] = {}
 
     def pick(self, row: RawRow, context: RowContext) -> FieldValues:
@@ -86,9 +103,9 @@ class _CellPicker:
             elif not blank(value) and value != cells[field]:
                 context.note_unused(_UNUSED_COLUMN, key)
         for field, found in several.items():
-            values = _MediaCells(dig(row, path) for path in found)
+            values = SeveralCells(dig(row, path) for path in found)
             if not all(map(blank, values)):
-                cells[field] = values if blank(cells.get(field)) else _MediaCells([cells[field], *values])
+                cells[field] = values if blank(cells.get(field)) else SeveralCells([cells[field], *values])
         for key in new:
             if not blank(row[key]):
                 context.note_unused(_UNUSED_COLUMN, key)
@@ -99,17 +116,24 @@ class _CellPicker:
 
     def _locate(self, row: RawRow) -> _FieldPlaces:
         keys = {folded(key): key for key in row}
-        places = _FieldPlaces([], {field: list(self.chosen[field]) for field in self._several}, [])
+        places = _FieldPlaces(
+            [], {field: list(self.chosen[field]) for field in self._several if self.chosen[field]}, []
+        )
         for field, found in self.chosen.items():
             for name, *path in found:
                 if field not in self._several and (name in row or folded(name) in keys):
                     places.single.append((field, name if name in row else keys[folded(name)], tuple(path)))
-        for name, key in sorted(keys.items(), key=lambda item: image_number(item[0]) or 0):
+        for name, key in sorted(keys.items(), key=lambda item: numbered_media(item[0]) or ("", 0)):
+            numbered = numbered_media(name)
             if name in self.late:
                 places.single.append((self.late[name], key, ()))
-            elif name not in self._seen and self._takes_numbered and image_number(name) is not None:
-                places.several.setdefault("images", []).append((key,))
-            elif name not in self._seen:
+            elif name in self._seen:
+                continue
+            elif numbered and numbered[0] in self._takes_numbered:
+                places.several.setdefault(numbered[0], []).append((key,))
+            elif self._takes_context and name in CONTEXT_NAMES:
+                places.several.setdefault("context", []).append((key,))
+            else:
                 places.new.append(key)
         if len(self._places) < _MAX_KEY_SETS:
             self._places[tuple(row)] = places
@@ -122,7 +146,8 @@ def _late_names(columns: Columns) -> dict[str, str]:
     taken = {folded(name) for name in columns.names if name not in empty}
     late: dict[str, str] = {}
     for field in columns.chosen:
-        if field not in columns.named and field not in columns.templated:
+        is_open = field in MEDIA_FIELDS or field not in columns.several
+        if is_open and field not in columns.named and field not in columns.templated:
             tiers = NAMES[field] if field in MEDIA_FIELDS else NAMES[field][:1]
             late |= {name: field for tier in tiers for name in tier.split() if name not in taken and name not in late}
     return late
@@ -131,13 +156,18 @@ def _late_names(columns: Columns) -> dict[str, str]:
 class ColumnLayout(Layout):
     """A detected layout. It reads the id, system prompt, tools, media and KTO label; its match builds the turns."""
 
-    def __init__(self, match: LayoutMatch, columns: Columns, templates: dict[str, ColumnTemplate]) -> None:
+    def __init__(
+        self, match: LayoutMatch, columns: Columns, templates: dict[str, ColumnTemplate | PathTemplates]
+    ) -> None:
         self.match = match
         self._syntax = columns.syntax
         self._system = columns.settings.system
         self._templates = templates
         self._picker = _CellPicker(columns)
         self._is_kto = bool(columns.chosen.get("kto_tag"))
+        self._options_named = columns.given("options")
+        # Media whose field is switched off are not read from paths in the text either.
+        self._path_kinds = tuple(kind for field, kind in MEDIA_FIELDS.items() if columns.named.get(field) != "")
         self._core = [path for field in _CORE_FIELDS for path in columns.chosen.get(field, ())]
         self.unused = [
             name for name in columns.free() if folded(name) not in self._picker.late and name not in columns.used
@@ -147,9 +177,11 @@ class ColumnLayout(Layout):
         self.has_media = any(columns.chosen.get(field) for field in MEDIA_FIELDS)
 
     def describe(self) -> str:
-        sources = {field: ", ".join(map(".".join, found)) for field, found in self._picker.chosen.items() if found}
+        chosen = self._picker.chosen
+        chosen = chosen | {"query": [*chosen.get("query", ()), *chosen.get("context", ())]}
+        sources = {field: ", ".join(map(".".join, found)) for field, found in chosen.items() if found}
         sources = {field: f"({names})" if ", " in names else names for field, names in sources.items()}
-        sources |= {field: repr(template.text) for field, template in self._templates.items()}
+        sources |= {field: repr(redact(template.text)) for field, template in self._templates.items()}
         mapping = ", ".join(f"{field} <- {sources[field]}" for field in NAMES if field in sources)
         line = f"{self.match.name}: {mapping}" + (f" ({self.match.remark})" if self.match.remark else "")
         return line if line.isprintable() else repr(line)
@@ -177,7 +209,11 @@ class ColumnLayout(Layout):
             if "system" in cells or self._system:
                 _add_system(chat, cells.get("system"), self._system, context)
             if context.unplaced or self._is_kto or not _RARE_FIELDS.isdisjoint(cells):
-                _add_tools_media_and_label(chat, cells, self._is_kto, context)
+                if "context" in cells or "options" in cells:
+                    self._complete_question(chat, cells, context)
+                _add_tools_and_media(chat, cells, self._path_kinds, context)
+                if self._is_kto or not blank(cells.get("kto_tag")):
+                    _add_label(chat, cells.get("kto_tag"))
         except RowError as error:
             error.id = chat.id
             raise
@@ -187,6 +223,25 @@ class ColumnLayout(Layout):
             media = {f"{kind}s": items for kind, items in chat.media.items()}
             return [chat, *(replace(chat, rejected=ending, **deepcopy(media)) for ending in context.more_rejected)]
         return chat
+
+    def _complete_question(self, chat: Chat, cells: FieldValues, context: RowContext) -> None:
+        """Put the context and then the options at the end of the last user turn."""
+        asked = [index for index, message in enumerate(chat.messages) if message.role == "user"]
+        if not asked:
+            raise malformed("the row has context or options, but no user turn to put them in")
+        question, *later = chat.messages[asked[-1] :]
+        if "context" in cells:
+            text = context_text(cells["context"], _text_of(question), columnar=context.syntax.columnar)
+            append_text(question, text, context)
+        if blank(options := cells.get("options")):
+            return
+        if not self._options_named and not isinstance(options, SeveralCells) and not are_options(options):
+            context.notes[_UNREAD_OPTIONS] += 1
+            return
+        answer = _text_of(later[-1]).strip() if later else None
+        is_raw = "response" not in self._templates
+        text = options_text(options, _text_of(question), answer, context.notes, may_be_index=is_raw)
+        append_text(question, text, context)
 
 
 class MixedLayout(Layout):
@@ -207,6 +262,10 @@ class MixedLayout(Layout):
         return layout.convert(row, position, source, media_base, notes)
 
 
+def _text_of(message: Message) -> str:
+    return "".join([part.text or "" for part in message.content])
+
+
 def _add_system(chat: Chat, own: Any, default: str | None, context: RowContext) -> None:
     if blank(own):
         add_default_system(chat, default)
@@ -223,7 +282,9 @@ def add_default_system(chat: Chat, text: str | None) -> None:
         chat.messages.insert(0, Message("system", [Part("text", as_text(text))]))
 
 
-def _add_tools_media_and_label(chat: Chat, cells: FieldValues, is_kto: bool, context: RowContext) -> None:
+def _add_tools_and_media(
+    chat: Chat, cells: FieldValues, path_kinds: tuple[MediaKind, ...], context: RowContext
+) -> None:
     row_media = {
         kind: media
         for field, kind in MEDIA_FIELDS.items()
@@ -236,17 +297,19 @@ def _add_tools_media_and_label(chat: Chat, cells: FieldValues, is_kto: bool, con
     if "tools" in cells:
         chat.tools = tool_definitions(cells["tools"], context.syntax.columnar)
     if row_media or context.unplaced:
-        place_media(chat, row_media, context)
-    if is_kto or not blank(cells.get("kto_tag")):
-        chat.label = truth(cells.get("kto_tag"))
-        if chat.label is None:
-            raise malformed(f"the KTO label is {shown(cells.get('kto_tag'))}, not true or false")
-        if chat.messages[-1].role != "assistant":
-            raise malformed("the row has a KTO label but does not end with an answer to judge")
+        place_media(chat, row_media, context, path_kinds)
+
+
+def _add_label(chat: Chat, cell: Any) -> None:
+    chat.label = truth(cell)
+    if chat.label is None:
+        raise malformed(f"the KTO label is {shown(cell)}, not true or false")
+    if chat.messages[-1].role != "assistant":
+        raise malformed("the row has a KTO label but does not end with an answer to judge")
 
 
 def _row_media(cell: Any, base: str) -> RowMedia:
     row_media: RowMedia = []
-    for one in cell if isinstance(cell, _MediaCells) else [cell]:
+    for one in cell if isinstance(cell, SeveralCells) else [cell]:
         row_media += media_list(one, base) or [None]
     return row_media

@@ -11,6 +11,7 @@ from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
 from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason
 from vlmprep.sources.layouts.context import MarkedText, MediaSlot, RowContext
+from vlmprep.sources.layouts.marks import find_marks, may_hold_marks
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured, unsupported
 from vlmprep.storage import absolute, is_url, join
 
@@ -18,10 +19,34 @@ _LOCATION_KEYS = ("path", "url", "src", "file_name", "image", "image_url", "audi
 
 # How JPEG, PNG, GIF, RIFF (WebP, WAV), FLAC, MP3 and Ogg files start in base64. No path has this form and length.
 _BARE_BASE64 = re.compile(r"(?:/9j/|iVBORw0KGg|R0lGOD|UklGR|ZkxhQ|SUQz|T2dnU)[A-Za-z0-9+/\r\n]{40,}+=*\s*")
-_MARK = re.compile(r"<(image|audio|video)>|<image[ _]?([0-9]{1,9})>")
+_FOREIGN_STAYED = Note(
+    "foreign_mark_stayed_text",
+    "marks of another model, such as <IMG_CONTEXT>, did not match their row's media in number, and stayed text",
+    "Unless they are meant as text, remove them with --map.",
+)
 
 # A row's media of one kind. None stands for an empty numbered column, so that the later numbers stay right.
 RowMedia = list[Media | None]
+
+
+class _OptionalSlot(MediaSlot):
+    """A mark that stays text unless the row has media left for it."""
+
+    is_foreign: bool = False
+
+
+class _PathSlot(MediaSlot):
+    """A path or URL between tags, such as `<img>cat.png</img>`."""
+
+    path: str = ""
+
+
+class _AddedText(MarkedText):
+    """Context or options that were put after a question. An option `<video>` may be about HTML, so none must match."""
+
+
+class _Fragment(Part):
+    """Text with no marks that is to be joined to the marked text beside it."""
 
 
 def media_list(cell: Any, base: str) -> list[Media]:
@@ -87,22 +112,50 @@ def _from_base64(text: str) -> bytes:
         raise RowError(Reason.BAD_MEDIA, f"inline media is not valid base64: {error}") from None
 
 
-def place_media(chat: Chat, row_media: dict[MediaKind, RowMedia], context: RowContext) -> None:
-    """Turn marks and typed parts into plain media parts, and list the media in the order of those parts."""
+def append_text(message: Message, text: str, context: RowContext) -> None:
+    """Put `text` on a new line at the end of a turn whose media are still to be placed."""
+    if not text:
+        return
+    last = message.content[-1] if message.content else None
+    if last is not None and (last.text or last.type != "text"):
+        text = f"\n{text}"
+    if may_hold_marks(text):
+        context.unplaced = True
+        if type(last) is Part:
+            message.content[-1] = _Fragment("text", last.text)
+        message.content.append(_AddedText("text", text))
+    elif last is not None and last.type == "text":
+        last.text = f"{last.text}{text}"
+    else:
+        message.content.append(Part("text", text))
+
+
+def place_media(
+    chat: Chat, row_media: dict[MediaKind, RowMedia], context: RowContext, path_kinds: tuple[MediaKind, ...]
+) -> None:
+    """Turn marks and typed parts into plain media parts, and list the media in the order of those parts.
+
+    Paths between tags are read for `path_kinds`, and only in user turns: a tool's result may be any web page.
+    """
     for message in (*(chat.chosen or ()), *(chat.rejected or ())):
         message.content = [_text_only(part) for part in message.content]
     for message in chat.messages:
-        message.content = [fragment for part in message.content for fragment in _split(part)]
+        if message.role == "assistant" or len(message.content) < 2:
+            content = message.content
+        else:
+            content = _at_foreign_marks(message.content, context.notes)
+        kinds = path_kinds if message.role == "user" else ()
+        message.content = [fragment for part in content for fragment in _split(part, kinds)]
     unmarked: list[Part] = []
     for kind in MEDIA_KINDS:
         media = row_media.get(kind, [])
         if kind == "audio" and context.syntax.collapse_audio_marks:
             _collapse_audio(chat.messages, len(media), context.notes)
         slots = [
-            part for turn in chat.messages for part in turn.content if type(part) is MediaSlot and part.type == kind
+            part for turn in chat.messages for part in turn.content if part.type == kind and isinstance(part, MediaSlot)
         ]
         if slots or media:
-            unmarked += [MediaSlot(kind, media=item) for item in _fill(slots, media, kind, context.notes)]
+            unmarked += [MediaSlot(kind, media=item) for item in _fill(slots, media, kind, context)]
     if unmarked:
         _first_user_turn(chat.messages).content[:0] = unmarked
     for message in chat.messages:
@@ -111,41 +164,80 @@ def place_media(chat: Chat, row_media: dict[MediaKind, RowMedia], context: RowCo
 
 def with_own_media(content: list[Part], own: list[MediaSlot]) -> list[Part]:
     """Put media that a turn lists beside its content at that turn's marks, or else before its text."""
-    parts = [fragment for part in content for fragment in _split(part)]
+    parts = [fragment for part in content for fragment in _split(part, ())]
+    marks = [part for part in parts if isinstance(part, MediaSlot) and part.number is None]
+    marks.sort(key=lambda mark: isinstance(mark, _OptionalSlot))
     unmarked: list[Part] = []
     for slot in own:
-        marks = (part for part in parts if type(part) is MediaSlot and part.type == slot.type)
-        if mark := next((mark for mark in marks if not mark.media and mark.number is None), None):
+        if mark := next((mark for mark in marks if mark.type == slot.type and not mark.media), None):
             mark.media = slot.media
         else:
             unmarked.append(slot)
     return unmarked + parts
 
 
+def _at_foreign_marks(content: list[Part], notes: Notes) -> list[Part]:
+    """Move a turn's typed media parts to the foreign marks in its typed text, if there is a mark for each.
+
+    That is how requests to InternVL say where an image goes. Other marks in typed text are text.
+    """
+    slots = [part for part in content if type(part) is MediaSlot and part.text is None]
+    texts = {id(part): part.text or "" for part in content if type(part) is Part}
+    if not slots or not any(map(may_hold_marks, texts.values())):
+        return content
+    marks = {key: [x for x in find_marks(text, ()) if x.form == "foreign"] for key, text in texts.items()}
+    moved: dict[str, list[MediaSlot]] = {}
+    for kind in MEDIA_KINDS:
+        own = [slot for slot in slots if slot.type == kind]
+        count = sum(mark.kind == kind for found in marks.values() for mark in found)
+        if own and count == len(own):
+            moved[kind] = own
+        elif own and count:
+            notes[_FOREIGN_STAYED] += count
+    gone = {id(slot) for own in moved.values() for slot in own}
+    parts: list[Part] = []
+    for part in content:
+        if found := [mark for mark in marks.get(id(part), ()) if mark.kind in moved]:
+            text, start = texts[id(part)], 0
+            for mark in found:
+                parts += [Part("text", text[start : mark.start])] * (mark.start > start) + [moved[mark.kind].pop(0)]
+                start = mark.end
+            parts += [Part("text", text[start:])] * (start < len(text))
+        elif id(part) not in gone:
+            parts.append(part)
+    return parts
+
+
 def _text_only(part: Part) -> Part:
-    if part.type != "text" or any(type(fragment) is MediaSlot and fragment.number is None for fragment in _split(part)):
+    if part.type != "text" or any(type(piece) is MediaSlot and piece.number is None for piece in _split(part, ())):
         raise unsupported("media in the chosen or rejected ending; only the shared prompt can hold media")
-    return Part("text", part.text)
+    return Part("text", part.text, part.masked)
 
 
-def _split(part: Part) -> Iterator[Part]:
+def _split(part: Part, path_kinds: tuple[MediaKind, ...]) -> Iterator[Part]:
     """Cut marked text into text and slots. Each slot keeps its mark in `text`, in case the mark has to stay text."""
     if not isinstance(part, MarkedText):
         yield part
         return
-    text, start = part.text or "", 0
-    for mark in _MARK.finditer(text):
-        if mark.start() > start:
-            yield MarkedText("text", text[start : mark.start()])
-        yield MediaSlot(mark[1] or "image", mark[0], number=int(mark[2]) if mark[2] else None)  # type: ignore[arg-type]
-        start = mark.end()
+    text, start, is_added = part.text or "", 0, type(part) is _AddedText
+    for mark in find_marks(text, () if is_added else path_kinds):
+        if mark.start > start:
+            yield MarkedText("text", text[start : mark.start])
+        written = text[mark.start : mark.end]
+        if mark.path:
+            yield _PathSlot(mark.kind, written, path=mark.path)
+        elif mark.form == "foreign" or (is_added and mark.form == "plain"):
+            yield _OptionalSlot(mark.kind, written, is_foreign=mark.form == "foreign")
+        else:
+            yield MediaSlot(mark.kind, written, number=mark.number)
+        start = mark.end
     if start < len(text):
         yield MarkedText("text", text[start:])
 
 
 def _collapse_audio(messages: list[Message], clips: int, notes: Notes) -> None:
     def is_mark(part: Part) -> bool:
-        return part.type == "audio" and part.text is not None
+        return type(part) is MediaSlot and part.text == "<audio>"
 
     if sum(is_mark(part) for message in messages for part in message.content) <= clips:
         return
@@ -156,11 +248,16 @@ def _collapse_audio(messages: list[Message], clips: int, notes: Notes) -> None:
             notes[Note("audio_marks_collapsed", "repeated <audio> marks were collapsed")] += len(repeats)
 
 
-def _fill(slots: list[MediaSlot], media: RowMedia, kind: str, notes: Notes) -> list[Media]:
+def _fill(slots: list[MediaSlot], media: RowMedia, kind: str, context: RowContext) -> list[Media]:
     """Give each slot its media, and return the media that no slot took."""
+    notes = context.notes
     free = {number: item for number, item in enumerate(media, 1) if item}
+    for slot in slots:
+        if type(slot) is _PathSlot:
+            slot.media = _at_path(slot.path, free, context)
     inline = [slot.media for slot in slots if slot.media]
-    plain = [slot for slot in slots if not slot.media and slot.number is None]
+    waiting = [slot for slot in slots if not slot.media and slot.number is None]
+    plain = [slot for slot in waiting if type(slot) is MediaSlot]
     if len(plain) > len(free):
         raise RowError(
             Reason.MEDIA_MISMATCH,
@@ -176,17 +273,35 @@ def _fill(slots: list[MediaSlot], media: RowMedia, kind: str, notes: Notes) -> l
         elif slot.number in free and len(free) > len(plain):
             slot.media = free.pop(slot.number)
         else:
-            notes[Note("image_mark_stayed_text", "numbered image marks stayed text")] += 1
+            notes[Note(f"{kind}_mark_stayed_text", f"numbered {kind} marks stayed text")] += 1
     if len(plain) > len(free):
         raise RowError(Reason.MEDIA_MISMATCH, f"the conversation has more {kind} parts than the row has {kind}s")
     rest = list(free.values())
-    for slot, item in zip(plain, rest, strict=False):
+    if len(waiting) > len(rest):  # Then the last optional marks stay text.
+        surplus = [slot for slot in waiting if isinstance(slot, _OptionalSlot)][len(rest) - len(plain) :]
+        if (inline or any(media)) and (foreign := sum(slot.is_foreign for slot in surplus)):
+            notes[_FOREIGN_STAYED] += foreign
+        left_out = set(map(id, surplus))
+        waiting = [slot for slot in waiting if id(slot) not in left_out]
+    for slot, item in zip(waiting, rest, strict=False):
         slot.media = item
-    unmarked = [item for item in rest[len(plain) :] if item not in inline]
+    unmarked = [item for item in rest[len(waiting) :] if item not in inline]
     if unmarked and any(slot.media for slot in slots):
         text = f"{kind}s beyond their row's marks went to the start of its first user turn"
         notes[Note("unmarked_media", text)] += len(unmarked)
     return unmarked
+
+
+def _at_path(path: str, free: dict[int, Media], context: RowContext) -> Media:
+    """Return the media that a path in the text names. If the row lists that file too, take it out of `free`."""
+    named = _from_string(path, context.media_base)
+    same = [number for number, item in free.items() if item == named]
+    # A column may have the file's bytes with its name, or a longer path to it.
+    alike = (number for number, item in free.items() if f"/{item.path}".endswith(f"/{path.removeprefix('./')}"))
+    if number := next(iter(same), None) or next(alike, None):
+        return free.pop(number)
+    context.notes[Note("media_path_in_text", "media were read from a path between tags, such as <img>")] += 1
+    return named
 
 
 def _indexed(media: RowMedia, number: int, kind: str) -> Media:

@@ -10,6 +10,7 @@ from vlmprep.records import Chat, Reason
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import RowContext
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
+from vlmprep.sources.layouts.suggestions import naming_advice, with_examples
 from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, mostly, shown, structured, without_nulls
 
 _CAPTIONS = ("caption captions", "transcription transcript", "text txt sentence sentences description alt_text")
@@ -41,11 +42,11 @@ def _check_no_prompt_is_missed(is_answer: bool, columns: Columns) -> None:
     """Stop where the rows seem to have questions of their own, which the default prompt must not replace."""
     name = columns.name_of("response")
     if is_answer:
-        flag = column_flag("prompt", next(iter(columns.unexplained()), "NAME"))
-        raise columns.error(
+        error = columns.error(
             f"{name!r} is the answer, but no column of a usual name holds a question",
-            f"Name it, as in {flag}, or give one for all rows with --prompt-template TEXT.",
+            f"Name it with {naming_advice('prompt', columns)}, or give one for all rows with --prompt-template TEXT.",
         )
+        raise with_examples(error, columns)
     if mostly(lambda cell: str(cell).rstrip().endswith(("?", "？")), columns.values(columns.chosen["response"])):
         as_prompts, as_captions = column_flag("prompt", name), column_flag("response", name)
         remedy = f"Read them as prompts with {as_prompts}, or as captions with {as_captions}."

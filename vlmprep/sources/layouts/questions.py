@@ -1,6 +1,5 @@
 """Matches rows with a prompt and an answer in columns of their own, such as Alpaca's, TRL's and verl's."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -8,16 +7,16 @@ from typing import Any
 
 from vlmprep.notes import Note
 from vlmprep.records import Chat, Message
-from vlmprep.sources.layouts.columns import MEDIA_FIELDS, ColumnPath, Columns, column_flag, folded
+from vlmprep.sources.layouts.columns import MEDIA_FIELDS, ColumnPath, Columns, folded
 from vlmprep.sources.layouts.context import RowContext
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
+from vlmprep.sources.layouts.suggestions import likely_flags, naming_advice, with_examples
 from vlmprep.sources.layouts.tools import tool_calls
 from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns, turn_with
 from vlmprep.sources.layouts.values import as_text, blank, malformed, mostly, structured, unsupported
 
 # Takes an answer cell and the turns before it, and returns the turns that follow.
 _AnswerReader = Callable[[Any, list[Message], RowContext], list[Message]]
-_OPTIONS = ("options", "choices", "candidates", "endings")
 
 
 def match_questions(columns: Columns) -> LayoutMatch | None:
@@ -26,7 +25,6 @@ def match_questions(columns: Columns) -> LayoutMatch | None:
     if not take_response(columns):
         _check_no_answer_is_missed(columns)
         return LayoutMatch("prompts", _build_prompt_only, "no answers")
-    _check_options(columns)
     name = "alpaca" if _column_of("prompt", columns) == "instruction" else "question and answer"
     read, remark = _answer_reader(columns)
     is_verl = _column_of("response", columns) == "reward_model"
@@ -43,17 +41,27 @@ def take_prompt(columns: Columns) -> bool:
             return False
         columns.take("prompt", found)
         decode_turns("prompt", columns)
-    if columns.given("query") or ("prompt" not in columns.templated and _can_have_query(columns)):
+    if columns.given("query"):
+        if not columns.lists_several("query") and not prompt_is_turns(columns):  # Else it is read as context.
+            columns.take("query")
+    elif "prompt" not in columns.templated and _can_have_query(columns):
         columns.take("query")
     columns.take("history", columns.find("history", fits=lambda cell: isinstance(structured(cell), list | dict)))
     return True
 
 
+def prompt_is_turns(columns: Columns) -> bool:
+    """Return whether the chosen prompt column holds lists, such as whole turns, in place of a question's text."""
+    if "prompt" in columns.templated:
+        return False
+    return "prompt" in columns.encoded or any(isinstance(x, list) for x in columns.values(columns.chosen["prompt"]))
+
+
 def _can_have_query(columns: Columns) -> bool:
     """Return whether a query column may be read: not if the prompt is whole turns, or the query only repeats it."""
-    prompt = columns.name_of("prompt")
-    if "prompt" in columns.encoded or any(isinstance(cell, list) for cell in columns.values([(prompt,)])):
+    if prompt_is_turns(columns):
         return False
+    prompt = columns.name_of("prompt")
     queries = [name for name, *_ in columns.find("query")]
     repeats = [row[name] == row.get(prompt) for name in queries for row in columns.rows if row.get(name)]
     return len(repeats) < 2 or not all(repeats)
@@ -76,18 +84,20 @@ def decode_turns(field: str, columns: Columns) -> None:
 
 
 def _check_no_answer_is_missed(columns: Columns) -> None:
-    others = columns.unexplained()
-    if "response" in columns.named or not others:
+    if "response" in columns.named or not (others := columns.unexplained()):
         return
-    flag = column_flag("response", others[0])
+    if columns.used >= set(others) and not likely_flags("response", columns):
+        return
+    flags = naming_advice("response", columns)
     prompts = columns.values(columns.chosen["prompt"])
     if columns.given("prompt") or any(as_turns(cell, columns.syntax) for cell in prompts):
-        columns.hints.append(f"no column is read as the answer; if one is, name it, as in {flag}")
+        columns.hints.append(f"no column is read as the answer; if one is, name it with {flags}")
         return
-    raise columns.error(
+    error = columns.error(
         f"{columns.name_of('prompt')!r} is the prompt, but no column has a usual name for the answer",
-        f"Name it, as in {flag}, or read prompts alone with --column response=",
+        f"Name it with {flags}, or read prompts alone with --column response=",
     )
+    raise with_examples(error, columns)
 
 
 def read_prompt(cells: FieldValues, context: RowContext) -> list[Message]:
@@ -191,39 +201,3 @@ def _commonest(cell: Any, prompt: list[Message], context: RowContext) -> list[Me
 
 def _inner(answer: Any) -> Any:
     return answer.get("answer", answer.get("text", answer)) if isinstance(answer, dict) else answer
-
-
-def _check_options(columns: Columns) -> None:
-    """Hint at options that the prompt leaves out, and stop if the answer seems to be an index into them."""
-    name = next((name for name in columns.names if folded(name) in _OPTIONS and columns.values([(name,)])), None)
-    if name is None:
-        _hint_at_lettered_columns(columns)
-        return
-    show_options = ""
-    if "prompt" not in columns.templated and name in columns.free():
-        flag = f"--prompt-template '{{{columns.name_of('prompt')}}}\\n{{{name}:letters}}'"
-        columns.hints.append(f"{name!r} is not in the prompt; to show it there, add {flag}")
-        show_options = f"{flag} "
-    if not columns.given("response") and _is_index(answer := columns.name_of("response"), name, columns):
-        raise columns.error(
-            f"{answer!r} seems to be an index into {name!r}",
-            f"For an index from 0, add {show_options}--response-template '{{{answer}:letters}}' (the letter) "
-            f"or '{{{name}[{answer}]}}' (the option's text). "
-            f"To keep the number, add {column_flag('response', answer)}.",
-        )
-
-
-def _hint_at_lettered_columns(columns: Columns) -> None:
-    found = ((re.fullmatch(r"(?:option_?|choice_?)?([a-j])", folded(name)), name) for name in columns.free())
-    lines = [f"\\n{letter[1].upper()}. {{{name}}}" for letter, name in found if letter]
-    if len(lines) > 1 and "prompt" not in columns.templated:
-        template = f"{{{columns.name_of('prompt')}}}{''.join(lines)}"
-        flag = f"--prompt-template '{template}'"
-        columns.hints.append(f"the options are not in the prompt; to show them there, add {flag}")
-
-
-def _is_index(answer: str, options: str, columns: Columns) -> bool:
-    """Return whether every answer is a number within its options' range, and not always one of the options."""
-    rows = [(str(row[answer]), structured(row.get(options))) for row in columns.rows if not blank(row.get(answer))]
-    in_range = (isinstance(items, list) and items and text in map(str, range(len(items) + 1)) for text, items in rows)
-    return all(in_range) and not all(text in items or int(text) in items for text, items in rows)

@@ -1,6 +1,8 @@
 """Builds a turn's text from columns, for `--prompt-template` and `--response-template`."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from string import ascii_uppercase
 from typing import Any
 
@@ -22,19 +24,25 @@ def _plain(value: Any) -> str:
     return as_text(value)
 
 
-def _letters(value: Any) -> str:
-    """Return options as `A. first`, one to a line, or an option's index as its letter."""
+def _letters(value: Any, first: int = 0) -> str:
+    """Return options as `A. first`, one to a line, or an option's index, counted from `first`, as its letter."""
     value = structured(value)
     if isinstance(value, list) and len(value) <= len(ascii_uppercase):
         return "\n".join(f"{letter}. {as_text(item)}" for letter, item in zip(ascii_uppercase, value, strict=False))
     if isinstance(value, dict):
         return "\n".join(f"{as_text(key)}. {as_text(item)}" for key, item in value.items() if item is not None)
-    if letter := dig(list(ascii_uppercase), [as_text(value).replace("-", "?")]):  # A negative index names no letter.
+    letters = [""] * first + list(ascii_uppercase)
+    if letter := dig(letters, [as_text(value).replace("-", "?")]):  # A negative index names no letter.
         return letter
     raise malformed(f"{shown(value)} is neither a list of up to 26 options nor the index of one")
 
 
-_STYLES = {"": _plain, "letters": _letters, "json": json_text}
+_STYLES: dict[str, Callable[[Any], str]] = {
+    "": _plain,
+    "letters": _letters,
+    "letters1": partial(_letters, first=1),
+    "json": json_text,
+}
 
 
 class _Field(Struct, frozen=True):
