@@ -80,9 +80,9 @@ def open_bytes(context: ReadContext) -> Iterator[_Stream]:
         head = data.peek()
         for signature, decompress in _DECOMPRESSORS.items():
             if re.match(signature, head, re.DOTALL):
-                yield _forward(_undamaged(decompress(data), context.file.label))
+                yield forward(_undamaged(decompress(data), context.file.label))
                 return
-        yield (data, True) if data.seekable() else _forward(_blocks(data))
+        yield (data, True) if data.seekable() else forward(_blocks(data))
 
 
 @contextmanager
@@ -91,11 +91,11 @@ def open_text(context: ReadContext) -> Iterator[_Stream]:
     with open_bytes(context) as (data, seekable):
         encoding = _encoding(data.peek(), context.settings.encoding)
         if encoding != "utf-8":
-            data, seekable = _forward(_transcoded(data, encoding, context.file.label))
+            data, seekable = forward(_transcoded(data, encoding, context.file.label))
         if (head := data.peek()).startswith(codecs.BOM_UTF8):
             data.read(len(codecs.BOM_UTF8))
         if _lines_end_in_cr(head):
-            data, seekable = _forward(block.replace(b"\r", b"\n") for block in _blocks(data))
+            data, seekable = forward(block.replace(b"\r", b"\n") for block in _blocks(data))
         yield data, seekable
 
 
@@ -152,7 +152,8 @@ def _blocks(data: io.BufferedReader) -> Iterator[bytes]:
     return iter(partial(data.read, BLOCK), b"")
 
 
-def _forward(blocks: Iterator[bytes]) -> _Stream:
+def forward(blocks: Iterator[bytes]) -> _Stream:
+    """Return a stream of these blocks, none of which may be empty."""
     return io.BufferedReader(_Forward(blocks), BLOCK), False
 
 
