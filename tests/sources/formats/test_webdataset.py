@@ -115,3 +115,31 @@ def test_damage_that_tarfile_takes_for_the_end_is_an_error(damage, tmp_path):
     data = tar_bytes([(f"{n}.json", row) for n, row in enumerate(pairs(3))])
     with pytest.raises(DataError, match="cut off"):
         chats(write(tmp_path / "a.tar", damage(data)))
+
+
+@pytest.mark.parametrize("stems", [["a.v1", "a.v2"], ["a", "a.small"], ["a.v1"]])
+@pytest.mark.parametrize(("suffix", "content"), [("txt", "A cat."), ("json", {"caption": "A cat."})])
+def test_samples_whose_names_have_dots_are_not_merged(stems, suffix, content, tmp_path):
+    members = [pair for stem in [*stems, "b"] for pair in ((f"{stem}.png", b"x"), (f"{stem}.{suffix}", content))]
+    [error] = rejections(write(tmp_path / "a.tar", tar_bytes(members))).values()
+    assert (error.id, "a key ends at its first dot" in error.message) == ("a", True)
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        [("a.question.wav", b"x"), ("a.question.txt", "q"), ("a.answer.txt", "a")],
+        [("a.0.png", b"x"), ("a.0.json", {"width": 1}), ("a.json", {"question": "q", "answer": "a"})],
+    ],
+)
+def test_one_sample_may_describe_each_of_its_media(members, tmp_path):
+    assert [answer for _, answer in texts(write(tmp_path / "a.tar", tar_bytes(members)))] == ["a"]
+
+
+def test_gzipped_members_are_read_within_the_limits(tmp_path):
+    members = [("1.txt.gz", b"A cat."), ("1.png.gz", b"pixels"), ("2.txt.gz", b"x" * 2000)]
+    data = tar_bytes([*((name, gzip.compress(content)) for name, content in members), ("3.txt.gz", "Plain.")])
+    chat, large, plain = (row for _, row in numbered(write(tmp_path / "a.tar", data), max_row_size=1000))
+    assert (turns(chat)[1], chat.images[0].data) == ("A cat.", b"pixels")
+    assert "--max-row-size" in large.message
+    assert "not gzip" in plain.message

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from vlmprep.errors import DataError, RowError, UsageError
-from vlmprep.sources.formats import PIECE_BYTES, NumberedRow, Piece, ReadContext, gather, too_large
+from vlmprep.sources.formats import PIECE_BYTES, NumberedRow, Piece, ReadContext, coco, gather, too_large
 from vlmprep.sources.formats.json_values import Malformed, parse_row, split_member, with_id
 from vlmprep.sources.formats.streams import BLOCK, check_ending, lines, open_text, read_up_to
 from vlmprep.sources.layouts import NAMES, RawRow, folded
@@ -61,9 +61,12 @@ def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
                     yield number, parse_row(line, settings)
         elif first.details == "columns":
             yield from enumerate(_transposed(data, context))
+        elif isinstance(first.details, coco.FileNames):
+            for piece in pieces:
+                yield from coco.joined(_piece_rows(data, piece, "array", context), piece.details)
         else:
             for piece in pieces:
-                yield from _piece_rows(data, piece, context)
+                yield from _piece_rows(data, piece, piece.details, context)
 
 
 def _has_a_value_a_line(head: bytes, context: ReadContext) -> bool:
@@ -88,7 +91,11 @@ def _document_pieces(context: ReadContext, head: bytes, start: int) -> Iterator[
             f"{_where(context, start)}: JSON rows start with [ or {{, but this starts with {found!r}. "
             "Remove what is not JSON, or name the file's format with --format."
         )
-    form, rows_start = ("array", start) if head.startswith(b"[") else _survey(context, start)
+    members, alone = ([], True) if head.startswith(b"[") else _members(context, start)
+    if alone and context.settings.json_key is None and coco.is_captions({each.key: each.head for each in members}):
+        yield from _coco_pieces(context, {each.key: each.start for each in members})
+        return
+    form, rows_start = ("array", start) if head.startswith(b"[") else _survey(context, start, members, alone)
     with open_text(context) as (data, seekable):
         data.seek(rows_start)
         if form == "columns":
@@ -105,15 +112,31 @@ def _document_pieces(context: ReadContext, head: bytes, start: int) -> Iterator[
             )
 
 
-def _piece_rows(data: io.BufferedReader, piece: Piece, context: ReadContext) -> Iterator[NumberedRow]:
+def _coco_pieces(context: ReadContext, starts: dict[str, int]) -> Iterator[Piece]:
+    """Count a COCO file's annotations, and find their images. `starts` has the first byte of each member's value."""
+    files = coco.files_by_id(row for _, rows in _array_pieces(context, starts["images"]) for row in rows)
+    for piece, annotations in _array_pieces(context, starts["annotations"]):
+        piece.details = coco.file_names(annotations, files)
+        yield piece
+
+
+def _array_pieces(context: ReadContext, start: int) -> Iterator[tuple[Piece, Iterator[NumberedRow]]]:
+    """Yield each piece of the array that opens at `start`, with its rows."""
+    with open_text(context) as (data, seekable), open_text(context) as (behind, _):
+        data.seek(start)
+        for piece in gather(((*span, position) for position, span in enumerate(_Items(data, context))), seekable):
+            yield piece, _piece_rows(behind, piece, "array", context)
+
+
+def _piece_rows(data: io.BufferedReader, piece: Piece, form: _JsonForm, context: ReadContext) -> Iterator[NumberedRow]:
     if piece.stop - piece.start > max(context.settings.max_row_size, PIECE_BYTES):
         yield piece.number, too_large(context.settings)
         return
     data.seek(piece.start)
     text = data.read(piece.stop - piece.start)
     searched = 0
-    for position, item in enumerate(_split(text, piece.details, context), piece.number):
-        row = _keyed_row(item, context) if piece.details == "keyed" else parse_row(item, context.settings)
+    for position, item in enumerate(_split(text, form, context), piece.number):
+        row = _keyed_row(item, context) if form == "keyed" else parse_row(item, context.settings)
         if isinstance(row, Malformed):
             # Unlike a broken line, it may have swallowed its neighbours, so it cannot count as one rejected row.
             raise DataError(f"{_where(context, piece.start + text.find(item, searched) + row.offset)}: {row}")
@@ -165,9 +188,8 @@ class _ObjectMember(NamedTuple):
     head: bytes
 
 
-def _survey(context: ReadContext, start: int) -> tuple[_JsonForm, int]:
+def _survey(context: ReadContext, start: int, members: list[_ObjectMember], alone: bool) -> tuple[_JsonForm, int]:
     """Return the form of the file whose first object is at `start`, and where its rows start."""
-    members, alone = _members(context, start)
     if not alone:
         return "objects", start
     if (key := context.settings.json_key) is not None:

@@ -3,8 +3,10 @@
 They may lie anywhere in the tar. It is read in place, and nothing is extracted.
 """
 
+import gzip
 import io
 import tarfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +16,8 @@ from vlmprep.notes import Note
 from vlmprep.records import MEDIA_KINDS, MediaKind, Reason
 from vlmprep.sources.formats import PIECE_BYTES, PIECE_ROWS, NumberedRow, Piece, ReadContext, too_large, unreadable
 from vlmprep.sources.formats.json_values import as_row, parse, with_id
-from vlmprep.sources.formats.streams import damaged, open_bytes
+from vlmprep.sources.formats.streams import damaged, open_bytes, read_up_to
+from vlmprep.sources.formats.tables import known_names
 from vlmprep.sources.layouts import RawRow
 from vlmprep.sources.names import media_kind, natural
 from vlmprep.storage import is_url
@@ -104,7 +107,9 @@ def _refusal(key: str, sample: list[tuple[str, _TarMember]], settings: SourceSet
 def _to_row(key: str, files: dict[str, bytes], context: ReadContext) -> RawRow | RowError:
     """Make one sample's row. `files` maps each member's suffix, all that follows its first dot, to its content."""
     try:
+        files = _unzipped(key, files, context.settings)
         row = _columns(key, files, context)
+        _refuse_merged(key, files, row, context.settings)
         unused = {suffix for suffix in files if media_kind(suffix)}
         for kind in MEDIA_KINDS:
             _attach(row, kind, key, files, unused, context.settings)
@@ -113,6 +118,52 @@ def _to_row(key: str, files: dict[str, bytes], context: ReadContext) -> RawRow |
     if unused:
         context.notes[_UNNAMED_MEDIA] += len(unused)
     return with_id(row, key)
+
+
+def _unzipped(key: str, files: dict[str, bytes], settings: SourceSettings) -> dict[str, bytes]:
+    """Return the files with `KEY.txt.gz` as `KEY.txt`, and likewise for JSON and media."""
+    plain, room = {}, {True: settings.max_media_size, False: settings.max_row_size}
+    for suffix, content in files.items():
+        inner = suffix[:-3]
+        if suffix[-3:].lower() == ".gz" and inner not in files and (media_kind(inner) or _is_text(inner)):
+            is_media = bool(media_kind(inner))
+            try:
+                content = read_up_to(io.BufferedReader(gzip.GzipFile(fileobj=io.BytesIO(content))), room[is_media] + 1)
+            except (OSError, EOFError, zlib.error) as error:
+                raise unreadable(f"{key}.{suffix} is cut off or not gzip: {error}. Compress it again.") from None
+            room[is_media] -= len(content)
+            if room[is_media] < 0:
+                flag = "--max-media-size" if is_media else "--max-row-size"
+                raise unreadable(f"{key}.{suffix} unpacks to more than {flag} allows. Raise that to read it.")
+            suffix = inner
+        plain[suffix] = content
+    return plain
+
+
+def _is_text(suffix: str) -> bool:
+    extension = suffix.rpartition(".")[2].lower()
+    return extension == "json" or extension in _TEXT
+
+
+def _refuse_merged(key: str, files: dict[str, bytes], row: RawRow, settings: SourceSettings) -> None:
+    """Reject a sample that is really several, whose names have dots: `a.v1.png` and `a.v1.txt` beside `a.v2.png`.
+
+    The sign is a media file with a text of its own name, which no layout or setting reads as a column.
+    """
+    if len(files) < 2 or not any("." in suffix for suffix in files):
+        return
+    media = {suffix.rpartition(".")[0] for suffix in files if media_kind(suffix)}
+    texts = {suffix.rpartition(".")[0] for suffix in files if _is_text(suffix)}
+    names_its_media = any(name.lower().removesuffix("s") in MEDIA_KINDS for name in row)
+    is_one_row = "" in texts - media or any(known_names([name], settings) for name in texts - media)
+    if not (names_its_media or is_one_row):
+        for name in sorted(media & texts - {""}):
+            if not known_names([name], settings):
+                raise unreadable(
+                    f"{', '.join(f'{key}.{suffix}' for suffix in list(files)[:6])} make one sample, as a key ends at "
+                    f"its first dot. If they are several, take the other dots out of their names: {key}_{name}. "
+                    "If they are one, list its media under images, audios or videos in its JSON."
+                )
 
 
 def _columns(key: str, files: dict[str, bytes], context: ReadContext) -> RawRow:
