@@ -1,4 +1,5 @@
 import math
+import re
 import sys
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.clips import sound_file, tone
+from tests.support.clips import compressed_sound, sound_file, tone
 from vlmprep.errors import RowError, VlmprepError
 from vlmprep.media.audio import check_audio, count_samples, read_audio
 
@@ -66,3 +67,32 @@ def test_a_missing_decoder_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(VlmprepError, match=r"pip install .*\[audio\]"):
         check_audio(b"RIFF")
+
+
+CONTAINERS = [("ipod", "aac"), ("ipod", "alac"), ("webm", "libopus"), ("matroska", "pcm_s16le")]
+
+
+@pytest.mark.parametrize(("format", "codec"), CONTAINERS)
+def test_m4a_and_webm_give_the_same_tone(format, codec):
+    data = compressed_sound([1.5 * tone(96_000, 48_000), 0.5 * tone(96_000, 48_000)], 48_000, format, codec)
+    samples = read_audio(data, 16_000)
+    assert samples.dtype == np.float32
+    assert 32_000 <= len(samples) == count_samples(data, 16_000) < 32_400  # AAC fills up its last frame.
+    assert np.abs(samples[:32_000] - tone(32_000))[2000:-2000].max() < 0.05
+
+
+@pytest.mark.parametrize(("format", "codec"), CONTAINERS)
+def test_a_cut_m4a_or_webm_is_rejected(format, codec):
+    data = compressed_sound(np.random.default_rng(0).uniform(-0.5, 0.5, (1, 96_000)), 48_000, format, codec)
+    assert re.search("cut off|does not decode", rejection(data[: len(data) // 2]))
+
+
+def test_bare_aac_is_read():
+    assert 16_000 <= count_samples(compressed_sound([tone(16_000)], 16_000, "adts", "aac"), 16_000) < 18_100
+
+
+def test_m4a_names_the_extra_that_brings_ffmpeg(monkeypatch):
+    data = compressed_sound([tone(1600)], 16_000, "ipod", "aac")
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(VlmprepError, match=r"M4A.*pip install .*\[video\]"):
+        check_audio(data)

@@ -1,12 +1,14 @@
 import io
+import struct
 
+import datasets
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 
 from tests.support.rows import picture
 from vlmprep.errors import RowError
-from vlmprep.media.images import check_image
+from vlmprep.media.images import check_image, open_image
 from vlmprep.records import Media
 
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
@@ -92,3 +94,37 @@ def test_what_is_not_a_raster_image_is_rejected(data):
 def test_too_many_pixels_are_refused_from_the_header_alone():
     with pytest.raises(RowError, match="--max-pixels"):
         check_image(Media(picture((2000, 2000))[:100]), 10**6)
+
+
+def long_text():
+    info = PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", " " * 2**21, zip=True)
+    return info
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("PNG", {"icc_profile": bytes(2**21)}),
+        ("PNG", {"pnginfo": long_text()}),
+        *(
+            (format, {"exif": b"Exif\0\0" + block, "lossless": True})
+            for format in ("PNG", "WEBP")
+            for block in (b"not a TIFF header", b"II*\0", b"MM\0*\xff\xff\xff\xff")
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_sound_pixels_are_read_whatever_the_metadata(format, options):
+    data = saved(Image.fromarray(NOISE), format, **options)
+    stored = {"bytes": check_image(Media(data), 10**8).data, "path": None}
+    assert np.array_equal(datasets.Image().decode_example(stored), NOISE)
+    assert np.array_equal(open_image(data), NOISE)
+    with pytest.raises(RowError):
+        check_image(Media(data[:-2000]), 10**8)
+
+
+def test_an_image_is_turned_although_another_tag_is_malformed():
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")  # A resolution as text.
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4)
+    assert np.array_equal(stored_pixels(saved(Image.fromarray(NOISE), exif=exif)), np.rot90(NOISE, -1))

@@ -31,3 +31,15 @@ def write_video(path, frames, size=(64, 48), fps=10, codec="libx264", rotation=0
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     return path
+
+
+def compressed_sound(samples, rate, format, codec, **options):
+    """`samples` has a row for each channel."""
+    buffer, layout = io.BytesIO(), "mono" if len(samples) == 1 else "stereo"
+    with av.open(buffer, "w", format=format, options=options) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout)
+        stream.bit_rate = 256_000
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), format="fltp", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return buffer.getvalue()

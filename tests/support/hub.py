@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import math
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -12,7 +14,7 @@ import yaml
 
 _ROUTE = re.compile(
     r"(?:/api)?/datasets/(?P<name>[^/]+/[^/]+)"
-    r"(?:/(?P<action>revision|tree|paths-info|resolve)/(?P<revision>[^/]+)/?(?P<path>.*))?"
+    r"(?:/(?P<action>revision|tree|paths-info|resolve)/(?P<revision>[^/]+)/?(?P<path>.*)|/(?P<check>auth-check))?"
 )
 
 
@@ -35,6 +37,12 @@ class _Handler(BaseHTTPRequestHandler):
         route = _ROUTE.fullmatch(url.path)
         if not route or route["name"] not in self.server.repositories:
             return self._missing("RepoNotFound")
+        self.server.requests.append((route["name"], route["action"]))
+        if wait := self._rate_limit(route["name"]):
+            return self._send(429, b"", {"Retry-After": wait, "RateLimit": f'"api";r=0;t={wait}'})
+        gated = "gated" in route["name"]
+        if gated and (route["check"] or route["path"] not in (None, "", "README.md")):
+            return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
         name, revisions = route["name"], self.server.repositories[route["name"]]
         known = (each for each in revisions if (route["revision"] or "main") in (each, commit_of(name, each)))
         if (revision := next(known, None)) is None:
@@ -48,9 +56,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self._json([entry for entry in _entries(files) if entry["path"] in parse_qs(body)["paths"]])
         card = yaml.safe_load(files["README.md"].split(b"---")[1]) if "README.md" in files else {}
         siblings = [{"rfilename": path} for path in files]
-        return self._json({"id": name, "sha": self.commit, "cardData": card, "siblings": siblings})
+        return self._json({"id": name, "sha": self.commit, "cardData": card, "siblings": siblings, "gated": gated})
 
     do_HEAD = do_POST = do_GET
+
+    def _rate_limit(self, name):
+        """A repository named `busy-N` asks for a wait of two seconds from its Nth request on."""
+        busy = re.search(r"busy-(\d+)", name)
+        if not busy or sum(asked == name for asked, _ in self.server.requests) < int(busy[1]):
+            return 0
+        return max(math.ceil(self.server.waits.setdefault(name, time.monotonic() + 2) - time.monotonic()), 0)
 
     def _tree(self, files, folder, recursive):
         below = [entry for entry in _entries(files) if not folder or entry["path"].startswith(folder + "/")]
@@ -82,10 +97,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve_hub(repositories):
-    """`repositories` maps a name to its revisions, and a revision to its files. Gives the server's address."""
+def serve_hub(repositories, requests=None):
+    """`repositories` maps a name to its revisions, and a revision to its files. Gives the server's address.
+
+    Each request is added to `requests`, as its repository and action. A repository with `gated` in its name is gated.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repositories = repositories
+        server.repositories, server.waits = repositories, {}
+        server.requests = [] if requests is None else requests
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

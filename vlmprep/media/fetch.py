@@ -6,9 +6,10 @@ import sys
 import time
 import unicodedata
 
-from vlmprep.errors import RowError
+from vlmprep.errors import MissingFileError, RowError
 from vlmprep.records import Media, Reason
 from vlmprep.storage import Location, StorageOptions, is_url, is_web, redact
+from vlmprep.storage.urls import is_pinned
 
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
@@ -24,6 +25,8 @@ def media_bytes(media: Media, max_size: int = sys.maxsize, options: StorageOptio
         raise RowError(Reason.MISSING_MEDIA, "it has neither bytes nor a path")
     if is_web(media.path):
         return _download(media.path, max_size)
+    if is_pinned(media.path):
+        return _read_pinned(Location(media.path, options), max_size)
     if is_url(media.path):
         return _read_store(Location(media.path, options), max_size)
     return _read_file(media.path, max_size)
@@ -71,6 +74,17 @@ def _read_store(location: Location, max_size: int) -> bytes:
         raise _missing("it is not a file")
     _check_size(info["size"], max_size)
     return location.read()
+
+
+def _read_pinned(location: Location, max_size: int) -> bytes:
+    """Read a file of a Hub commit. Asking for its `info` would list its folder anew, which the Hub rations."""
+    try:
+        with location.open() as file:
+            _check_size(file.seek(0, os.SEEK_END), max_size)
+            file.seek(0)
+            return file.read()
+    except MissingFileError:
+        raise _missing("No such file") from None
 
 
 def _download(url: str, max_size: int) -> bytes:

@@ -1,6 +1,5 @@
 """Decodes videos, with FFmpeg through PyAV, to upright RGB frames."""
 
-import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlmprep.errors import RowError, require
+from vlmprep.media.containers import decoded_frames, open_container
 from vlmprep.records import Reason
 
 # Only containers that hold their own frames are read. Playlists and scripts would open other files and URLs.
-_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif", "protocol_whitelist": "none"}
-# Streams seldom end at the very time that the header gives.
-_SLACK_SECONDS = 0.25
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif"
 
 
 class VideoShape(NamedTuple):
@@ -36,7 +34,7 @@ def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
     with _opened(data) as (container, stream):
         _check_size(stream, max_pixels)
         count = 0
-        for count, frame in enumerate(_frames(container, stream), 1):
+        for count, frame in enumerate(decoded_frames(container, stream), 1):
             _check_size(frame, max_pixels)
             if count == 1:
                 size = (frame.height, frame.width) if _quarter_turns(frame) % 2 else (frame.width, frame.height)
@@ -51,7 +49,7 @@ def read_frames(data: bytes, indices: list[int]) -> np.ndarray:
     wanted = set(indices)
     found = {}
     with _opened(data) as (container, stream):
-        for index, frame in enumerate(_frames(container, stream)):
+        for index, frame in enumerate(decoded_frames(container, stream)):
             if index == 0:
                 size, turns = {"width": frame.width, "height": frame.height}, _quarter_turns(frame)
             if index in wanted:
@@ -64,34 +62,12 @@ def read_frames(data: bytes, indices: list[int]) -> np.ndarray:
 @contextmanager
 def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
     av = require("av", extra="video", purpose="Reading video")
-    try:
-        with av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
-            covers = av.stream.Disposition.attached_pic
-            streams = [s for s in container.streams.video if s.codec_context and not s.disposition & covers]
-            if not streams:
-                raise RowError(Reason.BAD_MEDIA, "it has no video stream; list sound files under audios")
-            yield container, streams[0]
-    except (av.FFmpegError, OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise RowError(Reason.BAD_MEDIA, f"it does not decode ({cause}); save it as MP4, WebM or AVI") from None
-
-
-def _frames(container: Any, stream: Any) -> Iterator[Any]:
-    """Yield the frames, and then check the header's length: FFmpeg takes the end of a cut file for the video's end."""
-    reached = 0.0
-    for packet in container.demux():
-        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-            reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
-        if packet.stream.index == stream.index:
-            for frame in packet.decode():
-                if packet.is_corrupt or frame.is_corrupt:
-                    raise RowError(Reason.BAD_MEDIA, f"it is damaged or cut off at {reached:.2f} s; replace the file")
-                yield frame
-    stated = (container.duration or 0) / 1e6
-    if container.format.name == "avi":  # Its duration is scaled to the bytes that are there; its frame count is not.
-        stated = float(stream.frames * stream.time_base)
-    if reached + _SLACK_SECONDS + 2 / float(stream.average_rate or 1) < stated:
-        raise RowError(Reason.BAD_MEDIA, f"it is cut off at {reached:.2f} s of {stated:.2f} s; replace the file")
+    with open_container(av, data, _FORMATS, "MP4, WebM or AVI") as container:
+        covers = av.stream.Disposition.attached_pic
+        streams = [s for s in container.streams.video if s.codec_context and not s.disposition & covers]
+        if not streams:
+            raise RowError(Reason.BAD_MEDIA, "it has no video stream; list sound files under audios")
+        yield container, streams[0]
 
 
 def _quarter_turns(frame: Any) -> int:

@@ -16,7 +16,13 @@ _SCHEME = re.compile(r"[a-zA-Z][\w+.-]*(://|::)")
 # A password may hold a slash, as AWS's keys do; but digits and then a slash are a port and a path.
 PASSWORD = re.compile(r"(?<=://)([^/\s:@\[]*):(?!:)((?:(?!\d*/)[^\s@:]*)?[^/\s]*)@")
 _TOKEN = re.compile(r"(https?://)[^/\s:@]+@")
-_QUERY = re.compile(r"(https?://[^\s?'\"]*|://[^\s?'\"]*(?=\?\w+=))\?[^\s'\"]+")
+# A URL may hold spaces and quotes as it was typed. After such a path, only `?name=` is taken for a query.
+_BEFORE_QUERY = r"(https?://[^\s?'\"]*+|://(?:(?!://)[^\n?]){0,2000}+(?=\?[\w.%-]+=))\?(?!\*\*\*)"
+# Inside a sentence, a query reaches to the end of its last `&name=value`, short of a closing quote.
+_QUERY = re.compile(
+    _BEFORE_QUERY + r"(?=[^\s'\"])(?:(?:(?!\s\S{0,20}://).){0,4000}&[\w.%-]+=)?(?:[^\s'\"]|['\"]+(?=[\w%&=+/-]))*"
+)
+_QUERY_TO_THE_END = re.compile(_BEFORE_QUERY + ".+", re.DOTALL)
 _SECRET_NAME = re.compile("secret|pass|token|key$|key_id|credential|auth|sas|sig|cookie|connection_string", re.I)
 _SHORTEST_SECRET = 4  # Anything shorter would be found all over a message.
 
@@ -64,7 +70,20 @@ def redact(text: str) -> str:
     """Take passwords and query strings, which hold the signatures of signed links, out of the URLs in `text`."""
     if "://" not in text:
         return text
-    return _QUERY.sub(r"\1?***", _TOKEN.sub(r"\1***@", PASSWORD.sub(r"\1:***@", text)))
+    is_one_url = _SCHEME.match(text) and not text.endswith(".") and "?***" not in text  # A sentence has a full stop.
+    query = _QUERY_TO_THE_END if is_one_url else _QUERY
+    return query.sub(r"\1?***", _TOKEN.sub(r"\1***@", PASSWORD.sub(r"\1:***@", text)))
+
+
+def holds_secret(url: str) -> bool:
+    """Tell whether a URL has a password, a token or a signature. A query such as `?width=200` is none of these."""
+    names = (name for name, _ in parse_qsl(url.partition("?")[2]))
+    return is_url(url) and bool(PASSWORD.search(url) or _TOKEN.match(url) or any(map(_SECRET_NAME.search, names)))
+
+
+def is_pinned(url: str) -> bool:
+    """Tell whether a URL names a file of the Hub at one commit, which can never change."""
+    return bool(re.match(r"hf://datasets/[^/@]+/[^/@]+@[0-9a-f]{40}/", url))
 
 
 def cause_of(error: BaseException, url: str, options: object) -> str:

@@ -11,8 +11,13 @@ from vlmprep.records import Media, MediaKind, Reason
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.storage import Location, is_url, is_web, redact
 from vlmprep.storage.stamps import Stamp, digest
+from vlmprep.storage.urls import holds_secret, is_pinned
 
-_CORRECTED = Note("image_corrected", "images were not upright RGB, and are stored as corrected PNGs")
+_SIGNED_LINK = Note(
+    "signed_link",
+    "media links hold a signature or a password, which is stored in the dataset and may expire",
+    "Leave --media link out to store the media themselves, above all if you will share the dataset.",
+)
 _RESPELLED = Note(
     "media_path_respelled",
     "media paths matched a file only once respelled (separators, spaces, accents or suffix case)",
@@ -45,11 +50,11 @@ class LoadMedia(Step):
         else:
             data = media_bytes(item)
         name = url or item.path
-        checked = _check(kind, data, name and _file_name(name), context.source.max_pixels)
-        if checked.data is not data:
-            context.notes[_CORRECTED] += 1
-        elif self.link and url:
+        checked = _check(kind, data, name and _file_name(name), context)
+        if self.link and url and checked.data is data:
             checked.path, checked.linked = url, True
+            if holds_secret(url):
+                context.notes[_SIGNED_LINK] += 1
         return checked
 
 
@@ -58,8 +63,8 @@ def _read(url: str, context: Context) -> tuple[str, bytes]:
     source, options = context.source, context.file.options
     if is_url(url) and not source.fetch_media and not _is_on_named_store(url, context):
         raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
-    if is_web(url):
-        return url, media_bytes(Media(path=url), source.max_media_size)
+    if is_web(url) or is_pinned(url):  # The web's files are not watched, and a commit's need not be.
+        return url, media_bytes(Media(path=url), source.max_media_size, options)
     stamp = Stamp(url, Location(url, options).state())
     if stamp.state is None and not is_url(url) and (found := respelled(url)):
         context.inputs.add(stamp)
@@ -79,11 +84,12 @@ def _is_on_named_store(url: str, context: Context) -> bool:
     return any(is_url(own) and url.startswith("/".join(own.split("/")[:3]) + "/") for own in named)
 
 
-def _check(kind: MediaKind, data: bytes, name: str | None, max_pixels: int) -> Media:
+def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> Media:
+    max_pixels = context.source.max_pixels
     if kind == "image":
         from vlmprep.media.images import check_image
 
-        return check_image(Media(data, name), max_pixels)
+        return check_image(Media(data, name), max_pixels, context.notes)
     if kind == "audio":
         from vlmprep.media.audio import check_audio
 
@@ -96,4 +102,6 @@ def _check(kind: MediaKind, data: bytes, name: str | None, max_pixels: int) -> M
 
 
 def _file_name(url: str) -> str:
-    return posixpath.basename(urlsplit(url).path if is_web(url) else url)
+    if is_web(url):
+        return posixpath.basename(urlsplit(url).path)
+    return posixpath.basename(redact(url).removesuffix("?***"))
