@@ -1,5 +1,7 @@
 """Finds the files that a source's name stands for: a file, a folder, a pattern, a Hub dataset or the demo."""
 
+import os
+import re
 from collections.abc import Iterable
 
 from vlmprep.config.sources import SourceSettings
@@ -10,37 +12,56 @@ from vlmprep.sources.finding.folders import add_folder
 from vlmprep.sources.finding.listing import Source, add_file, split_under, under
 from vlmprep.sources.formats import SourceFile, format_of
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
-from vlmprep.sources.names import media_kind, split_in, split_of, usual_split
+from vlmprep.sources.in_memory import SavedSettings
+from vlmprep.sources.names import media_kind, split_in, split_meant, split_of, usual_split
 from vlmprep.storage import StorageOptions, base_name, parent, redact
 
 
 def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
     """List the source's files, with the format and split of each. No row is read yet."""
-    source = Source(settings.name or redact(settings.path), settings, [], [], options=options or {})
+    _check_as_split(settings.as_split)
+    source = Source(redact(settings.name or settings.path), settings, [], [], options=options or {})
     if settings.dataset_info:
         index = dataset_info.locate_index(settings.dataset_info, options)
         if entry := dataset_info.lookup(settings, index):
             source.settings = entry
             source.watched.append(index.url)
-    _add(source, source.settings.path)
+    if isinstance(settings, SavedSettings):
+        _add_saved(source, settings)
+    else:
+        _add(source, source.settings.path)
     if not source.files:
         passed_over = f" Passed over: {', '.join(source.ignored[:5])}." if source.ignored else ""
         raise UsageError(
             f"{redact(source.settings.path)} holds no data files.{passed_over} Give a file of rows, or name the files' "
             "format with --format. A folder of images needs a metadata.jsonl, or a .txt caption beside each."
         )
-    wanted = source.settings.split and usual_split(source.settings.split)
     source.splits = list(dict.fromkeys(file.split for file in source.files))
+    wanted = source.settings.split and split_meant(source.settings.split, source.splits)
     source.files = _of_split(source.files, source.settings, wanted) if wanted else source.files
     for file in source.files:
-        file.named_split, file.split = (
-            file.split,
-            settings.as_split or (wanted and (split_in(wanted) or wanted)) or file.split,
-        )
+        file.named_split = usual_split(file.split) if file.split == wanted else file.split  # As a column would say it.
+        file.split = settings.as_split or (wanted and (split_in(wanted) or wanted)) or file.split
+        for path in (file.url, *file.members):
+            listing.check_name(path)
         if not source.version:
             source.watched += _watched(file)
     source.watched = list(dict.fromkeys(source.watched))
     return source
+
+
+def _check_as_split(name: str | None) -> None:
+    if name and (name.lower() == "all" or not re.fullmatch(r"\w{1,60}", name)):
+        raise UsageError(f"--as-split {name}: `datasets` could not load a split of that name. Give train, or another.")
+
+
+def _add_saved(source: Source, settings: SavedSettings) -> None:
+    """Add the temporary files of a dataset that was given in memory, under the source's own name."""
+    source.version = settings.version
+    source.settings = settings.model_copy(update={"media_root": settings.media_root or os.getcwd()})
+    for split, url in settings.urls.items():
+        label = source.name if len(settings.urls) == 1 else f"{source.name}[{split}]"
+        source.files.append(SourceFile(url, label, "arrow", split, options=source.options))
 
 
 def _watched(file: SourceFile) -> list[str]:
@@ -75,13 +96,13 @@ def _add_matches(source: Source, pattern: str) -> None:
     root, files, folders = listing.glob(pattern, source.options)
     if not files and not folders:
         raise listing.not_found(pattern, source.settings)
-    for name in files:
+    for name in listing.without_repeats(source, root, listing.without_pipes(source, root, files)):
         if source.settings.format or format_of(name):
             add_file(source, under(root, name), split_under(root, name) or "train")
         elif not media_kind(name):
             source.ignored.append(redact(under(root, name)))
-    for folder in folders:
-        add_folder(source, folder)
+    for inside in listing.without_repeats(source, root, [f"{name}/" for name in folders]):
+        add_folder(source, under(root, inside.removesuffix("/")))
 
 
 def _of_split(files: list[SourceFile], settings: SourceSettings, wanted: str) -> list[SourceFile]:

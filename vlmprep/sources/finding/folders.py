@@ -12,7 +12,7 @@ from vlmprep.sources.finding import listing
 from vlmprep.sources.finding.listing import Source, add_file, split_under, under
 from vlmprep.sources.formats import SourceFile, format_of, geometry3k
 from vlmprep.sources.formats.sidecars import SIDECARS, sidecar_of
-from vlmprep.sources.names import media_kind, split_of, stem_and_suffix, usual_split
+from vlmprep.sources.names import distinct_splits, media_kind, split_of, stem_and_suffix
 from vlmprep.storage import Location, absolute, base_name, redact
 
 _METADATA = ("jsonl", "csv", "parquet")
@@ -35,20 +35,23 @@ def add_folder(source: Source, folder: str) -> None:
         raise UsageError(f"{redact(folder)} is an unfinished dataset. Run the command that writes it again.")
     elif "dataset_dict.json" in names:
         with _index(source, under(folder, "dataset_dict.json")) as index:
-            for split in listing.read_json(index)["splits"]:
-                _add_saved_split(source, under(folder, split), usual_split(split))
+            saved = listing.read_json(index)["splits"]
+            splits = distinct_splits(saved)
+            for name in saved:
+                _add_saved_split(source, under(folder, name), splits[name])
     elif "state.json" in names and "dataset_info.json" in names:
         _add_saved_split(source, folder, split_of("", [base_name(folder)]) or "train")
     elif problems := geometry3k.find_problems(location, [name for name in names if names[name]]):
         _add_members(source, folder, "geometry3k", problems)
     else:
-        files = list(listing.walk(location, names))
+        files = listing.without_pipes(source, folder, list(listing.walk(location, names)))
         for split, members in (_card_splits(source, folder, files) or {"": files}).items():
             add_listed(source, folder, members, split)
 
 
 def add_listed(source: Source, root: str, names: list[str], split: str) -> None:
     """Add the data among `names`, which are relative to `root`. If `split` is empty, their names give it."""
+    names = listing.without_repeats(source, root, names)
     data = _data_files(source, names)
     if described := _described_media(names, data):
         data = _add_described(source, root, *described, split)
@@ -138,10 +141,11 @@ def _add_output(source: Source, folder: str, manifest: Manifest) -> None:
     source.watched.append(absolute(under(folder, MANIFEST)))
     target = manifest["settings"].get("target") or "chat"
     stored = target if target in _LOSSLESS else ""
-    for split, content in manifest["splits"].items():
+    splits = distinct_splits(manifest["splits"])
+    for name, content in manifest["splits"].items():
         for file in content["files"]:
             if format := format_of(file["path"]):
-                add_file(source, under(folder, file["path"]), usual_split(split), format, stored=stored)
+                add_file(source, under(folder, file["path"]), splits[name], format, stored=stored)
     source.kept += manifest.get("kept_columns", []) if stored else []
 
 
@@ -218,7 +222,8 @@ def _config_files(config: dict[str, Any], names: list[str]) -> dict[str, list[st
     splits: dict[str, list[str]] = {}
     for item in listed if isinstance(listed, list) else [listed]:
         split, paths = ("train", item) if isinstance(item, str) else (item["split"], item["path"])
-        files = splits.setdefault(usual_split(split), [])
+        files = splits.setdefault(str(split), [])
         for path in [paths] if isinstance(paths, str) else paths:
             files += filter(re.compile(glob_translate(base + path.removeprefix("./"))).match, names)
-    return {split: list(dict.fromkeys(files)) for split, files in splits.items()}
+    distinct = distinct_splits(splits)
+    return {distinct[split]: list(dict.fromkeys(files)) for split, files in splits.items()}

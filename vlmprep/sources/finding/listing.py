@@ -16,7 +16,7 @@ from vlmprep.config.sources import SourceSettings
 from vlmprep.dataset.manifest import MANIFEST, REJECTED, WORK, find_manifest
 from vlmprep.errors import DataError, StoreError, UsageError
 from vlmprep.sources.formats import FORMATS, SourceFile, format_of
-from vlmprep.sources.names import natural, split_of
+from vlmprep.sources.names import media_kind, natural, split_of
 from vlmprep.storage import Location, StorageOptions, absolute, base_name, is_url, is_web, join, redact
 
 _MOST_NAMES = 10**6
@@ -84,6 +84,53 @@ def walk(folder: Location, names: dict[str, bool], above: tuple[str, ...] = ()) 
             yield from (f"{name}/{rest}" for rest in walk(inner, inner_names, (*above, real)))
 
 
+def without_repeats(source: Source, root: str, names: list[str]) -> list[str]:
+    """Return the names but for those that a link to a folder shows a second time, which are passed over.
+
+    Of the ways to one folder, that which names a split is kept, and else that which has no link. Links to files all
+    stay, because the Hub's cache links files of equal content to one copy.
+    """
+    if is_url(root):
+        return names
+    real_root = os.path.realpath(absolute(root))
+    real = {folder: os.path.realpath(os.path.join(real_root, folder)) for folder in set(map(os.path.dirname, names))}
+    if len(set(real.values())) == len(real):
+        return names
+
+    def rank(name: str) -> tuple[bool, bool]:
+        folder = os.path.dirname(name)
+        return not split_under(root, name), real[folder] != os.path.normpath(os.path.join(real_root, folder))
+
+    kept: dict[tuple[str, str], str] = {}
+    for name in sorted(names, key=rank):
+        kept.setdefault((real[os.path.dirname(name)], os.path.basename(name)), name)
+    chosen = set(kept.values())
+    source.ignored += [under(root, name) for name in names if name not in chosen and not media_kind(name)]
+    return [name for name in names if name in chosen]
+
+
+def without_pipes(source: Source, root: str, names: list[str]) -> list[str]:
+    """Return the names but for pipes, sockets and devices, which are passed over: opening one may wait for ever.
+
+    Media files, of which there may be millions, are left to the step that loads them.
+    """
+    if is_url(root):
+        return names
+    paths = {name: absolute(under(root, name)) for name in names if not media_kind(name)}
+    pipes = {name for name, path in paths.items() if not os.path.isfile(path) and os.path.exists(path)}
+    source.ignored += [under(root, name) for name in names if name in pipes]
+    return [name for name in names if name not in pipes]
+
+
+def check_name(path: str) -> None:
+    """Refuse a path that is not UTF-8, as neither the manifest nor a parquet file could hold it."""
+    try:
+        path.encode()
+    except UnicodeEncodeError:
+        shown = redact(path.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+        raise UsageError(f"the name {shown} is not UTF-8. Rename it; `convmv` renames many files at once.") from None
+
+
 def read_json(file: Location) -> Any:
     try:
         return json.loads(file.read())
@@ -122,7 +169,7 @@ def expand_braces(path: str) -> list[str]:
 
 
 def glob(pattern: str, options: StorageOptions) -> tuple[str, list[str], list[str]]:
-    """Return the folder where a pattern starts, the files that it matches relative to that, and the folders."""
+    """Return the folder where a pattern starts, and the files and the folders that it matches, relative to that."""
     path, chain, outer = pattern.partition("::") if "://" in pattern.partition("::")[0] else (pattern, "", "")
     start = path.rfind("/", 0, len(re.split(r"[*?\[]", path)[0])) + 1
     while (end := path.find("/", start)) > 0 and not chain and kind_of(path[:end], options) == "directory":
@@ -133,7 +180,7 @@ def glob(pattern: str, options: StorageOptions) -> tuple[str, list[str], list[st
     folder = Location(root, options)
     matches = dict(_matches(folder, entries(folder), path[start:].strip("/").split("/")))
     names = sorted(matches, key=natural)
-    folders = [] if "**" in path else [under(root, name) for name in names if matches[name]]
+    folders = [] if "**" in path else [name for name in names if matches[name]]
     return root, [name for name in names if not matches[name]], folders
 
 
