@@ -16,8 +16,8 @@ from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.records import Reason, Rejection
 from vlmprep.run.freshness import recipe_key
-from vlmprep.run.inputs import SourceInput
 from vlmprep.run.recipe import Recipe, RowGroupLimits, SelectionRules
+from vlmprep.run.source_input import SourceInput
 from vlmprep.run.steps import Context, Row, Step, accept, media
 from vlmprep.run.workers import open_executor
 from vlmprep.storage import Location, redact

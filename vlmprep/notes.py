@@ -16,3 +16,7 @@ class Note(NamedTuple):
 
 
 Notes = Counter[Note]
+
+
+def counted_note(text: str, count: int) -> str:
+    return f"once: {text}" if count == 1 else f"{count:,} {text}"

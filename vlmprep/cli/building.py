@@ -80,6 +80,8 @@ def _command(kind: type[Settings], help: str) -> Callable[..., None]:
             raise
         if outcome.up_to_date:
             terminal.say(f"{terminal.place(settings.out)} is up to date.")
+            for warning in outcome.manifest.get("warnings", []):
+                terminal.warn(warning)
         else:
             terminal.summary(outcome.manifest, settings.out)
         if json:

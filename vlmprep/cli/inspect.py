@@ -72,7 +72,10 @@ def inspect(
 
         print_lines(overview(manifest, place, Screen.of(sys.stdout)))
     if faults:
-        lines = [f"{place} has {counted(len(faults), 'fault')}. Build or copy it again.", *map(one_line, faults)]
+        lines = [
+            f"{place} has {counted(len(faults), 'fault')}. Copy it, or build it with --overwrite.",
+            *map(one_line, faults),
+        ]
         raise DataError("\n  ".join(lines))
 
 

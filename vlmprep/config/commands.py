@@ -34,6 +34,13 @@ class Settings(RunSettings, OutputSettings):
                 {name: value for name, value in source.items() if value != usual[name]} for source in values["sources"]
             ]
             values["sources"] = list(map(_redacted, own))
+        for name, field in type(self).model_fields.items():
+            if (
+                isinstance(field.json_schema_extra, dict)
+                and "added" in field.json_schema_extra
+                and values.get(name) == field.default
+            ):
+                del values[name]
         return _redacted(values)
 
 

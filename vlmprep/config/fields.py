@@ -20,6 +20,16 @@ def setting(default: Any, help: str, *, metavar: str | None = None, short: str |
     return Field(default, description=help, json_schema_extra={"metavar": metavar, "short": short}, **limits)
 
 
+def added_setting(default: Any, help: str, **details: Any) -> Any:
+    """Declare a setting that the first release lacked. A manifest holds it only where it is set.
+
+    So a dataset that an older release wrote still has the same settings as one that is written now.
+    """
+    field = setting(default, help, **details)
+    field.json_schema_extra["added"] = True
+    return field
+
+
 def _size(value: Any) -> Any:
     """pydantic's `ByteSize` would not do: it refuses `128M`, and reads `1,5GB` as one byte."""
     if not isinstance(value, str):

@@ -33,7 +33,8 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     """
     given = _known(flags, kind.model_fields, f"`{kind.command}`")
     given = {name: value for name, value in given.items() if value is not None}
-    values = {name: value for name, value in read_config(config).items() if name in kind.model_fields} | given
+    values = read_config(config, takes_map="map" in kind.model_fields and "map" not in given)
+    values = {name: value for name, value in values.items() if name in kind.model_fields} | given
     if values.get("sources"):
         values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
     if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
@@ -45,7 +46,7 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
         raise UsageError(_explain(error)) from None
 
 
-def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
+def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) -> dict[str, Any]:
     """Return a config file's values. It may hold any command's settings, and may be a dataset's manifest."""
     if config is None:
         return {}
@@ -66,7 +67,20 @@ def read_config(config: str | os.PathLike[str] | None) -> dict[str, Any]:
         raise UsageError(f"{config} must hold settings as `name: value` lines")
     if values and "format_version" in values:
         values = values.get("settings")
+        if takes_map and isinstance(values, dict):
+            _refuse_map(values, config)
     return _known(values or {}, {name for command in COMMANDS for name in command.model_fields}, str(config))
+
+
+def _refuse_map(settings: dict[str, Any], manifest: object) -> None:
+    """A manifest comes with a dataset, perhaps a stranger's, so no code that it names is ever run."""
+    sources = listed(settings.get("sources") or [])
+    for entry in [settings, *(sources if isinstance(sources, list) else [])]:
+        if isinstance(entry, dict) and entry.get("map"):
+            raise UsageError(
+                f"{manifest} was made with --map {entry['map']!r}, and code is never run on a manifest's word. "
+                "If you trust that function, give --map yourself, or put the settings in a YAML file of your own."
+            )
 
 
 def read_storage_options(config: str | None) -> StorageOptions:

@@ -1,10 +1,11 @@
 """Settings for reading. Each can be given for the whole run, or for one source in the YAML."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, field_serializer
 
-from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, pairs, setting
+from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, added_setting, listed, pairs, setting
 
 ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
@@ -32,6 +33,15 @@ def _delimiter(text: str) -> str:
 class ReadSettings(SettingsGroup):
     column: Annotated[dict[ColumnField, str], BeforeValidator(pairs)] = setting(
         {}, "Which column holds a field, such as prompt=question. Repeatable. Else detected.", metavar="FIELD=NAME"
+    )
+    map: str | Callable[..., object] | None = added_setting(
+        None, "Your function from a raw row to a row, a list of rows, or None.", metavar="FILE.py:NAME"
+    )
+    where: str | None = added_setting(
+        None, 'Read only the rows for which this is true: level >= 3 and subject != "logic".', metavar="EXPR"
+    )
+    keep: Annotated[list[str], BeforeValidator(listed)] = added_setting(
+        [], "Carry this column to the output; NEW=NAME renames it. Repeatable.", metavar="NAME"
     )
     prompt_template: str | None = setting(
         None, 'Build the user turn from columns: "{question}\\nOptions: {options}".', metavar="TEXT"
@@ -66,6 +76,10 @@ class ReadSettings(SettingsGroup):
     max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0, le=400)
     max_media_size: Size = setting(10**9, "Refuse a larger media file or download.", metavar="SIZE", gt=0)
     max_pixels: int = setting(180 * 10**6, "Refuse an image or video frame with more pixels.", metavar="N", gt=0)
+
+    @field_serializer("map")
+    def _name_function(self, function: str | Callable[..., object] | None) -> str | None:
+        return f"a Python function, {getattr(function, '__name__', 'with no name')}" if callable(function) else function
 
 
 class SourceSettings(ReadSettings):

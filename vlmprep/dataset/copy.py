@@ -1,11 +1,12 @@
 """Copying between stores. A file counts as copied once it has been read back with the right checksum."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
 
 from vlmprep.dataset.files import mismatch, write_bytes
-from vlmprep.dataset.manifest import FileEntry, listed_files, read_manifest
-from vlmprep.dataset.output import Output
+from vlmprep.dataset.manifest import CARD, FileEntry, fixed_files, listed_files, read_manifest
+from vlmprep.dataset.output import Output, first_inside
 from vlmprep.engine.progress import Advance, Reporter
 from vlmprep.errors import DataError, StoreError, UsageError, VlmprepError
 from vlmprep.storage import Location
@@ -25,9 +26,14 @@ class Copied:
 
 
 def copy_dataset(source: Location, destination: Location, *, overwrite: bool, reporter: Reporter) -> Copied:
-    """Copy a dataset. An older build with the same settings is replaced; any other dataset only with `overwrite`."""
+    """Copy a dataset. An older build with the same settings is replaced; any other dataset only with `overwrite`.
+
+    An edited card is copied as it is. One that was edited only at the destination is kept, and brought up to date.
+    """
+    from vlmprep.dataset.card import edited_card, updated_card  # YAML is slow to import.
+
     manifest, output = read_manifest(source), Output(destination)
-    if source.contains(destination) or destination.contains(source):
+    if first_inside(source, [destination.url]) or first_inside(destination, [source.url]):
         raise UsageError(f"cannot copy {source} to {destination}: one lies inside the other. Name another folder.")
     if manifest["settings"].get("media") == "link":
         reporter.warn(f"{source} links to its media, which are not copied. --media embed would take them along.")
@@ -40,6 +46,13 @@ def copy_dataset(source: Location, destination: Location, *, overwrite: bool, re
                 "Pass --overwrite to replace it, or name another folder."
             )
         claimed = {(file["path"], file["sha256"]) for file in listed_files(old)} if old else set()
+        if card := edited_card(source, manifest):
+            entry = FileEntry(path=CARD, bytes=len(card), sha256=hashlib.sha256(card).hexdigest())
+            files = [*fixed_files(manifest), entry]
+            claimed.add((CARD, entry["sha256"]))
+        elif old and (card := edited_card(destination, old)):
+            files = fixed_files(manifest)
+            (output.staged / CARD).write(updated_card(card, old, manifest))
         kept = _intact(output.folder, [file for file in files if (file["path"], file["sha256"]) in claimed], reporter)
         missing = [file for file in files if file["path"] not in kept]
         staged = _intact(output.staged, missing, reporter) if output.staged.names() else set()

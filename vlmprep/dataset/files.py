@@ -20,17 +20,19 @@ def write_bytes(folder: Location, path: str, blocks: Iterable[bytes]) -> FileEnt
     return FileEntry(path=path, bytes=sink.size, sha256=sink.sha256)
 
 
-def write_parquet(folder: Location, path: str, schema: "pa.Schema", tables: Iterable["pa.Table"]) -> FileEntry:
+def write_parquet(folder: Location, path: str, tables: Iterator["pa.Table"]) -> FileEntry:
     """Write each table as a row group. Media are compressed already, so they are written as they are."""
     import pyarrow.parquet as pq
 
+    table = next(tables)
+    schema = table.schema
     compression = {leaf: "none" if leaf.endswith(".bytes") else "zstd" for leaf in _leaves(schema)}
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     rows = 0
     with (folder / path).create() as sink, pq.ParquetWriter(sink, schema, compression=compression, **options) as writer:
-        for table in tables:
+        while table is not None:
             writer.write_table(table, row_group_size=max(1, len(table)))
-            rows += len(table)
+            rows, table = rows + len(table), next(tables, None)
     return FileEntry(path=path, bytes=sink.size, sha256=sink.sha256, rows=rows)
 
 
@@ -56,7 +58,7 @@ def open_shard(folder: Location, entry: FileEntry) -> Iterator["pq.ParquetFile"]
             raise damaged from error
 
 
-def mismatch(folder: Location, entry: FileEntry, advance: Callable[[int], None]) -> str | None:
+def mismatch(folder: Location, entry: FileEntry, advance: Callable[[int], None] = lambda _: None) -> str | None:
     """Say how the folder's file differs from its entry, if it does. Progress adds up to the entry's size."""
     file = folder / entry["path"]
     if (size := file.size()) != entry["bytes"]:

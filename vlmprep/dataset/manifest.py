@@ -1,6 +1,7 @@
 """`manifest.json`, which makes a folder a dataset: its types and its one reader. docs/format.md explains the keys."""
 
 import json
+import posixpath
 from typing import Literal, NotRequired, TypedDict, cast
 
 import msgspec
@@ -218,6 +219,22 @@ def manifest_bytes(manifest: Manifest) -> bytes:
 def listed_files(manifest: Manifest) -> list[FileEntry]:
     """Return every file of the dataset but the manifest itself."""
     return [file for split in manifest["splits"].values() for file in split["files"]] + manifest["files"]
+
+
+def fixed_files(manifest: Manifest) -> list[FileEntry]:
+    """Return the files that must be just as they are listed: all but the card, which the user may edit."""
+    return [file for file in listed_files(manifest) if file["path"] != CARD]
+
+
+def stray_files(folder: Location, manifest: Manifest) -> list[str]:
+    """Return the unlisted files that lie among a split's shards and have their suffix, so that loaders read them."""
+    listed = {file["path"] for file in listed_files(manifest)}
+    shards = [file["path"] for split in manifest["splits"].values() for file in split["files"]]
+    strays = []
+    for parent, suffix in sorted({(posixpath.dirname(path), posixpath.splitext(path)[1]) for path in shards}):
+        paths = (posixpath.join(parent, name) for name in (folder / parent).names() if not name.startswith("."))
+        strays += [path for path in paths if parent and path.endswith(suffix) and path not in listed]
+    return strays
 
 
 def target_of(figures: Figures) -> str:

@@ -1,11 +1,14 @@
 """The folder that a run writes: who owns it, and how a finished dataset replaces the old one."""
 
 import json
+import os
 import posixpath
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TypedDict
 
+from vlmprep.dataset.files import mismatch
 from vlmprep.dataset.lock import LEASES, LOCK, locked
 from vlmprep.dataset.manifest import (
     MANIFEST,
@@ -13,12 +16,13 @@ from vlmprep.dataset.manifest import (
     FileEntry,
     Manifest,
     find_manifest,
+    fixed_files,
     is_inside,
     listed_files,
     manifest_bytes,
 )
 from vlmprep.errors import StoreError, UsageError
-from vlmprep.storage import Location
+from vlmprep.storage import Location, is_url
 from vlmprep.storage.retry import best_effort
 from vlmprep.storage.threads import each
 
@@ -77,7 +81,7 @@ class Output:
         try:
             with locked(self.work) as self.folder.lease:
                 try:
-                    self._carry_out_journal()
+                    self._carry_out_journal(is_resumed=True)
                     yield
                 except BaseException:
                     with best_effort():
@@ -93,10 +97,9 @@ class Output:
 
     def commit(self, manifest: Manifest, kept: Collection[str] = ()) -> None:
         """Replace the old dataset. Each file of `manifest` is in `staged`, unless it is `kept` where it is."""
-        files = listed_files(manifest)
-        _check_whole(self.staged, [file for file in files if file["path"] not in kept])
+        _check_whole(self.staged, [file for file in fixed_files(manifest) if file["path"] not in kept])
         old = find_manifest(self.folder)
-        paths = {file["path"] for file in files}
+        paths = {file["path"] for file in listed_files(manifest)}
         replaced = [file["path"] for file in listed_files(old) if file["path"] not in kept] if old else []
         stale = [path for path in replaced if path not in paths]
         # Energon leaves byte offsets beside each tar, and would read a new tar by them.
@@ -114,8 +117,8 @@ class Output:
         if MANIFEST not in names and names != [WORK] and not self._work_names():
             (self.work / "unfinished").write(b"", scratch=True)
 
-    def _carry_out_journal(self) -> None:
-        """Each step can be repeated, so a run that dies here is finished by the next."""
+    def _carry_out_journal(self, is_resumed: bool = False) -> None:
+        """Each step can be repeated, so a run that dies here is finished by the next, which checks the files anew."""
         journal_file, folder, remote = self.work / _JOURNAL, self.folder, not self.folder.is_local
         if journal_file.size() is None:
             return
@@ -130,7 +133,7 @@ class Output:
         for name in sorted({posixpath.dirname(path) for path in journal["stale"]} - {""}, reverse=True):
             (folder / name).remove_if_empty()
         try:
-            _check_whole(folder, listed_files(journal["manifest"]))
+            _check_whole(folder, fixed_files(journal["manifest"]), by_checksum=is_resumed)
         except _LostFile:
             journal_file.remove()  # It can never be carried out, so the next run starts anew.
             raise
@@ -148,6 +151,20 @@ class _LostFile(StoreError):
     """The store has lost a file that was written to it."""
 
 
+def first_inside(folder: Location, urls: Iterable[str]) -> str | None:
+    """Return the first of these absolute paths and URLs that is the folder or lies inside it, by any link."""
+    real_folder = cache(os.path.realpath)
+    prefix = (real_folder(folder.url) if folder.is_local else folder.url).rstrip("/") + "/"
+    for url in urls:
+        real = url
+        if folder.is_local and not is_url(url):
+            parent, name = os.path.split(url)
+            real = os.path.realpath(url) if os.path.islink(url) else os.path.join(real_folder(parent), name)
+        if f"{real}/".startswith(prefix) or url.startswith(folder.url.rstrip("/") + "/"):
+            return url
+    return None
+
+
 def _read_journal(file: Location) -> _Journal:
     with suppress(ValueError, KeyError, TypeError):
         journal = json.loads(file.read())
@@ -156,11 +173,11 @@ def _read_journal(file: Location) -> _Journal:
     raise StoreError(f"{file} is damaged. Remove it, and run the same command again.")
 
 
-def _check_whole(folder: Location, files: list[FileEntry]) -> None:
+def _check_whole(folder: Location, files: list[FileEntry], by_checksum: bool = False) -> None:
     sizes = each(Location.size, [folder / file["path"] for file in files], remote=not folder.is_local)
     for file, size in zip(files, sizes, strict=True):
-        if size != file["bytes"]:
+        if size != file["bytes"] or (by_checksum and mismatch(folder, file)):
             raise _LostFile(
-                f"{folder / file['path']} was written, but is now missing or of another size, "
+                f"{folder / file['path']} was written, but is now missing or changed, "
                 "so no manifest was written. Run the same command again."
             )

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmprep.dataset import schema
+from vlmprep.dataset.kept import read_kept
 from vlmprep.errors import DataError
 from vlmprep.process import skip_pandas
 from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaSpan, Sample, Tokens
@@ -74,8 +75,8 @@ def token_row(sample: Sample) -> dict[str, object]:
     return {"id": sample.id, "source": sample.source, "label": sample.label, **row}
 
 
-def read_samples(batch: pa.RecordBatch) -> list[Sample]:
-    """Return the samples of a batch that has the columns of `schema.TOKENIZED`."""
+def read_samples(batch: pa.RecordBatch, kept: Sequence[str] = ()) -> list[Sample]:
+    """Return the samples of a batch that has the columns of `schema.TOKENIZED`, and these kept ones."""
     cells = zip(
         batch["id"].to_pylist(),
         batch["source"].to_pylist(),
@@ -86,7 +87,11 @@ def read_samples(batch: pa.RecordBatch) -> list[Sample]:
         msgspec.convert(batch["media_spans"].to_pylist(), list[list[MediaSpan]]),
         strict=True,
     )
-    return [Sample(*row) for row in cells]
+    samples = [Sample(*row) for row in cells]
+    if kept:
+        for sample, *values in zip(samples, *(read_kept(batch[name]) for name in kept), strict=True):
+            sample.kept = {name: value for name, value in zip(kept, values, strict=True) if value is not None}
+    return samples
 
 
 def split_pack(row: StoredRow) -> list[StoredRow]:

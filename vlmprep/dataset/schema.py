@@ -14,19 +14,7 @@ MEDIA_COLUMNS = ("images", "audios", "videos")
 CONTENT = pa.list_(pa.struct([("type", pa.string()), ("text", pa.string())]))
 SPANS = pa.list_(pa.struct([("kind", pa.string()), ("start", pa.int32()), ("end", pa.int32())]))
 
-_MESSAGES = pa.list_(
-    pa.struct(
-        [
-            ("role", pa.string()),
-            ("content", CONTENT),
-            ("reasoning_content", pa.string()),
-            ("tool_calls", pa.list_(pa.struct([(name, pa.string()) for name in ("name", "arguments", "id")]))),
-            ("tool_call_id", pa.string()),
-            ("name", pa.string()),
-            ("weight", pa.int8()),
-        ]
-    )
-)
+_MASKABLE_CONTENT = pa.list_(pa.struct([*CONTENT.value_type, ("masked", pa.bool_())]))
 
 # Audio and video stay encoded: `datasets` would need torchcodec to decode them, and the collator does it anyway.
 _FEATURES = {
@@ -46,16 +34,27 @@ _NAMES = {"id": pa.string(), "source": pa.string()}
 _MEDIA = dict.fromkeys(MEDIA_COLUMNS, MEDIA)
 _EXTENT = {"length": pa.int32(), **_MEDIA, "media_spans": SPANS}
 
-CHAT = schema(
-    **_NAMES,
-    messages=_MESSAGES,
-    **_MEDIA,
-    tools=pa.string(),
-    chosen=_MESSAGES,
-    rejected=_MESSAGES,
-    label=pa.bool_(),
-    text=pa.string(),
-)
+
+def _chat(content: pa.DataType) -> pa.Schema:
+    calls = pa.list_(pa.struct(dict.fromkeys(("name", "arguments", "id"), pa.string())))
+    message = {
+        "role": pa.string(),
+        "content": content,
+        "reasoning_content": pa.string(),
+        "tool_calls": calls,
+        "tool_call_id": pa.string(),
+        "name": pa.string(),
+        "weight": pa.int8(),
+    }
+    messages = pa.list_(pa.struct(message))
+    endings = {"chosen": messages, "rejected": messages}
+    return schema(
+        **_NAMES, messages=messages, **_MEDIA, tools=pa.string(), **endings, label=pa.bool_(), text=pa.string()
+    )
+
+
+CHAT = _chat(CONTENT)
+CHAT_WITH_MASKS = _chat(_MASKABLE_CONTENT)  # For a dataset in which some text is masked.
 TOKENIZED = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, **_EXTENT, plain_text=pa.bool_())
 KTO = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, label=pa.bool_(), **_EXTENT)
 PREFERENCE = schema(
@@ -77,6 +76,9 @@ PACKED = schema(
     audio_counts=TOKENS,
     video_counts=TOKENS,
 )
+
+# No kept column may have one of these names at any stage, so that it can go through all of them.
+OWN_COLUMNS = {name for columns in (CHAT, TOKENIZED, KTO, PREFERENCE, PACKED) for name in columns.names}
 
 
 def columns_of(stage: Stage, kinds: Collection[Kind]) -> pa.Schema:

@@ -1,6 +1,5 @@
 """Checking a dataset against its manifest, and each row against the rules of the format."""
 
-import posixpath
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,7 +10,17 @@ import pyarrow.parquet as pq
 
 from vlmprep.dataset import schema
 from vlmprep.dataset.files import mismatch
-from vlmprep.dataset.manifest import MANIFEST, REJECTED, FileEntry, Manifest, listed_files, read_manifest, target_of
+from vlmprep.dataset.manifest import (
+    CARD,
+    MANIFEST,
+    REJECTED,
+    FileEntry,
+    Manifest,
+    listed_files,
+    read_manifest,
+    stray_files,
+    target_of,
+)
 from vlmprep.records import MASKED, MEDIA_KINDS
 from vlmprep.storage import Location
 from vlmprep.storage.threads import in_threads
@@ -30,7 +39,7 @@ def verify(folder: Location, advance: Callable[[int], None] = lambda _: None) ->
     findings = in_threads(partial(_examine, folder, manifest), files, advance, threads=4)
     faults = [(file["path"], fault) for file, (fault, _) in zip(files, findings, strict=True) if fault]
     sound = {file["path"]: totals for file, (fault, totals) in zip(files, findings, strict=True) if not fault}
-    faults += [(path, "is not in the manifest, yet loaders would read it") for path in _stray_files(folder, manifest)]
+    faults += [(path, "is not in the manifest, yet loaders would read it") for path in stray_files(folder, manifest)]
     faults += [(MANIFEST, fault) for fault in _miscounts(manifest, sound)]
     return [f"{folder / path} {fault}" for path, fault in faults]
 
@@ -41,7 +50,8 @@ def _examine(
     """Return what is wrong with the file, if anything, and the samples and tokens that it holds."""
     totals: Counter[str] = Counter()
     if fault := mismatch(folder, file, advance):
-        return fault, totals
+        is_edited_card = file["path"] == CARD and (folder / CARD).size()
+        return None if is_edited_card else fault, totals
     if file["path"] == REJECTED:
         lines = sum(block.count(b"\n") for block in (folder / REJECTED).blocks())
         if lines != (left_out := manifest["counts"]["rejected"] + manifest["counts"]["duplicates"]):
@@ -59,7 +69,7 @@ def _broken_rule(parquet: pq.ParquetFile, file: FileEntry, manifest: Manifest, t
     """Columns go by name, so that one which a later release adds is no fault."""
     required, found = schema.columns_of(manifest["stage"], manifest["kinds"]), parquet.schema_arrow
     for field in required:
-        if field.name not in found.names or found.field(field.name).type != field.type:
+        if field.name not in found.names or not _covers(found.field(field.name).type, field.type):
             return f"does not have the columns of a {manifest['stage']} dataset: {field.name} is missing or mistyped"
     if parquet.metadata.num_rows != file["rows"]:
         return f"has {parquet.metadata.num_rows:,} rows, not {file['rows']:,}"
@@ -73,13 +83,13 @@ def _broken_rule(parquet: pq.ParquetFile, file: FileEntry, manifest: Manifest, t
     return None
 
 
-def _stray_files(folder: Location, manifest: Manifest) -> Iterator[str]:
-    """Yield the unlisted files that lie among a split's shards and have their suffix."""
-    listed = {file["path"] for file in listed_files(manifest)}
-    shards = [file["path"] for split in manifest["splits"].values() for file in split["files"]]
-    for parent, suffix in sorted({(posixpath.dirname(path), posixpath.splitext(path)[1]) for path in shards}):
-        paths = (posixpath.join(parent, name) for name in (folder / parent).names() if not name.startswith("."))
-        yield from (path for path in paths if parent and path.endswith(suffix) and path not in listed)
+def _covers(found: pa.DataType, required: pa.DataType) -> bool:
+    """Tell whether the types are the same, but for fields that a struct has gained."""
+    if pa.types.is_struct(found) and pa.types.is_struct(required):
+        return all(own.name in found.names and _covers(found.field(own.name).type, own.type) for own in required)
+    if pa.types.is_list(found) and pa.types.is_list(required):
+        return _covers(found.value_type, required.value_type)
+    return bool(found == required)
 
 
 def _miscounts(manifest: Manifest, sound: dict[str, Counter[str]]) -> Iterator[str]:

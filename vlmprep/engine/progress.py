@@ -22,3 +22,24 @@ class Reporter:
     def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
         """Show the progress of a phase that has `total` units ("rows", "files" or "bytes") to do."""
         yield lambda _: None
+
+
+class WarningLog(Reporter):
+    """Hands everything on to another reporter, and keeps the warnings so that they can be stored and repeated."""
+
+    def __init__(self, inner: Reporter) -> None:
+        self._inner = inner
+        self.warnings: list[str] = []
+
+    def say(self, message: str) -> None:
+        self._inner.say(message)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            self._inner.warn(message)
+
+    @contextmanager
+    def phase(self, name: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+        with self._inner.phase(name, total, unit, done) as advance:
+            yield advance

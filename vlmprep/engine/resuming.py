@@ -3,33 +3,38 @@
 from collections.abc import Callable
 
 import msgspec
+import xxhash
 
 from vlmprep.engine.executors import Executor, Result, Task
 from vlmprep.engine.progress import Reporter
 from vlmprep.storage import Location
 
+_CHECKSUM_BYTES = 16
+
 
 def mark_done(marker: Location, result: object) -> None:
-    marker.write(msgspec.msgpack.encode(result), scratch=True)
+    data = msgspec.msgpack.encode(result)
+    marker.write(xxhash.xxh3_128_digest(data) + data, scratch=True)
 
 
 def read_done(marker: Location, kind: type[Result]) -> Result | None:
     """Return the task's result, or None where it did not finish or its marker is damaged."""
     if not marker.size():
         return None
-    try:
-        return msgspec.msgpack.decode(marker.read(), type=kind)
-    except msgspec.DecodeError:
-        return None
+    content = marker.read()
+    checksum, data = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+    return msgspec.msgpack.decode(data, type=kind) if xxhash.xxh3_128_digest(data) == checksum else None
 
 
-def start_over_unless(folder: Location, key: str) -> None:
-    """Keep the work in `folder` only if it was done under this key."""
+def resume_or_clear(folder: Location, key: str) -> bool:
+    """Keep the work in `folder` only if it was done under this key, and tell whether it was."""
     file = folder / ".key"
-    if file.size() is None or file.read() != key.encode():
-        file.remove()
-        folder.remove()
-        file.write(key.encode())
+    if file.size() is not None and file.read() == key.encode():
+        return True
+    file.remove()
+    folder.remove()
+    file.write(key.encode())
+    return False
 
 
 def finish_tasks(
@@ -38,10 +43,14 @@ def finish_tasks(
     phase: str,
     function: Callable[[Task], Result],
     tasks: list[tuple[Task, int]],
-    earlier: list[Result | None],
+    earlier: Callable[[Task], Result | None] | None,
 ) -> list[Result]:
-    """Run the tasks that have no earlier result, and return every task's. Each is given with its number of rows."""
-    results = {position: result for position, result in enumerate(earlier) if result is not None}
+    """Run the tasks that have no earlier result, and return every task's. Each is given with its number of rows.
+
+    `earlier` checks a task's work files, and returns its earlier result if they are sound. Workers call it.
+    """
+    checked = executor.map(earlier, [task for task, _ in tasks]) if earlier else ()
+    results = {position: result for position, result in checked if result is not None}
     todo = [position for position in range(len(tasks)) if position not in results]
     if results:
         reporter.say(f"{phase}: resuming, with {len(results):,} of {len(tasks):,} tasks done already")

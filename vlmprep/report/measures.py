@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Literal
 
 from vlmprep.dataset.manifest import Figures, Lengths, Manifest, Statistics, Totals, listed_files, target_of
+from vlmprep.notes import counted_note
 from vlmprep.report.text import counted
 
 _MOST_SOURCES = 20
@@ -66,6 +67,7 @@ def left_out(manifest: Manifest) -> dict[str, int]:
 
 
 def note_texts(figures: Figures) -> list[str]:
-    """Return each note with its count, the commonest first. A note is worded to follow a number above one."""
-    notes = Counter(figures["notes"]).most_common()
-    return [f"once: {note}" if count == 1 else f"{count:,} {note}" for note, count in notes]
+    """Return each note with its count, the commonest first. Those that are shown as warnings are left out."""
+    notes, warnings = Counter(figures["notes"]).most_common(), figures.get("warnings", [])
+    texts = (counted_note(text, count) for text, count in notes)
+    return [text for text in texts if not any(warning.startswith(text) for warning in warnings)]

@@ -20,6 +20,8 @@ def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
     """Return the lines that `inspect` prints when it is given no flag."""
     statistics = manifest["statistics"]
     about = [_with_size(place, manifest), measures.description(manifest), measures.media_counts(statistics)]
+    if kept := manifest.get("kept_columns"):
+        about.append(f"kept columns: {', '.join(kept)}")
     rows = _rows(manifest, measures.left_out(manifest), screen)
     sections = [
         rows + _packs(manifest, screen) + screen.section("notes", measures.note_texts(manifest)),
@@ -31,7 +33,7 @@ def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
     lines = screen.section("dataset", filter(None, about))
     for section in sections:
         lines += ["", *section]
-    return lines + _advice(manifest, screen)
+    return lines + _advice(manifest, screen) + warning_lines(manifest, screen)
 
 
 def run_summary(manifest: Manifest, place: str, screen: Screen) -> list[str]:
@@ -45,6 +47,7 @@ def run_summary(manifest: Manifest, place: str, screen: Screen) -> list[str]:
         screen.safe(f"vlmprep inspect {shlex.quote(place)} --html report.html"),
         screen.paint("# To load it:", "dim"),
         *(screen.safe(line) for line in loading_lines(manifest, place).split("\n") if line),
+        *warning_lines(manifest, screen),
     ]
 
 
@@ -58,7 +61,14 @@ def estimate_summary(estimate: Estimate, screen: Screen) -> list[str]:
         *screen.section("size", [f"about {byte_size(run['bytes'])}"]),
         *screen.section("time", [f"about {duration(run['seconds'])} with {counted(run['workers'], 'worker')}"]),
         *_advice(estimate, screen),
+        *warning_lines(estimate, screen),
     ]
+
+
+def warning_lines(figures: Figures, screen: Screen) -> list[str]:
+    """Return the run's warnings. They come last, where they are not scrolled away."""
+    warnings = figures.get("warnings")
+    return ["", *screen.section("warnings", map(one_line, warnings))] if warnings else []
 
 
 def _with_size(place: str, manifest: Manifest) -> str:
@@ -87,6 +97,8 @@ def _rows(figures: Figures, reasons: dict[str, int], screen: Screen) -> list[str
     counts = figures["counts"]
     duplicates = f", {counted(counts['duplicates'], 'duplicate')}" if counts["duplicates"] else ""
     entries = [f"{counts['read']:,} read, {counts['written']:,} written, {counts['rejected']:,} rejected{duplicates}"]
+    if "filtered" in counts:
+        entries[0] += f"; {counts['filtered']:,} filtered out"
     for reason, count in reasons.items():
         first = figures["statistics"]["rejected_examples"][reason]
         message = one_line(first["message"], _MESSAGE_LENGTH)

@@ -4,16 +4,19 @@
 """
 
 import json
+import math
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from vlmprep.dataset.manifest import REJECTED, FileEntry, RejectionEntry
 from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.engine.executors import Executor
-from vlmprep.engine.progress import Reporter
-from vlmprep.engine.resuming import finish_tasks, start_over_unless
+from vlmprep.engine.progress import Reporter, WarningLog
+from vlmprep.engine.resuming import finish_tasks, resume_or_clear
 from vlmprep.errors import DataError
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key
@@ -22,7 +25,7 @@ from vlmprep.run.plan import plan_split
 from vlmprep.run.probe import probe_model
 from vlmprep.run.recipe import Recipe
 from vlmprep.run.select import Selection, select
-from vlmprep.run.spill import Index, Spill, spill_file
+from vlmprep.run.spill import KEPT, Index, Spill, spill_file
 from vlmprep.run.write import RejectionsTask, Written, earlier_shard, write_rejections, write_shard
 from vlmprep.storage import Location, redact
 from vlmprep.storage.stamps import Stamp, StampLog, digest, stamp_files
@@ -42,6 +45,7 @@ class Build:
     shards: list[Written]
     rejected_file: FileEntry
     rejected_examples: dict[str, RejectionEntry]
+    warnings: list[str]
 
     def input_logs(self, key: str) -> Iterator[bytes]:
         """Yield the log of every file that was read, media included, under this key."""
@@ -65,14 +69,15 @@ def build(
 
     `narrow` may replace the tasks of the first pass. `judge` may end the run, by raising, before anything is planned.
     """
+    reporter = WarningLog(reporter)
     input_stamps = stamp_files(recipe.input.watched, recipe.input.options)
     tasks = recipe.input.tasks(executor, reporter)
     job, model_stamps = _start_job(recipe, tasks, work, staged, executor, reporter)
     stamps = input_stamps + model_stamps
-    start_over_unless(work, _work_key(recipe, job, stamps))
+    resuming = resume_or_clear(work, _work_key(recipe, job, stamps))
     tasks = narrow(job, tasks)
 
-    earlier_spills = [earlier_spill(work, number) for number in range(len(tasks))]
+    earlier_spills = partial(earlier_spill, work) if resuming else None
     with_rows = [((number, task), task.rows) for number, task in enumerate(tasks)]
     spills = finish_tasks(executor, reporter, recipe.phases[0], partial(spill_task, job), with_rows, earlier_spills)
     if changed := next((stamp for stamp in input_stamps if not stamp.is_unchanged(recipe.input.options)), None):
@@ -83,18 +88,23 @@ def build(
     rejections = RejectionsTask.of(work, [task.label for task in tasks], index, selection)
     judge(selection, rejections)
 
-    if recipe.packing and job.model and (obstacle := packing_obstacle(index.contents.kinds, job.model)):
+    read_splits = {name.rpartition("-")[2] for spill in spills for name in spill.splits}  # A dry run adds a prefix.
+    if read_splits and "train" not in read_splits and any(task.split == "train" for task in tasks):
+        reporter.warn("a split column sends no row to `train`. To train on them all the same, add --as-split train.")
+    if obstacle := _packing_obstacle(recipe, job, index):
         reporter.warn(f"Not packing: {obstacle}. Each row holds one sample.")
         recipe, job = replace(recipe, packing=None), replace(job, stage="tokenized")
     job.target().check_contents(index.contents)
     plan = [task for split, rows in selection.splits.items() for task in plan_split(recipe, index, split, rows)]
 
-    start_over_unless(staged, digest("".join(spill.attempt for spill in spills).encode()))
-    earlier_shards = [earlier_shard(staged, task) for task in plan]
+    resuming = resume_or_clear(staged, digest("".join(spill.attempt for spill in spills).encode()))
+    earlier_shards = partial(earlier_shard, staged) if resuming else None
     with_records = [(task, len(task.addresses)) for task in plan]
     shards = finish_tasks(executor, reporter, recipe.phases[1], partial(write_shard, job), with_records, earlier_shards)
     [(_, (rejected_file, examples))] = executor.map(partial(write_rejections, staged, REJECTED), [rejections])
-    return Build(recipe, job, stamps, tasks, spills, index, selection, shards, rejected_file, examples)
+    return Build(
+        recipe, job, stamps, tasks, spills, index, selection, shards, rejected_file, examples, reporter.warnings
+    )
 
 
 def _start_job(
@@ -104,7 +114,7 @@ def _start_job(
     job = Job(
         run_id=uuid.uuid4().hex,
         steps=recipe.steps,
-        has_digests=recipe.selection.dedup or recipe.selection.val_size > 0,
+        has_digests=recipe.selection.dedup or recipe.selection.val_size > 0 or recipe.input.has_digests,
         target_options=recipe.target,
         stage=recipe.stage,
         model=recipe.input.model,
@@ -112,10 +122,25 @@ def _start_job(
         work=work,
         staged=staged,
     )
-    if not recipe.model:
-        return job, []
-    probed = probe_model(recipe.model, job, tasks, executor, reporter)
-    return replace(job, model=probed.info, fast_paths=probed.fast_paths), probed.stamps
+    job.target().check_kept(recipe.input.kept, reporter.warn)
+    stamps = []
+    if recipe.model:
+        probed = probe_model(recipe.model, job, tasks, executor, reporter)
+        job, stamps = replace(job, model=probed.info, fast_paths=probed.fast_paths), probed.stamps
+    if job.model and (recipe.target.max_length or 0) > (job.model.max_positions or math.inf):
+        reporter.warn(
+            f"--max-length {recipe.target.max_length} is over the {job.model.max_positions:,} positions that "
+            f"{job.model.name} has. Lower it, unless you extend the model's context for training."
+        )
+    return job, stamps
+
+
+def _packing_obstacle(recipe: Recipe, job: Job, index: Index) -> str | None:
+    if not (recipe.packing and job.model):
+        return None
+    kept = index.records_of(np.flatnonzero(index.rows["fate"] == KEPT))
+    longest = int(index.records["length"][kept].max(initial=0))
+    return packing_obstacle(index.contents.kinds, job.model, recipe.packing.max_length, longest)
 
 
 def _work_key(recipe: Recipe, job: Job, stamps: list[Stamp]) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 from loky import cpu_count
@@ -21,8 +22,9 @@ from vlmprep.packing import plan_bins
 from vlmprep.run.build import Build, build
 from vlmprep.run.first_pass import Job, spill_task
 from vlmprep.run.freshness import refusal
-from vlmprep.run.inputs import ChunkTask, ReadTask
+from vlmprep.run.inputs import ReadTask
 from vlmprep.run.recipe import Recipe, SelectionRules
+from vlmprep.run.source_input import ChunkTask
 from vlmprep.run.spill import KEPT, fetch_samples
 from vlmprep.run.summary import make_figures, make_split
 from vlmprep.run.tally import Tally
@@ -43,7 +45,7 @@ _MOST_PLANNED = 200_000
 class _Stratum:
     """One split of one source. Its sampled rows all stand for the same number of rows.
 
-    The build writes them as a split of their own, called `name`, which keeps their figures apart.
+    The build writes them to splits of their own, whose names start with `name`, which keeps their figures apart.
     """
 
     name: str
@@ -54,20 +56,26 @@ class _Stratum:
     def rows(self) -> int:
         return sum(task.rows for task in self.tasks)
 
+    @property
+    def scale(self) -> float:
+        """The raw rows that each sampled one stands for."""
+        return self.rows / max(1, sum(task.rows if task.weight == 1 else task.drawn() for task in self.sampled))
+
+    def weight(self, split: str) -> float:
+        return self.tasks[0].weight if split == "train" else 1
+
 
 @dataclass(frozen=True)
 class _Scaled:
-    """What the build shows of a stratum, scaled up to all of its rows."""
+    """What the build shows of one of a stratum's splits, scaled up to all of its rows."""
 
     split: str
     row_scale: float  # The rows that each sampled row stands for. A row that a weight repeats is read once.
     sample_scale: float  # The same, with the repeats.
     records: np.ndarray  # Its sampled records, in the index.
     tally: Tally
-    notes: Notes
     bytes: float
-    first_pass_seconds: float
-    second_pass_seconds: float
+    seconds: float  # Those of the second pass.
 
 
 def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estimate:
@@ -91,19 +99,27 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
     finally:
         memory.remove()
 
-    scaled = {stratum.name: _scale(built, stratum) for stratum in strata}
+    scaled = {
+        name: _scale(built, stratum, name)
+        for stratum in strata
+        for name in built.index.split_names
+        if name.startswith(stratum.name)
+    }
     parts = list(scaled.values())
     scales = np.array([scaled[name].row_scale if name in scaled else 0 for name in built.index.split_names])
     scales = scales[built.index.splits]
     names = dict.fromkeys(part.split for part in parts if len(part.records))
     splits = {name: _split(built, [part for part in parts if part.split == name]) for name in names}
-    tally, notes = Tally.merged(part.tally for part in parts), sum((part.notes for part in parts), Notes())
-    figures = make_figures(built, built.selection.counts(scales), splits, tally, notes, scales)
+    notes, filtered, first_pass_seconds = _scale_first_pass(built, strata)
+    counts = built.selection.counts(scales)
+    if recipe.input.filters:
+        counts[0]["filtered"] = filtered
+    figures = make_figures(built, counts, splits, Tally.merged(part.tally for part in parts), notes, scales)
 
     size = sum(part.bytes for part in parts)
     workers = min(settings.workers or cpu_count(), sum(len(stratum.tasks) for stratum in strata))
     writers = min(workers, size // recipe.target.shard_size + 1)  # Each shard is written by one worker.
-    seconds = sum(part.first_pass_seconds / workers + part.second_pass_seconds / writers for part in parts)
+    seconds = first_pass_seconds / workers + sum(part.seconds for part in parts) / writers
     dry_run = DryRun(
         sampled_rows=len(built.selection.fates),
         bytes=round(size),
@@ -120,11 +136,11 @@ def _sample(job: Job, tasks: list[ReadTask]) -> list[_Stratum]:
     strata: dict[tuple[int, str], _Stratum] = {}
     for task in tasks:
         assert isinstance(task, ChunkTask)
-        strata.setdefault((task.source, task.split), _Stratum(f"stratum{len(strata)}")).tasks.append(task)
+        strata.setdefault((task.source, task.split), _Stratum(f"{len(strata)}-")).tasks.append(task)
     total = sum(task.rows for task in tasks)
     for stratum in strata.values():
         wanted = _rows_wanted(job, stratum.tasks[0], max(stratum.rows / total, 1 / len(strata)))
-        stratum.sampled = [replace(task, split=stratum.name) for task in _thinned(stratum.tasks, wanted)]
+        stratum.sampled = [replace(task, stratum=stratum.name) for task in _thinned(stratum.tasks, wanted)]
     return list(strata.values())
 
 
@@ -133,7 +149,7 @@ def _rows_wanted(job: Job, task: ChunkTask, share: float) -> int:
     pilot_job = replace(job, work=job.work / "pilot")
     pilot = spill_task(pilot_job, (0, replace(task, rows=min(task.rows, _PILOT_ROWS), weight=1)))
     kinds = [*pilot.contents.media, "image" if task.chunk.layout.has_media else "text"]
-    fitting = _MOST_BYTES * _PILOT_ROWS // pilot.size
+    fitting = _MOST_BYTES * _PILOT_ROWS // max(1, pilot.size)
     most = min(fitting, *(_MOST_ROWS[kind] for kind in kinds))
     return max(round(most * share), min(fitting, _FEWEST_ROWS), _PILOT_ROWS)
 
@@ -169,34 +185,40 @@ def _windows(task: ChunkTask) -> Iterator[ChunkTask]:
         passed += chunk.rows
 
 
-def _scale(built: Build, stratum: _Stratum) -> _Scaled:
-    index, first = built.index, stratum.tasks[0]
-    sampled_rows = np.count_nonzero(index.splits == index.split_names.index(stratum.name))
-    row_scale = stratum.rows * min(1, first.weight) / int(sampled_rows)
-    sample_scale = stratum.rows * first.weight / int(sampled_rows)
-    spills = [spill for task, spill in zip(built.tasks, built.spills, strict=True) if task.split == stratum.name]
-    shards = [shard for shard in built.shards if shard.split == stratum.name]
-    notes = sum((Counter(spill.notes) for spill in spills), Notes())
-    # Some rows were read only to be passed over, so what reading alone costs has a scale of its own.
-    reading = _reading_seconds(stratum.sampled) if any(task.weight < 1 for task in stratum.sampled) else 0
-    read_scale = stratum.rows / sum(task.rows for task in stratum.sampled)
+def _scale(built: Build, stratum: _Stratum, name: str) -> _Scaled:
+    split, shards = name.removeprefix(stratum.name), [shard for shard in built.shards if shard.split == name]
+    sample_scale = stratum.scale * stratum.weight(split)
     return _Scaled(
-        split=first.split,
-        row_scale=row_scale,
+        split=split,
+        row_scale=min(stratum.scale, sample_scale),
         sample_scale=sample_scale,
-        records=index.records_of(built.selection.splits.get(stratum.name, np.zeros(0, np.int64))),
+        records=built.index.records_of(built.selection.splits.get(name, np.zeros(0, np.int64))),
         tally=Tally.merged(shard.tally for shard in shards).scaled(sample_scale),
-        notes=Counter({note: round(count * row_scale) for note, count in notes.items()}),
         bytes=sum(file["bytes"] for shard in shards for file in shard.files) * sample_scale,
-        first_pass_seconds=reading * read_scale + max(0, sum(spill.seconds for spill in spills) - reading) * row_scale,
-        second_pass_seconds=sum(shard.seconds for shard in shards) * sample_scale,
+        seconds=sum(shard.seconds for shard in shards) * sample_scale,
     )
 
 
-def _reading_seconds(tasks: list[ChunkTask]) -> float:
+def _scale_first_pass(built: Build, strata: list[_Stratum]) -> tuple[Notes, int, float]:
+    """Return the notes, the filtered rows and the seconds of the whole first pass."""
+    notes, filtered, seconds, waiting = Notes(), 0.0, 0.0, iter(built.spills)
+    for stratum in strata:
+        spills = list(islice(waiting, len(stratum.sampled)))
+        scale = stratum.scale * min(1, stratum.weight(stratum.tasks[0].split))
+        for note, count in sum((Counter(spill.notes) for spill in spills), Notes()).items():
+            notes[note] += round(count * scale)
+        filtered += sum(spill.filtered for spill in spills) * stratum.scale
+        # Some rows were read only to be passed over, so what reading alone costs has a scale of its own.
+        reading = _reading_seconds(built.job, stratum.sampled)
+        seconds += reading * stratum.rows / sum(task.rows for task in stratum.sampled)
+        seconds += max(0, sum(spill.seconds for spill in spills) - reading) * scale
+    return +notes, round(filtered), seconds
+
+
+def _reading_seconds(job: Job, tasks: list[ChunkTask]) -> float:
     started = time.perf_counter()
-    for task in tasks:
-        list(replace(task, weight=0).read(Notes()))
+    for task in tasks if any(task.weight < 1 for task in tasks) else ():
+        list(replace(task, weight=0).read(job.context(task)))
     return time.perf_counter() - started
 
 

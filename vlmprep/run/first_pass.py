@@ -2,9 +2,12 @@
 
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import xxhash
 
 from vlmprep.dataset.manifest import Stage
 from vlmprep.encoding.fast_paths import FastPaths
@@ -42,7 +45,7 @@ class Job:
         return make_target(self.target_options, self.stage, self.model)
 
     def context(self, task: ReadTask) -> Context:
-        gathered = Notes(), StampLog(), Contents(set(), set(), set())
+        gathered = Notes(), StampLog(), Contents(), Counter[str](), dict[str, Any]()
         return Context(self.run_id, task.settings, task.file, self.model, self.fast_paths, self.target(), *gathered)
 
 
@@ -56,14 +59,17 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
         unseen = task.rows
         for batch in _batches(run_steps(job.steps, task, context)):
             writer.write(batch)
-            tick(len(batch))
-            unseen -= len(batch)
-        tick(unseen)  # A weight has left these out.
+            tick(seen := min(unseen, len(batch)))
+            unseen -= seen
+        tick(unseen)  # These were filtered, or a weight has left them out.
     if context.inputs.count:
         spill_file(job.work, number, "inputs").write(context.inputs.finish(), scratch=True)
     spill = Spill(
         attempt=uuid.uuid4().hex,
         size=sink.size,
+        checksum=writer.checksum.hexdigest(),
+        splits=list(writer.splits),
+        filtered=context.counts["filtered"],
         row_stats=bytes(writer.rows),
         record_stats=bytes(writer.records),
         digests=bytes(writer.digests),
@@ -76,17 +82,23 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     return spill
 
 
-def earlier_spill(work: Location, number: int) -> Spill | None:
-    """Return what an earlier run left of this task, if it is whole and its media have not changed."""
+def earlier_spill(work: Location, numbered: tuple[int, ReadTask]) -> Spill | None:
+    """Return what an earlier run left of this task, if it is undamaged and its media have not changed."""
+    number, _ = numbered
     spill = read_done(spill_file(work, number, "done"), Spill)
     if spill is None or spill_file(work, number).size() != spill.size:
+        return None
+    checksum = xxhash.xxh3_128()
+    for block in spill_file(work, number).blocks():
+        checksum.update(block)
+    if checksum.hexdigest() != spill.checksum:
         return None
     return spill if not spill.has_inputs or files_are_unchanged(spill_file(work, number, "inputs")) else None
 
 
 def run_steps(steps: Iterable[Step], task: ReadTask, context: Context) -> Iterator[Row]:
     """Yield the task's rows in order, rejected ones too, each once it has been through all the steps."""
-    rows = task.read(context.notes)
+    rows = task.read(context)
     for step in steps:
         rows = _through(step, rows, context)
     return rows

@@ -1,15 +1,19 @@
 """Whether the dataset in the output folder is what this run would write, so that there is nothing to do."""
 
 import json
+import os
 from collections.abc import Mapping
+from functools import partial
 
 from vlmprep.config.run import RunSettings
-from vlmprep.dataset.manifest import Counts, Manifest, listed_files, manifest_bytes
+from vlmprep.dataset.files import mismatch
+from vlmprep.dataset.manifest import CARD, Counts, Manifest, fixed_files, manifest_bytes
 from vlmprep.dataset.output import INPUTS, Output
 from vlmprep.errors import UsageError
 from vlmprep.run.recipe import Recipe
-from vlmprep.storage import redact
+from vlmprep.storage import Location, absolute, redact
 from vlmprep.storage.stamps import digest, files_are_unchanged
+from vlmprep.storage.threads import each, in_threads
 from vlmprep.version import VERSION
 
 
@@ -30,16 +34,37 @@ def current_manifest(recipe: Recipe, settings: RunSettings, output: Output) -> M
         )
     is_current = (
         refusal(manifest["counts"], settings.max_rejected) is None
-        and all((output.folder / file["path"]).size() == file["bytes"] for file in listed_files(manifest))
+        and (output.folder / CARD).size()
         and files_are_unchanged(output.folder / INPUTS, inputs_key(recipe, manifest), recipe.input.watched)
+        and _is_undamaged(output.folder, manifest, thorough=settings.overwrite)
     )
     return manifest if is_current else None
+
+
+def _is_undamaged(folder: Location, manifest: Manifest, thorough: bool) -> bool:
+    """Check each file's size, and the checksum of any that was touched since the commit; if `thorough`, of all."""
+    files = fixed_files(manifest)
+    sizes = each(Location.size, [folder / file["path"] for file in files], remote=not folder.is_local)
+    if sizes != [file["bytes"] for file in files]:
+        return False
+    if not thorough and folder.is_local:
+        committed = os.stat((folder / INPUTS).url)  # It is written, and moved into place, after all of them.
+        files = [file for file in files if _is_touched_since(folder / file["path"], committed)]
+    elif not thorough:
+        return True
+    return not any(in_threads(partial(mismatch, folder), files))
+
+
+def _is_touched_since(file: Location, committed: os.stat_result) -> bool:
+    status = os.stat(file.url)
+    return status.st_ctime_ns > committed.st_ctime_ns or status.st_mtime_ns >= committed.st_mtime_ns
 
 
 def recipe_key(recipe: Recipe) -> str:
     """Return a digest of all that decides the rows apart from files' content: the release, settings and file names."""
     watched = list(map(redact, recipe.input.watched))
-    parts = [VERSION, recipe.command, recipe.stored_settings, watched, recipe.input.listing]
+    template = recipe.model and recipe.model.chat_template and absolute(recipe.model.chat_template)
+    parts = [VERSION, recipe.command, recipe.stored_settings, watched, recipe.input.listing, template]
     return digest(json.dumps(parts, sort_keys=True).encode())
 
 
@@ -51,6 +76,8 @@ def inputs_key(recipe: Recipe, manifest: Manifest) -> str:
 def refusal(counts: Counts, max_rejected: float) -> str | None:
     """Say why these counts fail the run, if they do. An old dataset is held to this as a new one is."""
     judged = counts["read"] - counts["duplicates"]
+    if not counts["read"]:
+        return "no row is left to read: check --map, --where, --split and the sources' weights"
     if not counts["written"]:
         return f"none of the {counts['read']:,} rows read can be used"
     if (share := counts["rejected"] / judged) > max_rejected:
@@ -63,11 +90,12 @@ def _difference(recipe: Recipe, manifest: Manifest) -> str | None:
     if manifest["command"] != recipe.command:
         return f"`vlmprep {manifest['command']}`"
     old: Mapping[str, object] = manifest["settings"]
-    # A setting that the old manifest lacks came with a later release.
-    changed = [name for name, value in recipe.settings.items() if old.get(name, value) != value]
+    # A setting that came after the first release is stored only where it is set.
+    names = [name for name in {**recipe.settings, **old} if name not in recipe.input.inherited_settings]
+    changed = [name for name in names if old.get(name) != recipe.settings.get(name)]
     if flags := [name for name in changed if name not in ("sources", "dataset")]:
         name = flags[0]
-        return f"--{name.replace('_', '-')} {_shown(old[name])}, not {_shown(recipe.settings[name])}"
+        return f"--{name.replace('_', '-')} {_shown(old.get(name))}, not {_shown(recipe.settings.get(name))}"
     return "other sources" if changed else None
 
 

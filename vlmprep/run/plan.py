@@ -11,6 +11,7 @@ from vlmprep.run.spill import Addresses, Index
 from vlmprep.targets.base import Shard
 
 _PACK_BYTES = 500 * 10**6  # Large pictures can take few tokens, and a row must stay far below Arrow's 2 GB.
+_FEWEST_PACKS_A_WINDOW = 4
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,9 @@ class ShardTask:
 def plan_split(recipe: Recipe, index: Index, split: str, rows: np.ndarray) -> list[ShardTask]:
     """Cut a split into shards of about equal size, none above `--shard-size` unless a single row is."""
     records = index.records_of(rows)
-    records, counts = (
-        _packs(index, records, recipe.packing) if recipe.packing else (records, np.ones_like(records, "i4"))
-    )
+    counts = np.ones(len(records), np.int32)
+    if recipe.packing:
+        records, counts = _packs(index, records, recipe.packing, recipe.input.has_digests)
     offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
     sizes = np.add.reduceat(index.records["size"][records], offsets[:-1], dtype=np.int64)
     total, most = int(sizes.sum()), recipe.target.shard_size
@@ -51,20 +52,62 @@ def batches(addresses: Addresses) -> list[slice]:
     return [slice(*ends) for ends in pairwise(_cuts(addresses.sizes, RowGroupLimits.bytes, RowGroupLimits.rows))]
 
 
-def _packs(index: Index, records: np.ndarray, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
-    """Return the records in pack order, and how many each pack has."""
+def _packs(index: Index, records: np.ndarray, packing: Packing, keyed: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return the records in pack order, and how many each pack has.
+
+    Copies of a sample are one record named several times, unless the input is `keyed`: then its digests tell them.
+    """
     random = np.random.default_rng([packing.seed, 2])
     records = random.permutation(records)  # Else samples of one length would share packs in the source's order.
-    images = index.records["images"][records] if packing.max_images else None
-    order, offsets = plan_bins(index.records["length"][records], packing.max_length, images, packing.max_images)
-    records = records[order]
-    del order
-    offsets = _split_heavy(np.asarray(offsets, np.int64), index.records["size"][records])
+    keys = index.copy_keys(records) if keyed else records if index.rows["copies"].max() > 1 else None
+    if keys is not None and len(np.unique(keys)) < len(keys):
+        records, offsets = _bins_of_distinct(index, records, keys, packing, random)
+    else:
+        records, offsets = _bins(index, records, packing)
+    offsets = _split_heavy(offsets, index.records["size"][records])
     packs = random.permutation(len(offsets) - 1)
     counts = np.diff(offsets)[packs]
     positions = np.repeat(offsets[packs] - (np.cumsum(counts) - counts), counts)
     positions += np.arange(len(records))
     return records[positions], counts
+
+
+def _bins(index: Index, records: np.ndarray, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
+    """Return the records bin after bin, and where each bin starts, and the end."""
+    images = index.records["images"][records] if packing.max_images else None
+    order, offsets = plan_bins(index.records["length"][records], packing.max_length, images, packing.max_images)
+    return records[order], np.asarray(offsets, np.int64)
+
+
+def _bins_of_distinct(
+    index: Index, records: np.ndarray, keys: np.ndarray, packing: Packing, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Do as `_bins` does, but keep records that have the same key apart.
+
+    The packer likes to put samples of one length together, and copies have one length. So each sample's copies are
+    spaced evenly over the epoch, and windows that are too short to hold two of them are packed one at a time. A
+    window's emptiest bin goes back into the next window, so that no room is wasted.
+    """
+    _, firsts, sample, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    nth_copy = np.empty(len(keys), np.int64)
+    nth_copy[np.argsort(sample, kind="stable")] = np.arange(len(keys)) - np.repeat(np.cumsum(copies) - copies, copies)
+    times = (random.random(len(keys))[firsts][sample] + nth_copy) / copies[sample]
+    records = records[np.argsort(times, kind="stable")]
+    lengths = index.records["length"]
+    ends = np.cumsum(lengths[records], dtype=np.int64)
+    window = max(_FEWEST_PACKS_A_WINDOW, int(ends[-1]) // int(copies.max()) // packing.max_length) * packing.max_length
+    packed, sizes, carried, start = [], [], records[:0], 0
+    while start < len(records):
+        room = window - int(lengths[carried].sum())
+        end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + room, side="right"))
+        own, offsets = _bins(index, np.concatenate([carried, records[start:end]]), packing)
+        tokens, counts = np.add.reduceat(lengths[own], offsets[:-1]), np.diff(offsets)
+        stays = np.ones(len(counts), bool)
+        stays[tokens.argmin()] = end == len(records)
+        packed.append(own[np.repeat(stays, counts)])
+        sizes.append(counts[stays])
+        carried, start = own[~np.repeat(stays, counts)], end
+    return np.concatenate(packed), np.concatenate([[0], np.cumsum(np.concatenate(sizes))])
 
 
 def _split_heavy(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.records import ModelInfo
 from vlmprep.run.first_pass import Job, run_steps
-from vlmprep.run.inputs import ChunkTask, ReadTask
+from vlmprep.run.inputs import ReadTask
+from vlmprep.run.source_input import ChunkTask
 from vlmprep.run.steps.encode import Encode, load_encoder
 from vlmprep.storage.stamps import Stamp, stamp_files
 

@@ -4,13 +4,14 @@ import os
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING
 
 from vlmprep.config.run import RunSettings
 from vlmprep.dataset.copy import copy_dataset
 from vlmprep.dataset.files import write_bytes
-from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest
-from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output
+from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files
+from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output, first_inside
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, UsageError
@@ -34,30 +35,45 @@ class Outcome:
 def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcome:
     """Bring the dataset at `settings.out` up to date, and copy it on if that is asked for."""
     output = Output(Location(settings.out, settings.storage_options))
-    inside = output.folder.url.rstrip("/") + "/"
-    if read := next((url for url in recipe.input.watched if url.startswith(inside)), None):
-        raise UsageError(redact(f"{read} is read by this run, and lies inside its output. Give -o another folder."))
+    destination = Location(settings.hdfs_dir, settings.storage_options) if settings.hdfs_dir else None
+    for folder, flag in ((output.folder, "-o"), (destination, "--hdfs-dir")):
+        if folder and (read := first_inside(folder, recipe.input.watched)):
+            raise UsageError(
+                redact(f"{read} is read by this run, and lies inside its output. Give {flag} another folder.")
+            )
     manifest = None if output.has_work else current_manifest(recipe, settings, output)
     up_to_date = True
-    if manifest is None:
+    if manifest is None or stray_files(output.folder, manifest):
         with output.claimed():
+            _deal_with_strays(output.folder, output.existing(), settings.overwrite, reporter)
             # Claiming finishes a commit that was cut short, and another run may have ended meanwhile.
             if (manifest := current_manifest(recipe, settings, output)) is None:
                 manifest, up_to_date = _build_staged(recipe, settings, output, reporter), False
                 output.commit(manifest)
+                _deal_with_strays(output.folder, manifest, settings.overwrite, reporter)  # A new split may bring some.
             work_folder(settings, output).remove()
     if output.folder.is_local:
         with suppress(OSError):  # A read-only dataset is no less up to date.
             os.utime((output.folder / MANIFEST).url)  # So that make sees its target as fresh.
-    if settings.hdfs_dir:
-        destination = Location(settings.hdfs_dir, settings.storage_options)
+    if destination:
         copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
     return Outcome(manifest, up_to_date)
 
 
+def _deal_with_strays(folder: Location, manifest: Manifest | None, overwrite: bool, reporter: Reporter) -> None:
+    """Loaders would read a file that someone has put among the shards. It is theirs, so it is never deleted."""
+    for path in stray_files(folder, manifest) if manifest else ():
+        fault = f"{folder / path} is not in the manifest, yet loaders would read it"
+        if not overwrite:
+            raise DataError(f"{fault}. Move it away, or pass --overwrite to have that done.")
+        places = (folder / f"stray-{number}/{path}" for number in count(1))
+        (folder / path).move_to(aside := next(place for place in places if place.size() is None))
+        reporter.warn(f"{fault}. It is now {aside}.")
+
+
 def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporter: Reporter) -> Manifest:
     """Leave every file of the new dataset in the output's `staged` folder, and return its manifest."""
-    from vlmprep.dataset.card import card
+    from vlmprep.dataset.card import card, edited_card, updated_card
     from vlmprep.run.build import build  # NumPy and Arrow are only now worth their import.
     from vlmprep.run.summary import make_manifest
 
@@ -66,7 +82,12 @@ def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporte
         judge = partial(_judge, settings.max_rejected, output, executor)
         built = build(recipe, work_folder(settings, output), staged, executor, reporter, judge=judge)
     manifest = make_manifest(built)
-    readme = write_bytes(staged, CARD, [card(manifest, loading_lines(manifest, "path/to/dataset"))])
+    for warning in manifest["warnings"][len(built.warnings) :]:  # Those that count rows.
+        reporter.warn(warning)
+    loading = partial(loading_lines, place="path/to/dataset")
+    readme = write_bytes(staged, CARD, [card(manifest, loading)])
+    if (old := output.existing()) and (edited := edited_card(output.folder, old)):
+        (staged / CARD).write(updated_card(edited, old, manifest, loading))
     manifest["files"] += [built.rejected_file, readme, *built.job.target().finish(staged, manifest)]
     write_bytes(staged, INPUTS, built.input_logs(inputs_key(recipe, manifest)))
     return manifest
@@ -81,11 +102,13 @@ def _judge(
     counts, reasons = selection.counts()
     if (cause := refusal(counts, max_rejected)) is None:
         return
+    if not counts["read"]:
+        raise DataError(f"{cause}.")
     name = FAILED_REJECTED if output.existing() else REJECTED
     [(_, (_, examples))] = executor.map(partial(write_rejections, output.folder, name), [rejections])
     lines = [f"{cause}, so no dataset was written."]
-    for reason, count in reasons.items():
+    for reason, rows in reasons.items():
         first = examples[reason]
-        lines.append(f"  {reason}: {count:,}, such as {first['source']} row {first['row']}: {first['message']}")
+        lines.append(f"  {reason}: {rows:,}, such as {first['source']} row {first['row']}: {first['message']}")
     fix = " Mend them, or raise --max-rejected." if counts["written"] else ""
     raise DataError("\n".join([*lines, f"{output.folder / name} lists them all.{fix}"]))

@@ -7,8 +7,9 @@ from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettin
 from vlmprep.config.model import ModelSettings
 from vlmprep.config.run import LengthSettings, PackingSettings
 from vlmprep.dataset.manifest import Stage, StoredSettings
-from vlmprep.run.inputs import Input, SourceInput, TokenizedInput
-from vlmprep.run.steps import Step, accept, digest, encode, fit, media
+from vlmprep.run.inputs import Input, TokenizedInput
+from vlmprep.run.source_input import SourceInput
+from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media
 from vlmprep.storage import Location
 from vlmprep.targets import TargetOptions
 
@@ -73,11 +74,12 @@ def make_recipe(settings: Settings) -> Recipe:
         return _pack_recipe(settings)
     assert isinstance(settings, ConvertSettings | TokenizeSettings | PrepareSettings)
     model = settings if isinstance(settings, ModelSettings) else None
+    input = SourceInput.find(settings.sources, settings.storage_options, settings.seed)
     return Recipe(
         settings.command,
         settings.stored(),
-        SourceInput.find(settings.sources, settings.storage_options, settings.seed),
-        _steps(settings),
+        input,
+        _steps(settings, input),
         SelectionRules(settings.seed, settings.dedup != "off", settings.val_size),
         _target(settings),
         model,
@@ -86,9 +88,9 @@ def make_recipe(settings: Settings) -> Recipe:
     )
 
 
-def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> tuple[Step, ...]:
+def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input: Input) -> tuple[Step, ...]:
     """Return the steps of the first pass, in order. Those before `Encode` work on chats, and those after on samples."""
-    steps: list[Step] = [media.LoadMedia(link=settings.media == "link")]
+    steps: list[Step] = [*_keep(input), media.LoadMedia(link=settings.media == "link")]
     if settings.dedup != "off" or settings.val_size:
         steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
     if not isinstance(settings, ConvertSettings):
@@ -110,16 +112,21 @@ def _target(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> T
 
 
 def _pack_recipe(settings: PackSettings) -> Recipe:
+    input = TokenizedInput.find(Location(settings.dataset, settings.storage_options), settings.max_length)
     return Recipe(
         settings.command,
         settings.stored(),
-        TokenizedInput.find(Location(settings.dataset, settings.storage_options)),
-        (_fit(settings), accept.Accept()),
+        input,
+        (*_keep(input), _fit(settings), accept.Accept()),
         SelectionRules(settings.seed),
         TargetOptions("parquet", settings.shard_size, settings.max_length),
         packing=_packing(settings),
         phases=("Reading", "Writing"),
     )
+
+
+def _keep(input: Input) -> list[Step]:
+    return [keep.TypeKeptColumns(tuple(input.kept))] if input.kept else []
 
 
 def _fit(settings: LengthSettings) -> fit.Fit:

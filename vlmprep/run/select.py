@@ -14,6 +14,7 @@ from vlmprep.records import Reason
 from vlmprep.run.recipe import SelectionRules
 from vlmprep.run.spill import KEPT, REASONS, SURPLUS, Index
 from vlmprep.run.steps.digest import SPLIT_WORD
+from vlmprep.sources.names import split_in
 
 DUPLICATE = REASONS.index(Reason.DUPLICATE)
 _TRAIN, _VALIDATION = 0, 1
@@ -47,7 +48,7 @@ def select(index: Index, rules: SelectionRules) -> Selection:
     live = index.rows["selectable"].copy()
     originals = np.zeros(0, np.int64)
     if rules.dedup:
-        duplicates, originals = _duplicates(index.digests, np.flatnonzero(live))
+        duplicates, originals = _duplicates(index, np.flatnonzero(live))
         fates[duplicates], live[duplicates] = DUPLICATE, False
     if rules.val_size:
         train = np.flatnonzero(live & (index.splits == _TRAIN))
@@ -70,9 +71,13 @@ def select(index: Index, rules: SelectionRules) -> Selection:
     return Selection(fates, originals, splits)
 
 
-def _duplicates(digests: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows that repeat an earlier one, ascending, and that earlier one for each."""
-    rows = rows[np.lexsort((digests[rows, 1], digests[rows, 0]))]  # Stable: the first copy leads its run.
+def _duplicates(index: Index, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows that repeat another, ascending, and for each the copy that stays.
+
+    That is the first copy in a held-out split, and failing that the first of all.
+    """
+    digests, is_training = index.digests, np.array([split_in(name) == "train" for name in index.split_names])
+    rows = rows[np.lexsort((is_training[index.splits[rows]], digests[rows, 1], digests[rows, 0]))]  # It is stable.
     leads = np.zeros(len(rows), bool)
     leads[:1] = True
     for word in (0, 1):

@@ -13,7 +13,9 @@ from typing import TypeVar
 
 import msgspec
 import numpy as np
+import xxhash
 
+from vlmprep.errors import DataError
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Reason, Rejection, Sample
 from vlmprep.run.inputs import ReadTask
@@ -29,12 +31,13 @@ REASONS = list(Reason)
 KEPT = 255
 SURPLUS = 254  # Past the rows that were asked for, and so not counted as read.
 
-_ROW = np.dtype([("fate", "u1"), ("selectable", "?"), ("copies", "u2"), ("records", "u4")])
+_ROW = np.dtype([("fate", "u1"), ("selectable", "?"), ("copies", "u2"), ("records", "u4"), ("split", "u1")])
 _RECORD = np.dtype([("size", "u4"), ("length", "u4"), ("images", "u4")])
-_pack_row = struct.Struct("=B?HI").pack
+_pack_row = struct.Struct("=B?HIB").pack
 _pack_record = struct.Struct("=III").pack
 
 _LARGEST_RECORD = 1500 * 10**6  # Arrow's offsets have 32 bits.
+_MOST_SPLITS = 100
 _NO_DIGESTS = bytes(8 * DIGEST_WORDS)
 
 
@@ -43,6 +46,9 @@ class Spill(msgspec.Struct):
 
     attempt: str  # Differs each time that the task is done, so that what was built on an older spill is not reused.
     size: int
+    checksum: str
+    splits: list[str]  # A row gives its split as a position in this list.
+    filtered: int
     row_stats: bytes
     record_stats: bytes
     digests: bytes
@@ -64,6 +70,8 @@ class SpillWriter:
         self._label = label
         self._has_digests = has_digests
         self._encode = msgspec.msgpack.Encoder(enc_hook=_token_bytes).encode
+        self.checksum = xxhash.xxh3_128()
+        self.splits: dict[str, int] = {}
         self.rows = bytearray()
         self.records = bytearray()
         self.digests = bytearray()
@@ -71,6 +79,8 @@ class SpillWriter:
     def write(self, batch: list[Row]) -> None:
         blocks: list[bytes] = []
         for row in batch:
+            if row.split not in self.splits:
+                self._add_split(row.split)
             if row.rejection:
                 self._add_rejection(row, *row.rejection, blocks)
             else:
@@ -78,7 +88,16 @@ class SpillWriter:
             if self._has_digests:
                 self.digests += row.digests or _NO_DIGESTS
             row.release()
-        self._file.write(b"".join(blocks))
+        self._file.write(data := b"".join(blocks))
+        self.checksum.update(data)
+
+    def _add_split(self, name: str) -> None:
+        if len(self.splits) == _MOST_SPLITS:
+            raise DataError(
+                f"{self._label}: its split column has over {_MOST_SPLITS} different values, such as {name!r}. "
+                "Name the right column with --column split=NAME, or ignore it with --column split="
+            )
+        self.splits[name] = len(self.splits)
 
     def _add(self, row: Row, blocks: list[bytes]) -> None:
         records = row.samples or (row.chat,)
@@ -90,13 +109,13 @@ class SpillWriter:
             blocks.append(block)
             length = record.length if isinstance(record, Sample) else 0
             self.records += _pack_record(len(block), length, len(record.images))
-        self.rows += _pack_row(KEPT, True, row.copies, len(records))
+        self.rows += _pack_row(KEPT, True, row.copies, len(records), self.splits[row.split])
 
     def _add_rejection(self, row: Row, reason: Reason, message: str, blocks: list[bytes]) -> None:
         message = message.encode(errors="backslashreplace").decode()
         blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message))))
         self.records += _pack_record(len(blocks[-1]), row.rejected_length, 0)
-        self.rows += _pack_row(REASONS.index(reason), row.selectable, row.copies, 1)
+        self.rows += _pack_row(REASONS.index(reason), row.selectable, row.copies, 1, self.splits[row.split])
 
 
 def _token_bytes(tokens: np.ndarray) -> bytes:
@@ -154,21 +173,26 @@ class Index:
         self._task_bytes = np.cumsum([0, *(spill.size for spill in spills)])
         rows, records, digests = bytearray(), bytearray(), bytearray()
         self.notes = Notes()
-        self.contents = Contents(set(), set(), set())
-        for spill in spills:
+        self.contents = Contents()
+        for task, spill in zip(tasks, spills, strict=True):
             rows += spill.row_stats
             records += spill.record_stats
             digests += spill.digests
             spill.row_stats = spill.record_stats = spill.digests = b""
             self.notes.update(spill.notes)
-            self.contents.kinds.update(spill.contents.kinds)
-            self.contents.media.update(spill.contents.media)
-            self.contents.traits.update(spill.contents.traits)
+            try:
+                self.contents.merge(spill.contents)
+            except ValueError as error:
+                raise DataError(f"{task.label}: {error}") from None
         self.rows = np.frombuffer(rows, _ROW)
         self.records = np.frombuffer(records, _RECORD)
         self.digests = np.frombuffer(digests, np.uint64).reshape(-1, DIGEST_WORDS)
-        self.split_names = list(dict.fromkeys(["train", "validation", *(task.split for task in tasks)]))
-        self.splits = np.repeat(np.array([self.split_names.index(task.split) for task in tasks], np.uint16), rows_each)
+        self.filtered = sum(spill.filtered for spill in spills)
+        names = ["train", "validation", *(name for spill in spills for name in spill.splits)]
+        self.split_names = list(dict.fromkeys(names))
+        self.splits = self.rows["split"].astype(np.uint16)
+        for spill, own in zip(spills, np.split(self.splits, np.cumsum(rows_each)[:-1]), strict=True):
+            own[:] = np.array([self.split_names.index(name) for name in spill.splits], np.uint16)[own]
         self.sources = len({task.source for task in tasks})
 
     def first_records(self, rows: np.ndarray) -> np.ndarray:
@@ -183,6 +207,11 @@ class Index:
             return rows
         counts = self.rows["records"][rows].astype(np.int64)
         return np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+    def copy_keys(self, records: np.ndarray) -> np.ndarray:
+        """Return a number for each record, which is the same for copies of one sample. The input gave the digests."""
+        rows = np.repeat(np.arange(len(self.rows)), self.rows["records"])[records]
+        return self.digests[rows, 0] + (records - self.first_records(rows)).astype(np.uint64)
 
     def addresses(self, records: np.ndarray) -> Addresses:
         tasks = (np.searchsorted(self._task_records, records, side="right") - 1).astype(np.int32)

@@ -21,7 +21,7 @@ from vlmprep.dataset.manifest import (
     Split,
     Statistics,
 )
-from vlmprep.notes import Note
+from vlmprep.notes import Note, counted_note
 from vlmprep.records import Reason
 from vlmprep.run.build import Build
 from vlmprep.run.spill import REASONS
@@ -93,11 +93,20 @@ def make_figures(
         splits=splits,
         notes={note.text: notes[note] for note in ordered_notes},
         note_codes={note.text: note.code for note in ordered_notes},
+        warnings=[*built.warnings, *(_warning(note, notes[note]) for note in ordered_notes if note.advice)],
         statistics=cast(Statistics, statistics),
     )
+    if built.recipe.input.filters:
+        figures["counts"].setdefault("filtered", built.index.filtered)
+    if built.recipe.input.kept and built.job.target().holds_kept:
+        figures["kept_columns"] = built.recipe.input.kept
     if splits and built.recipe.packing:
         figures["packing"] = _packing(list(splits.values()), built.recipe.packing.max_length)
     return figures
+
+
+def _warning(note: Note, count: int) -> str:
+    return f"{counted_note(note.text, count)}. {note.advice}"
 
 
 def _packing(splits: list[Split], max_length: int) -> PackingEntry:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.files import mismatch, write_bytes
 from vlmprep.dataset.manifest import FileEntry, RejectionEntry
 from vlmprep.engine.executors import tick
 from vlmprep.engine.resuming import mark_done, read_done
@@ -42,9 +42,9 @@ def write_shard(job: Job, task: ShardTask) -> Written:
 
 
 def earlier_shard(staged: Location, task: ShardTask) -> Written | None:
-    """Return what an earlier run left of this task, if it is whole."""
+    """Return what an earlier run left of this task, if it is undamaged."""
     done = read_done(_marker(staged, task), Written)
-    return done if done and all((staged / file["path"]).size() == file["bytes"] for file in done.files) else None
+    return done if done and not any(mismatch(staged, file) for file in done.files) else None
 
 
 def _marker(staged: Location, task: ShardTask) -> Location:
@@ -74,12 +74,14 @@ class RejectionsTask:
     addresses: Addresses
     is_duplicate: np.ndarray
     originals: Addresses  # For each duplicate, the row that it repeats.
+    is_before_original: np.ndarray  # For each duplicate, whether that row comes later, and won by being held out.
 
     @classmethod
     def of(cls, work: Location, labels: list[str], index: Index, selection: Selection) -> "RejectionsTask":
         rows = selection.left_out()
         addresses, originals = (index.addresses(index.first_records(own)) for own in (rows, selection.originals))
-        return cls(work, labels, addresses, selection.fates[rows] == DUPLICATE, originals)
+        is_duplicate = selection.fates[rows] == DUPLICATE
+        return cls(work, labels, addresses, is_duplicate, originals, rows[is_duplicate] < selection.originals)
 
 
 class _Named(msgspec.Struct):
@@ -102,7 +104,7 @@ def write_rejections(folder: Location, name: str, task: RejectionsTask) -> tuple
 
 
 def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:
-    originals = _names(task, task.originals)
+    originals = zip(_names(task, task.originals), task.is_before_original, strict=True)
     for some in batches(task.addresses):
         addresses, is_duplicate = task.addresses[some], task.is_duplicate[some]
         rejected = fetch(task.work, addresses[~is_duplicate], Rejection)
@@ -110,8 +112,10 @@ def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:
         batch = []
         for duplicate in is_duplicate.tolist():
             if duplicate:
-                source, row, id = next(originals)
-                message = f"it repeats {source} row {row} (id {id}), which comes first"
+                (source, row, id), comes_later = next(originals)
+                message = (
+                    f"it repeats {source} row {row} (id {id}), which {'is held out' if comes_later else 'comes first'}"
+                )
                 batch.append(Rejection(*next(duplicates), Reason.DUPLICATE, message))
             else:
                 _, rejection = next(rejected)

@@ -1,7 +1,8 @@
 """Cuts a file into chunks that workers share, and reads one chunk's chats."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 from msgspec import Struct, structs
 
@@ -12,6 +13,8 @@ from vlmprep.records import MEDIA_KINDS, Chat
 from vlmprep.sources.finding import Source
 from vlmprep.sources.formats import FORMATS, NumberedRow, Piece, ReadContext, SourceFile, reader_of
 from vlmprep.sources.layouts import STORED, ExportedLayout, Layout, RawRow, detect
+from vlmprep.sources.mapping import MapFunction
+from vlmprep.sources.shaping import FILTERED, OTHER_SPLIT, Shaper
 from vlmprep.storage import absolute, parent
 
 _TEXT_CHUNK = (8192, 16 * 10**6)  # A chunk has at most so many rows and bytes.
@@ -20,6 +23,7 @@ _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 16 * 10**6
 _PROBES = 7
 _MOST_BROKEN = 10_000
+_COLUMNAR = ("parquet", "arrow")
 
 
 class Chunk(Struct):
@@ -28,6 +32,7 @@ class Chunk(Struct):
     source: str
     file: SourceFile
     settings: SourceSettings
+    shaper: Shaper
     layout: Layout
     pieces: list[Piece]
 
@@ -44,45 +49,94 @@ class Chunk(Struct):
         return sum(piece.rows for piece in self.pieces)
 
 
-def cut(source: Source, file: SourceFile) -> list[Chunk]:
-    """Return the file's chunks, which depend on its content alone. A file with no rows has none."""
-    settings = source.settings
+def cut(
+    source: Source, file: SourceFile, most_rows: int | None = None, function: MapFunction | None = None
+) -> list[Chunk]:
+    """Return the chunks of the file's raw rows, up to `most_rows` or else `--limit`. `function` is the `--map`."""
+    settings, shaper = source.settings, Shaper(source, file, function)
     context = ReadContext(file, settings, Notes())
-    pieces = list(_limited(reader_of(file).pieces(context), settings.limit))
+    pieces = list(_limited(reader_of(file).pieces(context), most_rows or settings.limit))
     if not pieces:
         return []
-    layout = _layout(_sampled_rows(context, pieces), file, settings)
+    layout: Layout = STORED  # It is never used if `--map` leaves out every row.
+    if sampled := _sampled_rows(context, pieces, shaper):
+        shaper.learn([row for _, row in sampled], settings)
+        if not shaper.holds_wanted_split:
+            return []
+        wanted = [row for number, row in sampled if shaper.passes(row, number) and shaper.split_of(row) != OTHER_SPLIT]
+        layout = _layout(wanted or [row for _, row in sampled], file, settings, shaper)
+    if shaper.kept and not shaper.map:
+        shaper.kept_types = _declared_types(context, shaper)
     groups = _grouped(pieces, *(_MEDIA_CHUNK if layout.has_media else _TEXT_CHUNK))
     file = structs.replace(file, members=[])  # Each piece names its own.
-    return [Chunk(source.name, file, settings, layout, group) for group in groups]
+    return [Chunk(source.name, file, settings, shaper, layout, group) for group in groups]
+
+
+def shaped_rows(chunk: Chunk, notes: Notes) -> Iterator[tuple[int, list[tuple[str, RawRow | RowError]]]]:
+    """Yield each raw row's number, and the rows that `--map` makes of it, each with its split or one of `NOT_READ`."""
+    shaper, split, is_idle = chunk.shaper, chunk.split, chunk.shaper.is_idle
+    for number, row in _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces):
+        if is_idle or isinstance(row, RowError):
+            yield number, [(split, row)]
+        else:
+            made = shaper.mapped(row, number)
+            splits = [shaper.split_of(one) if shaper.passes(one, number) else FILTERED for one in made]
+            yield number, list(zip(splits, made, strict=True)) or [(FILTERED, row)]
+
+
+def chat_maker(chunk: Chunk, notes: Notes) -> Callable[[RawRow | RowError, int], list[Chat | RowError]]:
+    """Return the function from a shaped row, and its position in the source's split, to its chats or its error."""
+    root = chunk.settings.media_root
+    media_base = absolute(root) if root else parent(chunk.file.url)
+    convert, source, shaper = chunk.layout.convert, chunk.source, chunk.shaper
+
+    def make(row: RawRow | RowError, position: int) -> list[Any]:
+        try:
+            if isinstance(row, RowError):
+                raise row
+            made = convert(row, position, source, media_base, notes)
+        except RowError as error:
+            return [RowError(error.reason, error.message, str(position) if error.id is None else error.id)]
+        chats = made if isinstance(made, list) else [made]
+        for chat in chats if shaper.kept else ():
+            chat.kept = shaper.kept_values(row)
+        return chats
+
+    return make
 
 
 def read(chunk: Chunk, first: int, notes: Notes) -> Iterator[tuple[int, Chat | RowError]]:
     """Yield each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
-    root = chunk.settings.media_root
-    media_base = absolute(root) if root else parent(chunk.file.url)
-    convert, source = chunk.layout.convert, chunk.source
-    rows = _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces)
-    for position, (number, row) in enumerate(rows, first):
-        result: Chat | list[Chat] | RowError
-        try:
-            result = row if isinstance(row, RowError) else convert(row, position, source, media_base, notes)
-        except RowError as error:
-            result = error
-        for one in result if isinstance(result, list) else (result,):
-            if one.id is None:
-                one.id = str(position)
-            yield number, one
+    make = chat_maker(chunk, notes)
+    for position, (number, shaped) in enumerate(shaped_rows(chunk, notes), first):
+        yield from ((number, chat) for _, row in shaped for chat in make(row, position))
 
 
-def _layout(sample: list[RawRow], file: SourceFile, settings: SourceSettings) -> Layout:
-    if file.stored:
+def _layout(rows: list[RawRow], file: SourceFile, settings: SourceSettings, shaper: Shaper) -> Layout:
+    if file.stored and not (shaper.map and any("source" not in row for row in rows)):
         system = settings.system
         layout = STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
-        layout.has_media = any(row.get(f"{kind}s") for row in sample for kind in MEDIA_KINDS)
+        layout.has_media = any(row.get(f"{kind}s") for row in rows for kind in MEDIA_KINDS)
         return layout
-    columnar = file.format in ("parquet", "arrow")
-    return detect(sample, settings, file.label, collapse_audio_marks=file.format == "webdataset", columnar=columnar)
+    fields = {field: name for field, name in settings.column.items() if field != "split"}
+    return detect(
+        rows,
+        settings.model_copy(update={"column": fields}),
+        file.label,
+        collapse_audio_marks=file.format == "webdataset",
+        columnar=file.format in _COLUMNAR,
+        used=shaper.used_columns,
+    )
+
+
+def _declared_types(context: ReadContext, shaper: Shaper) -> dict[str, Any]:
+    """Return the Arrow type of each kept column that the file's schema has."""
+    if context.file.format not in _COLUMNAR:
+        return {}
+    from vlmprep.sources.formats import arrow, parquet
+
+    schema = (parquet.schema if context.file.format == "parquet" else arrow.schema)(context)
+    return {name: schema.field(column).type for name, own in shaper.kept.items() if (column := shaper.column(own))}
 
 
 def _rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
@@ -106,24 +160,31 @@ def _limited(pieces: Iterable[Piece], limit: int | None) -> Iterator[Piece]:
         yield piece
 
 
-def _sampled_rows(context: ReadContext, pieces: list[Piece]) -> list[RawRow]:
-    """Return the first rows that can be read and, where rows may differ in their keys, some from all over the file."""
-    sample = _first_rows(context, pieces, _SAMPLE_ROWS)
+def _sampled_rows(context: ReadContext, pieces: list[Piece], shaper: Shaper) -> list[tuple[int, RawRow]]:
+    """Return the first rows that can be read, after `--map` and with their numbers.
+
+    Where rows may differ in their keys, some from all over the file are added.
+    """
+    readable = _first_rows(context, pieces, _SAMPLE_ROWS)
     if FORMATS[context.file.format].ragged:
         later = [piece for piece in pieces[1:] if piece.seekable]
         stride = len(later) // _PROBES + 1
         for piece in later[::-stride]:
-            sample += _first_rows(context, [piece], _SAMPLE_ROWS // _PROBES)
-    if not sample:
+            readable += _first_rows(context, [piece], _SAMPLE_ROWS // _PROBES)
+    if not readable:
         number, error = next(_rows(context, pieces))
         raise DataError(f"no row of {context.file.label} can be read. Row {number}: {error}")
-    return sample
+    if sampled := [(number, made) for number, row in readable for made in shaper.mapped(row, number)]:
+        return sampled
+    # The function keeps few rows, so look for them in the whole file.
+    rest = ((number, row) for number, row in _rows(context, pieces) if isinstance(row, dict))
+    return list(islice(((number, made) for number, row in rest for made in shaper.mapped(row, number)), len(readable)))
 
 
-def _first_rows(context: ReadContext, pieces: list[Piece], count: int) -> list[RawRow]:
+def _first_rows(context: ReadContext, pieces: list[Piece], count: int) -> list[tuple[int, RawRow]]:
     count = min(count, _SAMPLE_BYTES * pieces[0].rows // (pieces[0].size + 1) + 1)
-    rows = (row for _, row in islice(_rows(context, pieces), _MOST_BROKEN))
-    return list(islice((row for row in rows if isinstance(row, dict)), count))
+    rows = islice(_rows(context, pieces), _MOST_BROKEN)
+    return list(islice(((number, row) for number, row in rows if isinstance(row, dict)), count))
 
 
 def _grouped(pieces: list[Piece], most_rows: int, most_bytes: int) -> Iterator[list[Piece]]:

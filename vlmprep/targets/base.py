@@ -1,15 +1,17 @@
 """What a target is, and the checks and the ways of writing that several targets share."""
 
-from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Set
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from vlmprep.dataset.files import write_bytes, write_parquet
+from vlmprep.dataset.kept import KeptTypes, kept_column
 from vlmprep.dataset.manifest import FileEntry, Manifest
-from vlmprep.errors import DataError, RowError
+from vlmprep.dataset.schema import OWN_COLUMNS
+from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.records import Chat, Kind, Media, MediaKind, ModelInfo, Reason, Sample
 from vlmprep.storage import Location, is_url, redact
 from vlmprep.targets import TargetOptions
@@ -22,9 +24,16 @@ EncodedRows = tuple[bytes, int]  # The bytes of whole rows, and how many rows th
 class Contents:
     """What the whole dataset holds. It is known before the first shard is written."""
 
-    kinds: set[Kind]
-    media: set[MediaKind]
-    traits: set[str]  # Whatever else the target's `traits` has named.
+    kinds: set[Kind] = field(default_factory=set)
+    media: set[MediaKind] = field(default_factory=set)
+    traits: set[str] = field(default_factory=set)  # Whatever else the target's `traits` has named.
+    kept: KeptTypes = field(default_factory=KeptTypes)
+
+    def merge(self, other: "Contents") -> None:
+        self.kinds.update(other.kinds)
+        self.media.update(other.media)
+        self.traits.update(other.traits)
+        self.kept.merge(other.kept)
 
 
 @dataclass(frozen=True)
@@ -46,11 +55,21 @@ class RowGroup(Generic[Record]):
 
 
 class Target(Generic[Record]):
-    """A form for chats or for samples. By default it writes parquet, from `schema` and `table`."""
+    """A form for chats or for samples. By default it writes parquet, from `table`."""
+
+    holds_kept: ClassVar[bool] = True  # Whether it has room for the columns of `--keep`.
+    own_columns: ClassVar[Set[str]] = OWN_COLUMNS  # The names that a kept column cannot have.
 
     def __init__(self, options: TargetOptions, model: ModelInfo | None) -> None:
         self.options = options
         self.model = model
+
+    def check_kept(self, names: list[str], warn: Callable[[str], None]) -> None:
+        """Refuse a kept column that would take the place of one of this target's own."""
+        if names and not self.holds_kept:
+            warn(f"--target {self.options.name} has no room for kept columns, so it leaves out {', '.join(names)}.")
+        elif taken := next((name for name in names if name in self.own_columns), None):
+            raise UsageError(f"the output has a column {taken!r} of its own. Rename yours: --keep my_{taken}={taken}")
 
     def check(self, record: Record) -> None:
         """Raise `RowError` for a record that this target cannot express."""
@@ -62,17 +81,23 @@ class Target(Generic[Record]):
     def check_contents(self, contents: Contents) -> None:
         """Raise `DataError` for rows that cannot share a dataset."""
 
-    def schema(self, contents: Contents) -> pa.Schema:
-        raise NotImplementedError
-
     def table(self, group: RowGroup[Record], shard: Shard) -> pa.Table:
         raise NotImplementedError
 
     def write(self, folder: Location, shard: Shard, groups: Iterable[RowGroup[Record]]) -> list[FileEntry]:
         """Write a shard. Files with `rows` are listed under the split; any others under the manifest's `files`."""
         path = f"{shard.split}/part-{shard.number:05}.parquet"
-        tables = (self.table(group, shard) for group in groups)
-        return [write_parquet(folder, path, self.schema(shard.contents), tables)]
+        tables = (self._with_kept(self.table(group, shard), group, shard) for group in groups)
+        return [write_parquet(folder, path, tables)]
+
+    def _with_kept(self, table: pa.Table, group: RowGroup[Record], shard: Shard) -> pa.Table:
+        for column in shard.contents.kept.fields():
+            table = table.append_column(column.name, self.kept_cells(kept_column(group.records, column), group))
+        return table
+
+    def kept_cells(self, values: pa.Array, group: RowGroup[Record]) -> pa.Array:
+        """Return a kept column's cell for each row, given its value for each record."""
+        return values
 
     def finish(self, folder: Location, manifest: Manifest) -> list[FileEntry]:
         """Write the files that describe the whole dataset, if this target has any."""

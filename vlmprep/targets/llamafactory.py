@@ -45,6 +45,8 @@ _PACKING_PARAMS = pa.struct(
 class LlamaFactoryTarget(Target[Sample]):
     """Writes a row for each sample, preference pair or KTO example."""
 
+    holds_kept = False  # LLaMA-Factory makes a tensor of every column.
+
     def check(self, record: Sample) -> None:
         if record.videos:
             raise unsupported(

@@ -1,25 +1,31 @@
 """The default targets, which write vlmprep's own format, and the lines that load it with `datasets`."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 
 from vlmprep.dataset import schema
 from vlmprep.dataset.manifest import Manifest
-from vlmprep.dataset.rows import pack_table, record_table
+from vlmprep.dataset.rows import lists, pack_table, record_table
 from vlmprep.records import Chat, Sample
 from vlmprep.storage import is_url, join
 from vlmprep.targets.base import Contents, RowGroup, Shard, Target, check_one_kind
+from vlmprep.targets.turns import has_masked_text
 
 TRAINING_METHODS = {"preference": "DPO", "kto": "KTO"}
+_MASKS = "masks"
 
 
 class ChatTarget(Target[Chat]):
     """Writes the `chat` stage: a row is a `Chat`, field for field."""
 
-    def schema(self, contents: Contents) -> pa.Schema:
-        return schema.CHAT
+    def traits(self, record: Chat) -> Iterable[str]:
+        return (
+            (_MASKS,) if has_masked_text([*record.messages, *(record.chosen or ()), *(record.rejected or ())]) else ()
+        )
 
     def table(self, group: RowGroup[Chat], shard: Shard) -> pa.Table:
-        return record_table(group.records, schema.CHAT)
+        return record_table(group.records, schema.CHAT_WITH_MASKS if _MASKS in shard.contents.traits else schema.CHAT)
 
     @staticmethod
     def loading_lines(manifest: Manifest, place: str) -> str:
@@ -32,11 +38,8 @@ class TokenizedTarget(Target[Sample]):
     def check_contents(self, contents: Contents) -> None:
         check_one_kind(contents.kinds, alike={"chat", "text"})
 
-    def schema(self, contents: Contents) -> pa.Schema:
-        return schema.columns_of("tokenized", contents.kinds)
-
     def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
-        return record_table(group.records, self.schema(shard.contents))
+        return record_table(group.records, schema.columns_of("tokenized", shard.contents.kinds))
 
     @staticmethod
     def loading_lines(manifest: Manifest, place: str) -> str:
@@ -66,8 +69,8 @@ Trainer(model, arguments, train_dataset=rows, data_collator=Collator({place!r}))
 class PackedTarget(TokenizedTarget):
     """Writes the `packed` stage: several samples a row, end to end, with no padding."""
 
-    def schema(self, contents: Contents) -> pa.Schema:
-        return schema.PACKED
+    def kept_cells(self, values: pa.Array, group: RowGroup[Sample]) -> pa.Array:
+        return lists(values, group.counts)
 
     def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
         return pack_table(group.records, group.counts)

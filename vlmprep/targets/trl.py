@@ -33,6 +33,8 @@ _MOST_ZEROS = 18
 class TrlTarget(Target[Chat]):
     """Writes the columns that TRL expects for the rows' kind."""
 
+    own_columns = schema.OWN_COLUMNS | {"prompt", "completion", "image", "conversations", "chat_template_kwargs"}
+
     def check(self, record: Chat) -> None:
         if record.audios or record.videos:
             raise unsupported("TRL's trainers read no audio or video; `vlmprep prepare` and its Collator do")

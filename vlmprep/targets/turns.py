@@ -20,11 +20,17 @@ def marked_text(message: Message) -> str:
     return "".join(part.text or "" if part.type == "text" else f"<{part.type}>" for part in message.content)
 
 
-def typed_parts(message: Message) -> list[dict[str, str]]:
+def typed_parts(message: Message) -> list[dict[str, object]]:
     return [
-        {"type": "text", "text": part.text or ""} if part.type == "text" else {"type": part.type}
+        {"type": "text", "text": part.text or "", **({"masked": True} if part.masked else {})}
+        if part.type == "text"
+        else {"type": part.type}
         for part in message.content
     ]
+
+
+def has_masked_text(messages: list[Message]) -> bool:
+    return any(part.masked for message in messages for part in message.content)
 
 
 def extras(message: Message) -> dict[str, Any]:
@@ -53,6 +59,8 @@ def check_answers(messages: list[Message], trainer: str, may_be_empty: bool = Fa
         raise unsupported(
             f"an answer is switched off by its weight, but {trainer} would train on it; `vlmprep prepare` honours it"
         )
+    if has_masked_text(answers):
+        raise unsupported(f"part of an answer is masked, but {trainer} would train on it; `vlmprep prepare` honours it")
 
 
 def _says_something(message: Message) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from vlmprep.dataset.manifest import FileEntry, Manifest
+from vlmprep.dataset.schema import OWN_COLUMNS
 from vlmprep.records import Chat, MediaKind, Message
 from vlmprep.storage import Location
 from vlmprep.targets.base import RowGroup, Shard, ShardFormat, Target
-from vlmprep.targets.turns import extras, marked_text, typed_parts
+from vlmprep.targets.turns import extras, has_masked_text, marked_text, typed_parts
 
 _SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
 _ENERGON_SPLITS = {"validation": "val"}
@@ -28,6 +29,8 @@ _SUFFIXES = {
 
 class WebDatasetTarget(Target[Chat]):
     """Writes each chat as ShareGPT-style JSON beside its media."""
+
+    own_columns = OWN_COLUMNS | {"conversations", "kto_tag", "original_names"}
 
     def write(self, folder: Location, shard: Shard, groups: Iterable[RowGroup[Chat]]) -> list[FileEntry]:
         samples = (
@@ -59,6 +62,7 @@ def _sample(key: str, chat: Chat) -> bytes:
         "kto_tag": chat.label,
     }
     row |= {name: value for name, value in optional.items() if value is not None}
+    row |= chat.kept or {}
     members: dict[str, bytes] = {}
     for kind, items in chat.media.items():
         names = row[f"{kind}s"] = []
@@ -82,7 +86,7 @@ def _turn(message: Message) -> dict[str, Any]:
 def _reads_back_from_text(message: Message) -> bool:
     """In a string, a mark is always media, except in an answer, where it is always text."""
     parts = message.content
-    if any(first.type == second.type == "text" for first, second in pairwise(parts)):
+    if has_masked_text([message]) or any(first.type == second.type == "text" for first, second in pairwise(parts)):
         return False
     if message.role == "assistant":
         return all(part.type == "text" for part in parts)

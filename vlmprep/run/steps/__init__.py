@@ -3,6 +3,7 @@
 A step's module is imported even by a run that is up to date, so it imports heavy libraries only where it uses them.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ class Row(Struct, gc=False):
 
     number: int  # Its line, or its position, in its file.
     id: str
+    split: str
     chat: Chat
     samples: list[Sample] = []  # Only a long text has more than one.
     rejection: tuple[Reason, str] | None = None  # Set by the runner. No later step sees the row.
@@ -56,6 +58,8 @@ class Context:
     notes: Notes
     inputs: StampLog  # The files that were read besides the source's own.
     contents: "Contents"
+    counts: Counter[str]  # Of rows that never become a `Row`: the "filtered" ones.
+    declared_types: dict[str, Any]  # The Arrow types that the file gives its kept columns.
 
 
 class Step:

@@ -1,0 +1,200 @@
+"""`--map`: the user's own function from a raw row to any number of raw rows.
+
+Its code travels to workers inside each task, so they need not see its file, and all run one version of it.
+"""
+
+import datetime
+import decimal
+import importlib.util
+import io
+import os
+import pickle
+import sys
+import traceback
+import types
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from vlmprep.errors import UsageError
+from vlmprep.sources.layouts import Number, RawRow
+from vlmprep.sources.layouts.values import shown
+from vlmprep.storage import absolute
+from vlmprep.storage.stamps import digest
+
+_FORM = "Give FILE.py:NAME or module:NAME, where NAME is a function that takes a row as a dict."
+
+
+class MapError(Exception):
+    """The user's function has failed on a row, or has returned something that is not a row."""
+
+
+class _SpelledFloat(float):
+    """A number that remembers how it was typed, so that 1.50 is still 1.50 if the function hands it back."""
+
+    text: Number
+
+
+@dataclass(frozen=True)
+class MapFunction:
+    """The function, in a form that can be sent to a worker. Finding it runs none of its code."""
+
+    name: str
+    file: str | None  # Where it is defined.
+    code: bytes  # That file's text; or, if there is no `module`, the pickled function itself.
+    module: str | None
+    folder: str  # Where its imports of the user's other files are looked for.
+
+    @classmethod
+    def find(cls, spec: str | Callable[..., object]) -> "MapFunction":
+        if callable(spec):
+            return cls._pickled(spec)
+        place, _, name = spec.rpartition(":")
+        if not (place and name.isidentifier()):
+            raise UsageError(f"--map {spec}: {_FORM}")
+        is_file = place.endswith(".py") or os.sep in place
+        file = absolute(place) if is_file else _module_file(place)
+        try:
+            with open(file, "rb") as source:
+                code = source.read()
+        except OSError as error:
+            raise UsageError(f"--map {spec}: cannot read {file}: {error.strerror}. {_FORM}") from None
+        if is_file:
+            return cls(name, file, code, "vlmprep_map", os.path.dirname(file))
+        return cls(name, file, code, place, os.getcwd())
+
+    @classmethod
+    def _pickled(cls, function: Callable[..., object]) -> "MapFunction":
+        """The function is pickled whole, with the globals that it uses, so that a change to any of them is seen."""
+        import cloudpickle
+
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        by_value = module and module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        if by_value:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            code = cloudpickle.dumps(function)
+        except Exception as error:  # Objects refuse to be pickled in many ways.
+            raise UsageError(
+                f"map: {function!r} cannot be sent to workers ({error}). Give it as FILE.py:NAME."
+            ) from None
+        finally:
+            if by_value:
+                cloudpickle.unregister_pickle_by_value(module)
+        file = function.__code__.co_filename if isinstance(function, types.FunctionType) else None
+        return cls(getattr(function, "__name__", "map"), file, code, None, os.getcwd())
+
+    @property
+    def version(self) -> str:
+        return digest(self.code)
+
+    def imported_files(self) -> list[str]:
+        """Return the user's other files that the function's own has imported."""
+        return _load(self)[1]
+
+    def __call__(self, row: RawRow) -> list[RawRow]:
+        function = _load(self)[0]
+        argument = with_floats(row, _spelled_float)
+        try:
+            with redirect_stdout(sys.stderr):  # Standard output is for --json.
+                result = function(argument)
+                rows = list(result) if isinstance(result, list | tuple | Iterator) else [result]
+        except (Exception, SystemExit) as error:
+            raise MapError(f"--map failed {self.explain(error)}") from None
+        for made in rows:
+            if not isinstance(made, Mapping | None):
+                raise MapError(f"--map must return a dict, a list of dicts or None, and {self.name} gave {shown(made)}")
+        return [_as_raw(made) for made in rows if made is not None]
+
+    def explain(self, error: BaseException) -> str:
+        """Return the error with the line of the user's file at which it arose."""
+        frames = traceback.extract_tb(error.__traceback__)
+        if isinstance(error, SyntaxError) and error.filename == self.file:
+            return f"at {self.file}, line {error.lineno}: {error.msg}"
+        frame = next((frame for frame in reversed(frames) if frame.filename == self.file), frames[-1])
+        line = self.code.decode(errors="replace").splitlines()[(frame.lineno or 1) - 1] if self.module else frame.line
+        return f"at {frame.filename}, line {frame.lineno} ({(line or '').strip()}): {type(error).__name__}: {error}"
+
+
+@lru_cache(8)
+def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[str]]:
+    """Run the function's file, once in each process. Return the function, and the user's files that it imported."""
+    before = set(sys.modules)
+    try:
+        with _importing_from(found.folder), redirect_stdout(sys.stderr):
+            if found.module is None:
+                return pickle.loads(found.code), []
+            module = types.ModuleType(found.module)
+            module.__file__, module.__package__ = found.file, found.module.rpartition(".")[0]
+            sys.modules.setdefault(found.module, module)  # A dataclass looks its module up.
+            exec(compile(found.code, found.file or "", "exec", dont_inherit=True), vars(module))
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"--map cannot be loaded. It failed {found.explain(error)}") from None
+    if not callable(function := vars(module).get(found.name)):
+        known = [name for name, value in vars(module).items() if callable(value)]
+        close = get_close_matches(found.name, known, 1, 0)
+        raise UsageError(
+            f"--map: {found.file} has no function {found.name}. " + (f"Try {close[0]}." if close else _FORM)
+        )
+    files = (getattr(sys.modules[name], "__file__", None) or "" for name in sys.modules.keys() - before)
+    own = [file for file in files if file.startswith(found.folder + os.sep) and "site-packages" not in file]
+    return function, sorted(own)
+
+
+@contextmanager
+def _importing_from(folder: str) -> Iterator[None]:
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _module_file(module: str) -> str:
+    try:
+        with _importing_from(os.getcwd()):
+            spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        spec = None
+    if not (spec and spec.has_location and spec.origin):
+        raise UsageError(f"--map: there is no module {module}. {_FORM}")
+    return spec.origin
+
+
+def with_floats(value: Any, make: Callable[[Number], object] = float) -> Any:
+    """Return a copy of a raw value in which each `Number`, which is text, is a float."""
+    if isinstance(value, dict):
+        return {key: with_floats(item, make) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_floats(item, make) for item in value]
+    return make(value) if type(value) is Number else value
+
+
+def _spelled_float(text: Number) -> float:
+    number = _SpelledFloat(text)
+    number.text = text
+    return number
+
+
+def _as_raw(value: Any) -> Any:
+    """Return what the function made as the values that a source file could hold."""
+    if value is None or type(value) in (str, int, bool, bytes):
+        return value
+    if isinstance(value, float):
+        return value.text if isinstance(value, _SpelledFloat) else Number(float(value)) if value == value else None
+    if isinstance(value, Mapping):
+        return {str(key): _as_raw(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_raw, value))
+    if isinstance(value, str | os.PathLike | datetime.date | datetime.time | decimal.Decimal | uuid.UUID):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
+        return _as_raw(value.tolist())
+    if hasattr(value, "getbands"):  # A Pillow image.
+        value.save(buffer := io.BytesIO(), "TIFF" if value.mode in ("CMYK", "F", "YCbCr") else "PNG")
+        return {"bytes": buffer.getvalue(), "path": None}
+    raise MapError(f"--map gave a row that holds a {type(value).__name__}. Use text, numbers, lists, dicts or images")

@@ -1,0 +1,142 @@
+"""What is done to a file's raw rows before its layout sees them: `--map`, `--where`, a split column, and `--keep`."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+from vlmprep.config.sources import SourceSettings
+from vlmprep.errors import DataError, UsageError
+from vlmprep.records import KeptValues
+from vlmprep.sources.finding import Source
+from vlmprep.sources.formats import SourceFile
+from vlmprep.sources.layouts import RawRow, folded
+from vlmprep.sources.layouts.columns import column_flag, dig
+from vlmprep.sources.layouts.values import blank
+from vlmprep.sources.mapping import MapError, MapFunction, with_floats
+from vlmprep.sources.names import split_in, usual_split
+from vlmprep.sources.where import Condition, WhereError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A column of one of these names gives each row's split, if its values are such as `train` and `test`.
+_SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", "partition", "set", "set_name", "subset")
+
+# In place of a split's name: `--map` or `--where` leaves the row out; `--split` does not ask for it.
+FILTERED, OTHER_SPLIT = NOT_READ = ("(filtered)", "(other split)")
+
+
+def kept_names(source: Source) -> dict[str, str]:
+    """Return each kept column's name in the output, with its name in the source."""
+    given = (entry.partition("=") for entry in source.settings.keep)
+    return {name: name for name in source.kept} | {new.strip(): (old or new).strip() for new, _, old in given}
+
+
+class Shaper:
+    """The shaping of one file's rows. It is pickled and sent to workers."""
+
+    def __init__(self, source: Source, file: SourceFile, function: MapFunction | None) -> None:
+        settings = source.settings
+        self._label = file.label
+        self.map = function
+        self._where = Condition(settings.where) if settings.where else None
+        self.kept = kept_names(source)
+        self.kept_types: dict[str, pa.DataType] = {}  # Those that the file's schema declares.
+        self.split_column: str | None = None
+        self._split = file.split
+        self._named_split = file.named_split or file.split
+        self._wanted_split = settings.split and usual_split(settings.split)
+        self._splits_are_fixed = bool(settings.split or settings.as_split)
+        self.columns: list[str] = []  # Those of the sampled rows.
+        self.warnings: list[str] = []
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether each raw row goes to the layout as it is, and to its file's split."""
+        return not (self.map or self._where or self.split_column)
+
+    @property
+    def has_own_splits(self) -> bool:
+        """Whether rows may go to other splits than the file's."""
+        return bool(self.split_column) and not self._splits_are_fixed
+
+    @property
+    def holds_wanted_split(self) -> bool:
+        return bool(self.split_column) or self._wanted_split in (None, self._named_split)
+
+    @property
+    def used_columns(self) -> set[str]:
+        names = [*self.kept.values(), *(self._where.columns if self._where else ()), self.split_column]
+        return {column for name in names if name and (column := self.column(name))}
+
+    def column(self, name: str) -> str | None:
+        """Return the sampled column that the user calls `name`, in whichever letter case."""
+        alike = [column for column in self.columns if folded(column) == folded(name)]
+        return name if name in alike else next(iter(alike), None)
+
+    def learn(self, rows: list[RawRow], settings: SourceSettings) -> None:
+        """Take in some of the file's rows, after `--map`: check the columns that were named, and find its splits."""
+        self.columns = list(dict.fromkeys(name for row in rows for name in row))
+        for name in self._where.columns if self._where else ():
+            if not self.column(name):
+                quote = f' If it is text, put it in quotes: "{name}".'
+                raise UsageError(f"{self._label}: {unknown_column('--where', name, self.columns)}{quote}")
+        if named := settings.column.get("split"):
+            if not (self.column(named) or any(dig(row, named.split(".")) is not None for row in rows)):
+                raise UsageError(f"{self._label}: {unknown_column('--column split', named, self.columns)}")
+            self.split_column = self.column(named) or named
+        elif named is None and self._named_split == "train" and (settings.split or not settings.as_split):
+            self._detect_split_column(rows)
+
+    def _detect_split_column(self, rows: list[RawRow]) -> None:
+        """A file whose name holds it out is left so, whatever a column says."""
+        for column in filter(None, map(self.column, _SPLIT_COLUMNS)):
+            values = {str(row[column]) for row in rows if not blank(row.get(column))}
+            if any(split_in(value) for value in values):
+                self.split_column = column
+                return
+            if values and folded(column).endswith("split"):
+                self.warnings.append(
+                    f"the column {column!r} looks like a split, but holds {min(values)[:40]!r}, so every row goes to "
+                    f"`{self._split}`. Split by it with {column_flag('split', column)}, "
+                    "or ignore it with --column split="
+                )
+
+    def mapped(self, row: RawRow, number: int) -> list[RawRow]:
+        try:
+            return self.map(row) if self.map else [row]
+        except MapError as error:
+            raise DataError(f"{self._label} row {number}: {error}. Mend it, and run the same command again.") from None
+
+    def passes(self, row: RawRow, number: int) -> bool:
+        try:
+            return self._where is None or self._where(row)
+        except WhereError as error:
+            raise DataError(f"{self._label} row {number}: {error}. Change it, or mend the value with --map.") from None
+
+    def split_of(self, row: RawRow) -> str:
+        """Return the split that the row goes to, or `OTHER_SPLIT`."""
+        if not self.split_column:
+            return self._split
+        value = row[self.split_column] if self.split_column in row else dig(row, self.split_column.split("."))
+        own = usual_split(text) if not blank(value) and (text := str(value).strip()) else self._named_split
+        if self._wanted_split not in (None, own):
+            return OTHER_SPLIT
+        return self._split if self._splits_are_fixed else own
+
+    def kept_values(self, row: RawRow) -> KeptValues:
+        values: dict[str, Any] = {}
+        for name, column in self.kept.items():
+            value = row[column] if column in row else dig(row, (column,))
+            if value is not None:
+                is_decimal = name in self.kept_types and str(self.kept_types[name]).startswith("decimal")
+                values[name] = str(value) if is_decimal else with_floats(value)
+        return values
+
+
+def unknown_column(flag: str, name: str, columns: Iterable[str]) -> str:
+    """Return the message for a name that is not among the sampled columns."""
+    known = list(columns)
+    close = get_close_matches(name, known, 1)
+    guess = f"Did you mean {close[0]!r}? " if close else ""
+    return f"{flag} names {name!r}, which is not a column. {guess}Columns found: {', '.join(map(repr, known[:40]))}."
