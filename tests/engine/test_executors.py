@@ -1,9 +1,14 @@
 import os
 import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from tests.support.runs import checksums
 from vlmprep.engine.executors import LocalExecutor, tick
 from vlmprep.engine.resuming import mark_done, read_done
 from vlmprep.errors import DataError, VlmprepError
@@ -23,6 +28,42 @@ def test_every_result_and_tick_arrives(executor):
     assert [results[number][0] for number in range(9)] == [number**2 for number in range(9)]
     assert sorted(heard) == list(range(9))
     assert (os.getpid() in {process for _, process in results.values()}) == (executor.workers == 1)
+
+
+def test_two_runs_in_one_process_each_hear_their_own_ticks():
+    both = threading.Barrier(2)
+
+    def task(amount):
+        both.wait(60)
+        tick(amount)
+        both.wait(60)
+
+    def run(amount):
+        list(LocalExecutor(1, lambda: None).map(task, [amount], (heard := []).append))
+        return heard
+
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(run, [1, 2])) == [[1], [2]]
+
+
+IN_A_POOL = """
+import multiprocessing, sys, vlmprep
+
+if __name__ == "__main__":
+    method, sources, out = sys.argv[1:]
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        print(pool.apply(vlmprep.convert, (sources, out), {"shard_size": "20KB", "workers": 2})["counts"]["written"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_api_works_inside_a_pool_whose_processes_may_have_no_children(method, sources, dataset, tmp_path):
+    command = [sys.executable, "-c", IN_A_POOL, method, sources, tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "80\n", done.stderr
+    assert done.stderr.startswith("Using one worker, not 2")
+    assert checksums(tmp_path / "out") == checksums(dataset)
 
 
 def test_a_task_s_error_keeps_its_kind(executor):

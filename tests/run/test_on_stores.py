@@ -1,17 +1,22 @@
-"""Every command against a real HDFS and an S3 server."""
+"""Every command against a real HDFS, an S3 server and a web server."""
 
 import gzip
 import io
 import json
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from scripts.hdfs import free_ports, write_site
 from tests.support.cli import read_rows, vlmprep
 from tests.support.models import SMOLVLM
-from tests.support.runs import checksums, files_in, make_sources
-from tests.support.servers import S3_KEYS, new_store, shared_hdfs, shared_s3
+from tests.support.runs import checksums, ends_with, files_in, make_sources, running
+from tests.support.servers import S3_KEYS, S3Store, new_s3, new_store, s3_proxy, shared_hdfs, shared_s3, web_server
 from vlmprep import VlmprepError, convert, pack, prepare, tokenize
 
 pytestmark = pytest.mark.slow
@@ -171,3 +176,63 @@ def test_storage_options_reach_workers_and_no_file_or_message(sources, tmp_path,
     ]
     assert not any(secret in text for text in texts for secret in (b"AKIAFROMTHEYAML", b"hush-hush"))
     assert len(read_rows(tmp_path / "back")) == 80
+
+
+def chats_that_end_badly(name):
+    """Return a source file whose last row has an unknown role. That row's error keeps the file's reader alive."""
+    roles = ["user"] * 39 + ["wizard"]
+    rows = [{"messages": [{"role": role, "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]} for role in roles]
+    if name.endswith(".jsonl"):
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    pq.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("kind", ["http", "s3", "hdfs"])
+def test_the_process_ends_after_a_remote_source_whose_last_row_is_rejected(kind, name, tmp_path, monkeypatch):
+    with ExitStack() as stack:
+        if kind == "http":
+            store = stack.enter_context(web_server({name: chats_that_end_badly(name)}))
+        else:
+            (store := new_store(kind, monkeypatch)).put(name, chats_that_end_badly(name))
+        run = stack.enter_context(running("convert", f"{store.url}/{name}", "-o", tmp_path / "out"))
+        assert "39 written, 1 rejected" in ends_with(0, run, 60)
+
+
+def test_a_zip_member_that_changes_but_keeps_its_size_is_read_again(tmp_path):
+    for answer in ("one", "two"):
+        with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+            archive.writestr(zipfile.ZipInfo("a.jsonl"), json.dumps({"question": "Which?", "answer": answer}))
+        convert(f"zip://a.jsonl::{tmp_path}/set.zip", tmp_path / "out", workers=1)
+        assert read_rows(tmp_path / "out")[0]["messages"][1]["content"][0]["text"] == answer
+
+
+def test_two_threads_each_reach_their_own_server_by_either_name_of_s3(tmp_path, monkeypatch):
+    """Both use the same paths, and neither server takes a first upload until the other has one too."""
+    both_write = threading.Barrier(2)
+
+    def run(server, protocol, rows):
+        def meet(method, *_):
+            if method == "PUT":
+                proxy.meddle = lambda *_: None
+                both_write.wait(120)
+
+        with s3_proxy(server) as proxy:
+            proxy.meddle = meet
+            options = {"s3": {"endpoint_url": proxy.endpoint}}
+            url, work = f"{protocol}://bucket/{stores[0].path}", tmp_path / f"work{rows}"
+            convert(f"{url}/in/*.jsonl", f"{url}/out", workers=1, work_dir=work, storage_options=options)
+
+    with new_s3() as other, ThreadPoolExecutor() as threads:
+        servers, sizes = (shared_s3(), other), (20, 25)
+        stores = [S3Store(server, monkeypatch, f"http://127.0.0.1:{free_ports(1)[0]}") for server in servers]
+        for store, rows in zip(stores, sizes, strict=True):
+            store.path = stores[0].path
+            make_sources(tmp_path / f"in{rows}", files=2, rows=rows, seed=rows)
+            upload(store, tmp_path / f"in{rows}", "in")
+            convert(f"{tmp_path}/in{rows}/*.jsonl", tmp_path / f"out{rows}", workers=1)
+        list(threads.map(run, servers, ("s3", "s3a"), sizes))
+        for store, rows in zip(stores, sizes, strict=True):
+            content = [(row["messages"], row["images"]) for row in rows_of(store.files("out"))]
+            assert content == [(row["messages"], row["images"]) for row in read_rows(tmp_path / f"out{rows}")]

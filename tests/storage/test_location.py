@@ -1,11 +1,14 @@
+import io
 import random
 import subprocess
 import sys
+import tarfile
 import uuid
+import zipfile
 
 import pytest
 
-from tests.support.servers import SERVERS, new_store
+from tests.support.servers import SERVERS, new_store, web_server
 from vlmprep.errors import StoreError, UsageError
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import stamp_files
@@ -84,6 +87,52 @@ def test_a_file_that_changes_but_keeps_its_size_is_noticed(folder):
     assert stamp.is_unchanged({})
     (folder / "a").write(b"two")
     assert not stamp.is_unchanged({})
+
+
+def test_a_folder_s_state_follows_its_names_and_nothing_else(folder):
+    (folder / "config.json").write(b"{}")
+    before = folder.state()
+    (folder / "config.json").write(b"{ }")
+    assert folder.state() == before
+    (folder / "chat_template.jinja").write(b"")
+    assert folder.state() not in (before, None)
+    (folder / "chat_template.jinja").remove()
+    assert folder.state() == before
+
+
+def archive_of(kind, data):
+    """An archive as reproducible builds make them: its one member, `a`, always has the same date."""
+    buffer = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(buffer, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("a"), data)
+    else:
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
+            (member := tarfile.TarInfo("a")).size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("folder", ["disk", "memory", SERVERS[1]], indirect=True)
+def test_a_member_of_an_archive_that_changes_but_keeps_its_size_is_noticed(folder, kind):
+    (archive := folder / f"set.{kind}").write(archive_of(kind, b"one"))
+    member = Location(f"{kind}://a::{archive.url}")
+    before = member.state()
+    assert member.state() == before
+    archive.write(archive_of(kind, b"two"))
+    assert member.state() not in (before, None)
+    assert Location(f"{kind}://b::{archive.url}").state() is None
+
+
+@pytest.mark.slow
+def test_a_server_that_reports_no_version_is_not_trusted_by_size():
+    with web_server(files := {"a": b"one"}) as server:
+        file = Location(f"{server.url}/a")
+        before = file.state()
+        assert file.state() == before
+        files["a"] = b"two"
+        assert file.state() not in (before, None)
 
 
 @pytest.mark.slow

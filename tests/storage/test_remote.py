@@ -1,19 +1,29 @@
 """Faults are put into an in-memory store here; `make test-faults` has them in real servers."""
 
+import gc
 import io
+import socket
+import struct
+import subprocess
 import sys
 import threading
 import traceback
+from contextlib import suppress
+from types import SimpleNamespace
 
 import fsspec
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.cli import read_rows
+from vlmprep import convert
 from vlmprep.errors import StoreError, UsageError, VlmprepError
 from vlmprep.storage import Location, redact
-from vlmprep.storage.threads import in_threads
+from vlmprep.storage import retry as retries
+from vlmprep.storage.threads import each, in_threads
 
 
 class Faulty(MemoryFileSystem):
@@ -115,6 +125,92 @@ def test_a_rename_that_is_passed_over_is_noticed(folder, monkeypatch):
     monkeypatch.setattr(Faulty, "mv", lambda *_: None)
     with pytest.raises(StoreError, match="does not hold the 4 bytes"):
         (folder / "a").write(b"data")
+
+
+def test_a_file_s_retries_within_a_write_s_retries_share_one_deadline(folder, monkeypatch):
+    """The store dies in a write, and each call then takes 12 s to fail. The clock is the test's own."""
+    monkeypatch.delenv("VLMPREP_STORE_TIMEOUT")
+    clock, makedirs = SimpleNamespace(now=0), Faulty.makedirs
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    def refuse(*_):
+        sleep(12)
+        raise ConnectionRefusedError("Connection refused")
+
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    monkeypatch.setattr(fsspec.implementations.memory.MemoryFile, "write", refuse)
+    monkeypatch.setattr(Faulty, "makedirs", lambda *path, **_: refuse() if clock.now else makedirs(*path, True))
+    with pytest.raises(StoreError, match="Connection refused"):
+        (folder / "a").write(b"data")
+    assert 20 < clock.now < 20 + 12
+
+
+def test_a_driver_whose_rmdir_is_recursive_keeps_the_output(sources, tmp_path):
+    from pyarrow.fs import LocalFileSystem
+
+    class Wrapped(ArrowFSWrapper):
+        def __init__(self):
+            super().__init__(LocalFileSystem())
+
+    fsspec.register_implementation("wrapped", Wrapped, clobber=True)
+    convert(sources, f"wrapped://{tmp_path}/out", workers=1, work_dir=tmp_path / "work")
+    assert len(read_rows(tmp_path / "out")) == 80
+    assert not (tmp_path / "out/.vlmprep-work").exists()
+
+
+LEAVES_FILES_OPEN = """
+import io, threading
+from fsspec.implementations.memory import MemoryFileSystem
+from vlmprep.storage import Location
+
+class Threaded(io.BytesIO):
+    def close(self, Thread=threading.Thread):
+        super().close()
+        Thread().start()  # As an asynchronous driver does, it needs another thread.
+
+def reading(file):
+    with file.open() as data:
+        yield data
+
+def writing(file):
+    with file.create() as sink:
+        yield sink
+
+file = Location("memory://a")
+file.write(b"data")
+next(writer := writing(file))
+MemoryFileSystem.open = lambda *_: Threaded()
+next(reader := reading(file))
+plain = file.open()
+"""
+
+
+def test_files_that_are_left_open_do_not_keep_python_from_ending():
+    done = subprocess.run([sys.executable, "-c", LEAVES_FILES_OPEN], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.slow
+def test_uploads_whose_connections_are_reset_give_the_error_and_no_traceback(monkeypatch, caplog):
+    def reset_all():
+        with suppress(OSError):
+            while connection := server.accept()[0]:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                connection.close()
+
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "2")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=reset_all, daemon=True).start()
+        options = {"key": "none", "secret": "none", "endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}"}
+        options["config_kwargs"] = {"retries": {"max_attempts": 0}}
+        bucket = Location("s3://bucket", {"s3": options})
+        with pytest.raises(StoreError, match="cannot write s3://bucket/"):
+            each(lambda number: (bucket / str(number)).write(b"data"), range(16))
+        server.shutdown(socket.SHUT_RDWR)
+    gc.collect()
+    assert "never retrieved" not in caplog.text
 
 
 def test_a_driver_that_quotes_secrets_is_censored(folder, monkeypatch):

@@ -1,8 +1,9 @@
-"""Real servers on loopback, which the tests start and stop: HDFS, S3 and Ray."""
+"""Real servers on loopback, which the tests start and stop: HTTP, HDFS, S3 and Ray."""
 
 import atexit
 import http.client
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -59,6 +60,44 @@ def background(command, **options):
         finally:
             if process.poll() is None:
                 kill_tree(process)
+
+
+@contextmanager
+def web_server(files):
+    """Serves a dict of files at its `url`, in ranges, and with no ETag or date.
+
+    Its `meddle(method, path)` may return a status, headers and a body to send instead.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, data = server.meddle(self.command, self.path) or self.file()
+            self.send_response_only(status)
+            for name, value in {"Content-Length": len(data), **headers}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command != "HEAD":
+                with suppress(ConnectionError):
+                    self.wfile.write(data)
+
+        def file(self):
+            if (data := files.get(self.path[1:])) is None:
+                return 404, {}, b""
+            if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                return 206, {}, data[int(wanted[1]) : int(wanted[2]) + 1]
+            return 200, {}, data
+
+        do_GET = do_HEAD = do_POST = do_PUT = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.meddle = lambda *_: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The command line. It parses flags and prints; the work is done by `run`."""
 
 import os
-import signal
 import sys
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from vlmprep.cli import building, copy, geometry3k, inspect
 from vlmprep.cli.terminal import show_error
 from vlmprep.engine.executors import WORKER_ENVIRONMENT
 from vlmprep.errors import VlmprepError
-from vlmprep.process import own_process
+from vlmprep.process import interruptible, own_process
 from vlmprep.version import VERSION
 
 app = typer.Typer(
@@ -48,9 +47,9 @@ def main() -> None:
     own_process()
     for name, value in WORKER_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop is handled as Ctrl-C is.
     try:
-        app(prog_name="vlmprep")
+        with interruptible():
+            app(prog_name="vlmprep")
     except VlmprepError as error:
         show_error(str(error))
         sys.exit(error.exit_status)

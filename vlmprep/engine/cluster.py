@@ -19,15 +19,22 @@ from vlmprep.version import VERSION
 
 _RETRIES = 3  # After a task's worker or node is lost.
 
+# A process has one connection to Ray. These runs share the one that vlmprep made, and the last to end closes it.
+_joined: set["RayExecutor"] = set()
+_joining = threading.Lock()
+
 
 class RayExecutor:
     """Runs at most `workers` tasks at once on Ray. `setup` is called before each task, on its node."""
 
     def __init__(self, address: str, workers: int | None, setup: Callable[[], None]) -> None:
         self._ray = ray = require("ray", extra="ray", purpose="--ray")
-        self._joined = not ray.is_initialized()
-        if self._joined:
-            _connect(ray, address)
+        with _joining:
+            if not ray.is_initialized():
+                _connect(ray, address)
+                _joined.add(self)
+            elif _joined:
+                _joined.add(self)
         self._limit = workers
         self._setup = setup
         self._running: dict[Any, int] = {}
@@ -57,8 +64,10 @@ class RayExecutor:
         for reference in self._running:
             with suppress(Exception):
                 self._ray.cancel(reference, force=True)
-        if self._joined:
-            self._ray.shutdown()
+        with _joining:
+            if _joined == {self}:
+                self._ray.shutdown()
+            _joined.discard(self)
 
     def _cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))

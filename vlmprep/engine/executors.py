@@ -1,18 +1,21 @@
 """Running tasks in this process or in local workers."""
 
+import logging
+import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from vlmprep.engine.progress import Advance
 from vlmprep.errors import VlmprepError
+from vlmprep.process import interrupts_held
 from vlmprep.storage.retry import retry_writes
 
 Task = TypeVar("Task")
@@ -26,23 +29,23 @@ WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 
-_listener: Advance | None = None
+_listener: ContextVar[Advance | None] = ContextVar("listener", default=None)  # Each thread may have a run of its own.
+_log = logging.getLogger("vlmprep")
 
 
 def tick(amount: int) -> None:
     """Report, from inside a task, that so many more of its rows are done."""
-    if _listener:
-        _listener(amount)
+    if listener := _listener.get():
+        listener(amount)
 
 
 def run_task(function: Callable[[Task], Result], task: Task, listener: Advance | None = None) -> Result:
     """Run one task in this process. It is repeated if one of its writes breaks off."""
-    global _listener
-    before, _listener = _listener, listener or _listener
+    before = _listener.set(listener or _listener.get())
     try:
         return retry_writes(partial(function, task))
     finally:
-        _listener = before
+        _listener.reset(before)
 
 
 class Executor(Protocol):
@@ -64,6 +67,10 @@ class LocalExecutor:
     def __init__(self, workers: int | None, setup: Callable[[], None]) -> None:
         from loky import cpu_count
 
+        if multiprocessing.current_process().daemon:
+            if workers and workers > 1:
+                _log.warning("Using one worker, not %d: a process of a multiprocessing.Pool may start none.", workers)
+            workers = 1
         self.workers: int = workers or cpu_count()
         self._setup = setup
         self._pool: Any = None
@@ -86,14 +93,20 @@ class LocalExecutor:
 
     def _start(self, size: int) -> None:
         # Unlike multiprocessing's spawn, loky's does not run the caller's script again, so that needs no main guard.
+        from multiprocessing import resource_tracker
+
         from loky import ProcessPoolExecutor
         from loky.backend import get_context
 
         self.close()
-        self._ticks = get_context().SimpleQueue()
-        arguments = (os.getpid(), self._ticks, self._setup)
-        self._pool = ProcessPoolExecutor(size, initializer=_start_worker, initargs=arguments, env=WORKER_ENVIRONMENT)
-        self._size = size
+        with interrupts_held():
+            resource_tracker.ensure_running()  # Starting it unblocks Ctrl-C, so it must not start with the workers.
+            self._ticks = get_context().SimpleQueue()
+            arguments = (os.getpid(), self._ticks, self._setup)
+            self._pool = ProcessPoolExecutor(
+                size, initializer=_start_worker, initargs=arguments, env=WORKER_ENVIRONMENT
+            )
+            self._size = size
 
     def _in_workers(
         self, function: Callable[[Task], Result], tasks: Sequence[Task], advance: Advance | None
@@ -103,7 +116,7 @@ class LocalExecutor:
         try:
             while True:
                 for position, task in islice(waiting, 2 * self._size - len(running)):
-                    with _interrupts_held():
+                    with interrupts_held():  # This is where workers are spawned, and Ctrl-C is not theirs.
                         running[self._pool.submit(run_task, function, task)] = position
                 if not running:
                     return
@@ -121,21 +134,10 @@ class LocalExecutor:
             ) from error
 
 
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Workers are spawned by `submit` and inherit the mask: Ctrl-C is the driver's to handle, even as they start."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
     from loky import process_executor
 
-    global _listener
-    _listener = ticks.put
+    _listener.set(ticks.put)
     # Else loky takes a loaded model for a leak and restarts the worker, or collects garbage every second.
     process_executor._USE_PSUTIL = False
     process_executor._MEMORY_LEAK_CHECK_DELAY = float("inf")

@@ -24,10 +24,10 @@ _FIXES = {
     errno.EDQUOT: "Free some space and run the same command again: finished work is kept",
     errno.EROFS: "Name a folder that you can write to",
 }
-# The keys under which drivers report what changes with a file's content.
+# The keys under which drivers report what changes with a file's content, other than its size.
 _VERSION_KEYS = (
-    *("size", "ETag", "etag", "blob_id", "generation", "Last-Modified", "LastModified", "last_modified"),
-    *("mtime", "modification_time", "modificationTime", "updated", "created"),
+    *("ETag", "etag", "blob_id", "generation", "Last-Modified", "LastModified", "last_modified"),
+    *("mtime", "modification_time", "modificationTime", "updated", "created", "modify", "sha", "CRC"),
 )
 
 
@@ -105,15 +105,32 @@ class Location:
         return None if info is None else int(info["size"] or 0)
 
     def state(self) -> str | None:
-        """Return a text that changes whenever the file does, or None where there is no such file."""
-        if self.is_local:
-            with suppress(OSError, ValueError):
-                status = os.stat(self.url)
-                # The change time also catches a rewrite that put the old size and modification time back.
-                return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        elif info := self.info():
-            return redact(" ".join(str(info[key]) for key in _VERSION_KEYS if key in info))
+        """Return a text that changes whenever the file does, or None where there is no such file.
+
+        A folder's state changes when a name in it appears or goes, and at no other time.
+        """
+        if not self.is_local:
+            return self._remote_state()
+        with suppress(OSError, ValueError):
+            status = os.stat(self.url)
+            if stat.S_ISDIR(status.st_mode):
+                return _folder_state(os.listdir(self.url))
+            # The change time also catches a rewrite that put the old size and modification time back.
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
         return None
+
+    def _remote_state(self) -> str | None:
+        if (info := self.info()) is None:
+            return None
+        if info["type"] == "directory":
+            return _folder_state(self.names())
+        versions = [info[key] for key in _VERSION_KEYS if info.get(key) is not None]
+        # A zip file has each member's checksum. Other archives have only times, which their makers often set to zero.
+        if (archive := self.url.partition("::")[2]) and "CRC" not in info:
+            versions.append(Location(archive, self.options).state())
+        if not versions or None in versions:  # The size alone would miss an edit, so the file has to be read.
+            versions = [self.sha256()]
+        return redact(" ".join(map(str, [info.get("size"), *versions])))
 
     def entries(self) -> dict[str, bool]:
         """Return each name in the folder, with whether it is a folder. A missing folder is empty.
@@ -237,7 +254,8 @@ class Location:
     def remove_if_empty(self) -> None:
         if not self._is_s3:
             with best_effort(), self._store("remove") as (store, path):
-                store.rmdir(path)
+                if self.is_local or not self.entries():  # Some drivers' `rmdir` removes all that is inside, too.
+                    store.rmdir(path)
 
     @property
     def _is_s3(self) -> bool:
@@ -323,6 +341,10 @@ class _LocalFile(io.FileIO):
     def readall(self) -> bytes:
         with store_errors("read", str(self.name)):
             return super().readall()
+
+
+def _folder_state(names: list[str]) -> str:
+    return "folder " + hashlib.sha256(os.fsencode("/".join(sorted(names)))).hexdigest()[:32]
 
 
 def _neighbours(starts: Sequence[int], sizes: Sequence[int]) -> list[list[tuple[int, int]]]:

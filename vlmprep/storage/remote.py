@@ -1,8 +1,9 @@
 """Remote stores through fsspec, wrapped so that no call hangs, transient faults are retried, and errors are ours."""
 
+import atexit
 import io
-import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,18 +12,19 @@ from typing import Any
 
 import fsspec
 
-from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError, require
-from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, retry, with_timeout
-from vlmprep.storage.urls import HADOOP, S3, StorageOptions, cause_of, is_web, redact
+from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError
+from vlmprep.storage.drivers import connect, protocols_in
+from vlmprep.storage.rate_limits import limit_behind
+from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, limit_cause, retry, with_timeout
+from vlmprep.storage.urls import HADOOP, StorageOptions, cause_of, is_web, redact
 
-_DRIVERS = {**dict.fromkeys(HADOOP, ("hdfs_native", "hdfs")), **dict.fromkeys(S3, ("s3fs", "s3"))}
-# Other processes write where we look, so no listing may be remembered; and s3fs would read 50 MB ahead.
-_S3_DEFAULTS = {"use_listings_cache": False, "default_block_size": 2**23}
 _MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _ACTIONS = {"ls": "list", "makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
 
 Probe = Callable[[], object] | None
+
+_open_readers: "weakref.WeakSet[_RemoteReader]" = weakref.WeakSet()
 
 
 class _Server:
@@ -40,7 +42,7 @@ class _Server:
     def retry(self, action: str, function: Callable[[], Any]) -> Any:
         """That a path is missing is an answer, and is raised as it is. Any other failure becomes a `StoreError`."""
         try:
-            return retry(function, is_transient)
+            return retry(function, is_transient, redact(self.url))
         except VlmprepError:
             raise
         except Exception as error:
@@ -52,6 +54,8 @@ class _Server:
         return kind(f"cannot {action} {redact(self.url)}: {self.cause(error)}")
 
     def cause(self, error: Exception) -> str:
+        if limit := limit_behind(error):
+            return limit_cause(limit)
         return cause_of(error, self.url, [self.options, fsspec.config.conf])
 
     @contextmanager
@@ -67,29 +71,17 @@ class RemoteStore:
     """The file system that holds a URL. It has the methods of the fsspec driver, and `path` is the URL's path in it."""
 
     def __init__(self, url: str, options: StorageOptions) -> None:
-        protocols = re.findall(r"(?:^|::)([a-zA-Z][\w+.-]*)(?=://|::)", url)
-        for protocol in _DRIVERS.keys() & protocols:
-            module, extra = _DRIVERS[protocol]
-            require(module, extra=extra, purpose=f"{protocol}://")
-        if re.search(r"(^|::)s3a?://[^/]*:(?!aws)", url) and "@" in url:
-            raise UsageError(
-                f"{redact(url)}: S3 takes no keys in a URL. "
-                "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or storage_options in the YAML."
-            )
         self._server = server = _Server(url, options)
         self.errors = server.errors
         # On the caller's thread, as fsspec gives each thread a connection of its own where drivers cannot share one.
         with server.errors("open"):
-            self._driver, self.path = server.retry("open", partial(_connect, server, protocols))
+            self._driver, self.path = server.retry("open", partial(_connect, server))
         server.probe = partial(self._driver.info, self.path)
-        server.transfer_probe = None if protocols[-1] in HADOOP else server.probe
+        server.transfer_probe = None if protocols_in(url)[-1] in HADOOP else server.probe
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method, action, server = getattr(self._driver, name), _ACTIONS.get(name, "read"), self._server
         return lambda *args, **kwargs: server.call(action, partial(method, *args, **kwargs), server.probe)
-
-    def invalidate_cache(self, path: str) -> None:
-        self._driver.invalidate_cache(path)
 
     def open(self, path: str, mode: str, **options: Any) -> Any:
         server = self._server
@@ -113,22 +105,9 @@ class RemoteStore:
             return response.r.status == 206
 
 
-def _connect(server: _Server, protocols: list[str]) -> tuple[Any, str]:
-    """The run's options win over those that fsspec takes from the environment and its own files."""
-    options = {
-        protocol: {
-            **(_S3_DEFAULTS if protocol in S3 else {}),
-            **fsspec.config.conf.get(protocol, {}),
-            **server.options.get(protocol, {}),
-        }
-        for protocol in protocols
-    }
+def _connect(server: _Server) -> tuple[Any, str]:
     try:
-        if protocols[0] in HADOOP:
-            from vlmprep.storage.hdfs import connect
-
-            return connect(server.url, options[protocols[0]])
-        return fsspec.core.url_to_fs(server.url, **(options if len(protocols) > 1 else options[protocols[0]]))
+        return connect(server.url, server.options)
     except (TypeError, ValueError) as error:
         raise UsageError(f"cannot open {redact(server.url)}: {server.cause(error)}") from None
 
@@ -143,6 +122,7 @@ class _RemoteReader(io.RawIOBase):
         self._seekable = seekable
         self._position = 0
         self._faulted = False
+        _open_readers.add(self)
 
     def readable(self) -> bool:
         return True
@@ -184,9 +164,6 @@ class _RemoteReader(io.RawIOBase):
                 with_timeout(self._file.close)
         super().close()
 
-    def __del__(self) -> None:
-        """No thread can be started while Python shuts down; the driver's file closes itself."""
-
     def _use(self, function: Callable[[Any], Any]) -> Any:
         def attempt() -> tuple[Any, Any]:
             file, faulted, self._faulted = self._file, self._faulted, True
@@ -200,6 +177,13 @@ class _RemoteReader(io.RawIOBase):
             self._file, result = self._server.call("read", attempt, self._server.transfer_probe)
         self._faulted = False
         return result
+
+
+@atexit.register
+def _close_readers() -> None:
+    """Close the files that were left open, while threads still run. Later, a driver's own `close` could hang."""
+    for reader in list(_open_readers):
+        reader.close()
 
 
 class _RemoteWriter:
@@ -247,7 +231,7 @@ class _RemoteWriter:
                 self._failure = self._server.failure("write", error)
                 if is_transient(error):
                     self._failure = BrokenWrite(str(self._failure))
-                    self._failure.waited = getattr(error, "waited", 0)
+                    self._failure.__cause__ = limit_behind(error)
         raise self._failure
 
     def _discard(self) -> None:

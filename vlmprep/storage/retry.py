@@ -2,9 +2,11 @@
 
 import atexit
 import errno
+import logging
 import math
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from vlmprep.errors import StoreError, UsageError, VlmprepError
+from vlmprep.storage.rate_limits import RateLimited, http_status, limit_behind
 
 T = TypeVar("T")
 
@@ -19,25 +22,37 @@ TIMEOUT_VARIABLE = "VLMPREP_STORE_TIMEOUT"
 
 _BEST_EFFORT_SECONDS = 2
 _MOST_PROBES = 60
+_RETRY_TIMEOUTS = 2 / 3  # For how many timeouts a store may fail.
+_RATE_LIMIT_TIMEOUTS = 20  # For how many it may ask us to wait. The Hub counts requests in windows of five minutes.
 _TRANSIENT_NUMBERS = (errno.EIO, errno.EBUSY, errno.EAGAIN)
 _TRANSIENT_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming|RemoteProtocol|HTTPClientError")
-_thread = threading.local()
 _exiting = threading.Event()
 _running: set["_BackgroundCall"] = set()
+_announced_until = 0.0  # The end of the last wait for a rate limit that the user was told of.
+_log = logging.getLogger("vlmprep")
+
+
+class _ThreadState(threading.local):
+    """What each thread knows about its own calls to stores."""
+
+    best_effort = False
+    # When its calls began to fail. Retries nest, as a file's are within a task's, and all count from this moment.
+    failing_since = math.inf
+    call: "_BackgroundCall | None" = None  # The call that this thread was started for.
+
+
+_thread = _ThreadState()
 
 
 class StoreTimeout(TimeoutError):
     """The store neither answers nor fails."""
 
-    def __init__(self, waited: float) -> None:
-        super().__init__(f"the store does not answer. If it is only slow, raise {TIMEOUT_VARIABLE} from {timeout():g}")
-        self.waited = waited
+    def __str__(self) -> str:
+        return f"the store does not answer. If it is only slow, raise {TIMEOUT_VARIABLE} from {timeout():g}"
 
 
 class BrokenWrite(StoreError):
     """A write met a transient fault. The file has to be written again from its start."""
-
-    waited = 0.0
 
 
 def timeout() -> float:
@@ -52,7 +67,7 @@ def timeout() -> float:
 @contextmanager
 def best_effort() -> Iterator[None]:
     """Run clean-up code with one short try for each call to the store, and swallow its errors."""
-    before, _thread.best_effort = _is_best_effort(), True
+    before, _thread.best_effort = _thread.best_effort, True
     try:
         with suppress(Exception):
             yield
@@ -65,34 +80,85 @@ def with_timeout(call: Callable[[], T], probe: Callable[[], object] | None = Non
 
     A call may be slow, as a long listing is, for as long as the store goes on answering `probe`.
     """
-    pending, start, half = _BackgroundCall(call), time.monotonic(), timeout() / 2
-    ended = pending.ends_within(min(_BEST_EFFORT_SECONDS, half) if _is_best_effort() else half)
+    pending, half = _BackgroundCall(call), timeout() / 2
+    if _thread.best_effort:
+        if not pending.ended.wait(min(_BEST_EFFORT_SECONDS, half)):
+            raise StoreTimeout
+        return pending.outcome()
+    answered, ended = pending.start, pending.ends_by(pending.start + half)
     for _ in range(_MOST_PROBES):
-        if ended or not probe or _is_best_effort():
+        if ended or not probe:
             break
         deadline = time.monotonic() + half
-        if not _BackgroundCall(probe).gets_an_answer(half):
+        if _BackgroundCall(probe).is_answered_by(deadline):
+            answered = time.monotonic()
+        else:
             probe = None
-        ended = pending.ends_within(deadline - time.monotonic())
+        ended = pending.ends_by(deadline)
     if not ended:
-        raise StoreTimeout(time.monotonic() - start)
-    if pending.error:
-        raise pending.error
-    return pending.result
+        _thread.failing_since = min(_thread.failing_since, pending.start)
+        raise StoreTimeout
+    is_failing = pending.error is not None and is_transient(pending.error)
+    _thread.failing_since = min(_thread.failing_since, answered) if is_failing else math.inf
+    return pending.outcome()
 
 
-def retry(call: Callable[[], T], retriable: Callable[[Exception], bool]) -> T:
-    """Run `call` again after each retriable fault, until the store has failed for two thirds of the timeout."""
-    pause, deadline = timeout() / 120, math.inf
+def retry(call: Callable[[], T], retriable: Callable[[Exception], bool], store: str = "The store") -> T:
+    """Run `call` again after each retriable fault, until the store has failed for two thirds of the timeout.
+
+    A store that names a wait is given it, for up to twenty timeouts in all. `store` names it to the user.
+    """
+    pause, since, waited = timeout() / 120, math.inf, 0.0
     while True:
         try:
             return call()
         except Exception as error:
-            deadline = min(deadline, time.monotonic() - getattr(error, "waited", 0) + timeout() * 2 / 3)
-            if _is_best_effort() or not retriable(error) or time.monotonic() + pause > deadline:
+            if _thread.best_effort:
                 raise
-        time.sleep(pause)
+            since, limit = min(since, _thread.failing_since, time.monotonic()), limit_behind(error)
+            if limit:
+                wait, deadline = max(limit.seconds, pause), since + timeout() * _RATE_LIMIT_TIMEOUTS
+                waited = time.monotonic() + wait - since
+            else:
+                wait, deadline = pause, since + waited + timeout() * _RETRY_TIMEOUTS
+            gives_up = not retriable(error) or time.monotonic() + wait > deadline
+            if gives_up or limit:
+                _thread.failing_since = math.inf
+            if gives_up:
+                raise
+        if limit:
+            _announce(store, wait)
+        time.sleep(wait)
         pause = min(2 * pause, timeout() / 10)
+
+
+def allow_wait(limit: RateLimited, store: str) -> None:
+    """Note, from inside a call, that its driver is about to wait for a rate limit, so it is not taken for a hung one.
+
+    The limit is raised if it would take too long. Threads that run no call of ours are left alone.
+    """
+    if call := _thread.call:
+        end = time.monotonic() + limit.seconds
+        if end > call.start + timeout() * _RATE_LIMIT_TIMEOUTS:
+            raise limit
+        call.excused_until = end + timeout()
+        _announce(store, limit.seconds)
+
+
+def limit_cause(limit: RateLimited) -> str:
+    """Return the words for a rate limit that was given up on."""
+    return (
+        f"the store limits its requests, and asks for a wait of {math.ceil(limit.seconds):,} s. vlmprep waits "
+        f"{timeout() * _RATE_LIMIT_TIMEOUTS:g} s in all: run the same command later, or raise {TIMEOUT_VARIABLE}"
+    )
+
+
+def _announce(store: str, seconds: float) -> None:
+    """Tell the user of a wait, once for all the threads that meet the same limit."""
+    global _announced_until
+    if (now := time.monotonic()) >= _announced_until:
+        _announced_until = now + seconds
+        _log.warning("%s limits its requests. Waiting %d s, as it asks.", store, math.ceil(seconds))
 
 
 def retry_writes(call: Callable[[], T]) -> T:
@@ -107,52 +173,59 @@ def is_transient(error: BaseException) -> bool:
     """Tell whether a driver's error is of a kind that may go away, such as a reset connection or HTTP 503."""
     if isinstance(error, VlmprepError):
         return False
-    if isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _TRANSIENT_NUMBERS:
+    if isinstance(error, ConnectionError | TimeoutError | RateLimited):
+        return True
+    if getattr(error, "errno", None) in _TRANSIENT_NUMBERS:
         return True
     if any(_TRANSIENT_NAMES.search(kind.__name__) for kind in type(error).__mro__):
         return True
-    if isinstance(status := _status(error), int):
+    if isinstance(status := http_status(error), int):
         return status in (408, 429, 500, 502, 503, 504)
     return error.__cause__ is not None and is_transient(error.__cause__)
-
-
-def _status(error: BaseException) -> object:
-    """Return the HTTP status, from where botocore, requests and aiohttp keep it."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):
-        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return getattr(response, "status_code", None) or getattr(error, "status", None)
-
-
-def _is_best_effort() -> bool:
-    return getattr(_thread, "best_effort", False)
 
 
 class _BackgroundCall:
     """A call on a thread that can be left behind: no driver lets us cancel one that hangs."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._ended = threading.Event()
+        if sys.is_finalizing():  # A thread that is started now never runs, and `start` would wait for it for ever.
+            raise StoreError("Python is shutting down")
         if _exiting.is_set() and threading.current_thread().daemon:
             raise SystemExit
+        self.start = time.monotonic()
+        self.excused_until = 0.0  # Until then it waits for a rate limit.
+        self.ended = threading.Event()
+        self.error: BaseException | None = None
+        self._result: Any = None
         _running.add(self)
         threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
-    def ends_within(self, seconds: float) -> bool:
-        return self._ended.wait(seconds)
+    def ends_by(self, deadline: float) -> bool:
+        while not self.ended.wait(deadline - time.monotonic()):
+            if self.excused_until <= deadline:
+                return False
+            deadline = self.excused_until
+        return True
 
-    def gets_an_answer(self, seconds: float) -> bool:
-        return self.ends_within(seconds) and not (self.error and is_transient(self.error))
+    def is_answered_by(self, deadline: float) -> bool:
+        """Tell whether the server answers. A refusal is an answer, and so is a rate limit."""
+        if not self.ends_by(deadline):
+            return False
+        return self.error is None or not is_transient(self.error) or limit_behind(self.error) is not None
+
+    def outcome(self) -> Any:
+        if self.error:
+            raise self.error
+        return self._result
 
     def _run(self, call: Callable[[], Any]) -> None:
+        _thread.call = self
         try:
-            self.result = call()
+            self._result = call()
         except BaseException as error:
             self.error = error
         _running.discard(self)
-        self._ended.set()
+        self.ended.set()
 
 
 @atexit.register
@@ -161,4 +234,4 @@ def _wait_for_calls() -> None:
     _exiting.set()
     deadline = time.monotonic() + 2 * _BEST_EFFORT_SECONDS
     for pending in _running.copy():
-        pending.ends_within(deadline - time.monotonic())
+        pending.ended.wait(deadline - time.monotonic())
