@@ -20,7 +20,7 @@ import pytest
 
 from tests.support.cli import read_manifest_json, read_rows, write_jsonl
 from tests.support.hub import serve_hub
-from tests.support.models import SMOLVLM
+from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.servers import web_server
 
 pytestmark = pytest.mark.package
@@ -105,9 +105,11 @@ class TestPlainInstall:
 
     def test_each_target_is_written(self, vlmprep, tmp_path):
         write_jsonl(tmp_path / "a.jsonl", ROWS)
-        for target in ("trl", "verl-sft", "verl-rl", "llamafactory", "webdataset"):
+        for target in ("trl", "verl-sft", "verl-rl", "webdataset"):
             vlmprep("convert", "a.jsonl", "-o", target, "--target", target)
             assert read_manifest_json(tmp_path / target)["counts"]["written"] == len(ROWS)
+        vlmprep("prepare", "a.jsonl", "-o", "llamafactory", "--target", "llamafactory", "-m", SMOLLM)
+        assert read_manifest_json(tmp_path / "llamafactory")["counts"]["written"] == len(ROWS)
 
     def test_the_makefile_builds_and_copies_once(self, programs, tmp_path):
         write_jsonl(tmp_path / "chats.jsonl", ROWS)
