@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -107,3 +108,37 @@ def test_a_node_that_does_not_see_the_output_is_named(ray, sources, tmp_path):
     hiding = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs tmpfs {out} && exec "$@"', "sh"]
     with running("convert", sources, "-o", out, "--ray", "auto", prefix=[*ray.prefix, *hiding]) as run:
         assert "does not see" in ends_with(2, run)
+
+
+TWO_RUNS = """
+import os, sys, time
+from pathlib import Path
+import psutil
+from vlmprep.engine.cluster import RayExecutor
+
+def hang(path):
+    Path(path).write_text(str(os.getpid()))
+    time.sleep(3600)
+
+def tasks(path):
+    yield path
+    while not (os.path.exists(path) and Path(path).read_text()):
+        time.sleep(0.05)
+    raise KeyboardInterrupt
+
+for number, run in enumerate([RayExecutor("auto", 2, int), RayExecutor("auto", 2, int)]):
+    try:
+        list(run.map(hang, tasks(path := f"{sys.argv[1]}/{number}")))
+    except KeyboardInterrupt:
+        worker = psutil.Process(int(Path(path).read_text()))
+        run.close()
+        worker.wait(60)
+        print("ended")
+"""
+
+
+@pytest.mark.faults
+def test_two_runs_share_a_connection_and_each_ends_its_own_tasks(ray, tmp_path):
+    command = [*ray.prefix, sys.executable, "-c", TWO_RUNS, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout.count("ended")) == (0, 2), done.stderr

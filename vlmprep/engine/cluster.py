@@ -18,6 +18,7 @@ from vlmprep.storage.retry import TIMEOUT_VARIABLE, timeout
 from vlmprep.version import VERSION
 
 _RETRIES = 3  # After a task's worker or node is lost.
+_GRACE_SECONDS = 5
 
 # A process has one connection to Ray. These runs share the one that vlmprep made, and the last to end closes it.
 _joined: set["RayExecutor"] = set()
@@ -61,13 +62,20 @@ class RayExecutor:
                     yield running.pop(reference), result
 
     def close(self) -> None:
-        for reference in self._running:
-            with suppress(Exception):
-                self._ray.cancel(reference, force=True)
+        """End the tasks that still run, by leaving the cluster if no one else uses the connection.
+
+        Cancelling is the last resort: Ray aborts the driver if a task is cancelled just as it ends.
+        """
         with _joining:
-            if _joined == {self}:
-                self._ray.shutdown()
+            is_last = _joined == {self}
             _joined.discard(self)
+            if is_last:
+                self._ray.shutdown()
+        if self._running and not is_last:
+            with suppress(Exception):
+                _, slow = self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_GRACE_SECONDS)
+                for reference in slow:
+                    self._ray.cancel(reference, force=True)
 
     def _cores(self) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)))
