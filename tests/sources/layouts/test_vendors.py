@@ -147,11 +147,20 @@ def test_a_vendors_part_may_link_to_its_media(part, kind, path):
         {"messages": [user("Q"), assistant([{"reasoningContent": {"redactedContent": "x"}}])]},
         {"messages": [user("Q"), assistant([{"text": "STOP", "box": [1, 2, 3, 4]}])]},
         {"messages": [user("Q"), assistant({"verdict": "yes"})]},
+        {"messages": [user("Q"), assistant({"thought": "It rains.", "text": "Yes."})]},
         {"messages": [{"question": {"stem": "Q"}, "answer": "A"}]},
     ],
 )
 def test_a_structure_that_is_not_understood_is_never_written_as_json(change):
     assert row_error({"messages": [user("Q"), assistant("A")]} | change).reason == "unsupported_content"
+
+
+@pytest.mark.parametrize(
+    "result", [{"type": "Video", "title": "Owls"}, {"image": {"source": {"site": "a"}}}, {"file_data": {"size": 3}}]
+)
+def test_a_tools_own_data_is_not_taken_for_a_part(result):
+    chat = convert({"messages": [{"role": "tool", "content": result}]})
+    assert turns(chat.messages) == [("tool", json.dumps(result))]
 
 
 def test_a_system_column_of_parts_is_read_in_every_layout():

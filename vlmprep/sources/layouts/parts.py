@@ -8,7 +8,7 @@ from vlmprep.sources.layouts.context import MediaSlot, RowContext, not_understoo
 from vlmprep.sources.layouts.masks import MASK_KEYS, note_unread, take_switch
 from vlmprep.sources.layouts.media import media_item
 from vlmprep.sources.layouts.tools import tool_calls
-from vlmprep.sources.layouts.values import as_text, blank, malformed, shown, unsupported
+from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, shown, unsupported
 from vlmprep.sources.layouts.vendors import CACHE_POINT, typed_part
 
 _TEXT_TYPES = {"text", "input_text", "output_text", "refusal"}
@@ -41,7 +41,10 @@ def _bare_text(item: Any) -> str | None:
 
 
 def _is_part_of_result(item: Any) -> bool:
-    return isinstance(item, dict) and typed_part(item).get("type") in ("text", "tool_result", *_MEDIA_TYPES)
+    """Return whether `item` is a part. A tool's own data may have a `type` too, so only exact names count."""
+    if not isinstance(item, dict):
+        return False
+    return (lowered(item).get("type") or typed_part(item).get("type")) in ("text", "tool_result", *_MEDIA_TYPES)
 
 
 def _is_part_of_answer(item: Any) -> bool:

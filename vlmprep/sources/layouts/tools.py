@@ -49,6 +49,8 @@ def _with_parsed_parameters(function: Any) -> dict[str, Any]:
 
 def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
     """Read one call or a list of them, each either flat or nested under `function`."""
+    if cell is None:
+        return []
     if isinstance(cell, str) and cell.lstrip().startswith("<tool_call>"):
         return [call for text in _CALL_TAG.split(cell) for call in tool_calls(text, columnar)]
     return [_call(call) for call in _objects(cell, "a tool call", columnar)]

@@ -57,11 +57,15 @@ def as_turns(cell: Any, syntax: TurnSyntax) -> list[Any] | None:
         return None
     first = lowered(items[0])
     has_content = "tool_calls" in first or not first.keys().isdisjoint(syntax.content_keys)
-    return items if has_content and role_of(first, syntax) else None
+    return items if has_content and _pop_role(first, syntax) else None
 
 
 def role_of(item: Any, syntax: TurnSyntax) -> str | None:
-    name = _pop_speaker(lowered(item), syntax) if isinstance(item, dict) else None
+    return _pop_role(lowered(item), syntax) if isinstance(item, dict) else None
+
+
+def _pop_role(turn: dict[str, Any], syntax: TurnSyntax) -> str | None:
+    name = _pop_speaker(turn, syntax)
     return syntax.roles.get(name.strip().lower()) if isinstance(name, str) else None
 
 
@@ -192,8 +196,13 @@ def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> 
 
 def _pop(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """Take the first of `keys` that is filled, or else the first that is there."""
-    present = [key for key in keys if key in turn]
-    return turn.pop(next((key for key in present if not blank(turn[key])), present[0])) if present else None
+    empty = None
+    for key in keys:
+        if key in turn:
+            if not blank(turn[key]):
+                return turn.pop(key)
+            empty = empty or key
+    return turn.pop(empty) if empty else None
 
 
 def turn_with(role: Any, content: Any, context: RowContext) -> list[Message]:

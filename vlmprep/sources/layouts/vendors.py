@@ -25,7 +25,8 @@ def typed_part(item: dict[Any, Any]) -> _Fields:
     if "type" in part:
         part["type"] = as_text(part["type"]).lower()
         return part
-    is_thought = truth(part.pop("thought", None))
+    if (is_thought := truth(part.get("thought"))) is not None:
+        del part["thought"]
     for key, value in part.items():
         rewrite = _REWRITES.get(key.replace("_", ""))
         if rewrite and isinstance(value, dict) and (typed := rewrite(_fields(value))):
@@ -39,7 +40,7 @@ def _fields(value: Any) -> _Fields:
 
 
 def _gemini_media(body: _Fields) -> _Fields | None:
-    if not body:
+    if "data" not in body and "fileuri" not in body:
         return None
     mime_type, uri = as_text(body.get("mimetype")), as_text(body.get("fileuri"))
     kind = mime_type.partition("/")[0].lower() or media_kind(uri)
@@ -49,10 +50,10 @@ def _gemini_media(body: _Fields) -> _Fields | None:
 
 
 def _bedrock_media(kind: str, body: _Fields) -> _Fields | None:
-    if not (source := _fields(body.get("source"))):
-        return None
-    uri = _fields(source.get("s3location")).get("uri")
-    return {"type": kind, "url": uri} if uri else {"type": kind, "source": source}
+    source = _fields(body.get("source"))
+    if uri := _fields(source.get("s3location")).get("uri"):
+        return {"type": kind, "url": uri}
+    return {"type": kind, "data": source["bytes"]} if "bytes" in source else None
 
 
 def _call(body: _Fields) -> _Fields | None:
