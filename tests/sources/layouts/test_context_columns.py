@@ -36,3 +36,8 @@ def test_whole_turns_get_context_only_on_request():
     assert question(row, column=["query=hint", "options=options"]) == ("Q\nHoot\nA. x\nB. y",)
     chat = {"messages": [user([{"type": "text", "text": "<video>"}]), assistant("A")], "page": "<audio>"}
     assert question(chat, column=["query=page"]) == ("<video>\n<audio>",)
+
+
+def test_an_alpaca_entry_whose_prompts_are_turns_may_have_an_empty_input():
+    row = {"instruction": [user("Q")], "input": "", "output": "A"}
+    assert question(row, tags={"formatting": "alpaca"}) == ("Q",)

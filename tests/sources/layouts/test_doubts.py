@@ -19,6 +19,8 @@ CHINESE = "比赛在雨中进行，米拉以两个身位的优势率先冲过终
 
 DOUBTFUL = {
     "long text": (QA | {"report": LONG}, {}, (f"Who won?\n{LONG}",)),
+    "a review beside an empty input": (QA | {"input": "", "review": LONG}, {}, (f"Who won?\n{LONG}",)),
+    "two lettered columns": (QA | {"A": "Ode", "B": "Mira"}, {}, ("Who won?\nA. Ode\nB. Mira",)),
     "Chinese text": (QA | {"材料": CHINESE}, {}, (f"Who won?\n{CHINESE}",)),
     "beside a query": (QA | {"input": "I", "match report": [LONG]}, {}, (f"Who won?\nI\n{LONG}",)),
     "a table as an object": (QA | {"table": {"Mira": 1}}, {}, ('Who won?\n{"Mira": 1}',)),
@@ -60,6 +62,12 @@ def test_a_harmless_column_gets_no_warning_and_stays_out_of_the_chat(row):
     layout = layout_of(row)
     assert layout.unused and layout.warnings == []
     assert convert(row) == convert({name: cell for name, cell in row.items() if name not in layout.unused})
+
+
+def test_the_advised_flags_keep_an_input_that_only_later_rows_fill():
+    sample = [QA | {"input": "", "report": LONG}]
+    for flag in column_flags(layout_of(*sample).warnings[0]):
+        assert question(QA | {"input": "I"}, sample=sample, column=[flag]) == ("Who won?\nI",)
 
 
 def test_a_column_of_another_layout_in_the_file_is_no_doubt():

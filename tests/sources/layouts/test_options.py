@@ -93,6 +93,10 @@ def test_columns_that_only_have_the_names_of_options_stay_out_quietly(cells):
     assert (question(row), layout_of(row).warnings) == (("Sum?",), [])
 
 
+def test_lettered_columns_are_options_where_several_are_right():
+    assert question(QA | {"A": "oak", "B": "elm", "answer": "A, B"}) == (SHOWN,)
+
+
 def test_options_may_start_after_the_sample():
     assert question(QA | {"options": ["oak", "elm"]}, sample=[QA]) == (SHOWN,)
     assert warned(QA | {"options": [["oak"], ["elm"]]}, sample=[QA]) == ["unread_options"]

@@ -16,13 +16,11 @@ def take_context(columns: Columns, *, by_default: bool) -> None:
     The query proper is one column, which `read_prompt` joins to a prompt that is a string. Context may be several
     columns, and may follow the question of any chat.
     """
-    if "query" in columns.settings.column:
-        if columns.given("query") and "query" not in columns.chosen:
-            columns.take("context", columns.find_several("query"))
-            columns.take("query", [])
-            columns.several.discard("query")
-            columns.several.add("context")
-    elif by_default:
+    if columns.given("query") and "query" not in columns.chosen:
+        columns.take("context", columns.find_several("query"))
+        columns.take("query", [])
+        columns.several.add("context")
+    elif by_default and "query" not in columns.settings.column:
         names = [name for name in columns.free() if folded(name) in CONTEXT_NAMES - columns.reserved]
         columns.take("context", [(name,) for name in names if _can_be_context(name, columns)])
         columns.several.add("context")

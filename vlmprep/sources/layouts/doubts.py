@@ -18,8 +18,9 @@ _ONE_WORD = re.compile(r"[!-~]+(\n[!-~]+)*")  # URLs, hashes and base64 are long
 _NO_CONTEXT = re.compile(
     r"(solution|explanation|rationale|reasoning|reason|cot|thought|think|thinking|analysis|lecture|proof|step|"
     r"answer|response|output|completion|generation|target|label|truth|chosen|rejected|feedback|critique|"
-    r"justification|review|comment|original|orig|translation|license|licence|citation|url|meta|metadata|test)s?"
+    r"justification|translation|license|licence|citation|url|meta|metadata|test)s?"
 )
+_EARLIER_WORDING = re.compile(r"(original|orig|raw|seed)_?(question|problem|prompt|instruction)")
 _MASK_WORDS = {"loss", "mask", "masks", "masked", "train", "trainable"}
 _MEDIA_ID = re.compile(r"(?:.*_)?(image|img|video|audio)s?_?(?:ids?|names?|key|index|idx)|(image|img)")
 _USUAL_SUFFIXES = {"image": "jpg", "video": "mp4", "audio": "wav"}
@@ -36,6 +37,8 @@ def warn_of_unused_columns(columns: Columns, converted: Converted) -> None:
         others = [name for name in columns.free() if not any(name in names for names in options)]
         if names := [name for name in others if _context_is_missing(name, columns, converted)]:
             taken = [path[0] for field in ("query", "context") for path in columns.chosen.get(field, ())]
+            # Naming the query's columns would switch off an `input` that only later rows fill.
+            taken[:0] = [x for x in columns.free() if folded(x) == "input" and not columns.values([(x,)])]
             add, keep = column_flag("query", ",".join(taken + names)), column_flag("query", ",".join(taken))
             _warn(columns, names, "context", f"add {add}", keep)
     for name in columns.free():
@@ -76,7 +79,8 @@ def _context_is_missing(name: str, columns: Columns, converted: Converted) -> bo
     is_known = folded(name) in CONTEXT_NAMES
     if is_known and mostly(lambda cell: isinstance(structured(cell), dict | list) and not prose(cell), cells):
         return True
-    is_harmless = name in columns.used or any(map(_NO_CONTEXT.fullmatch, words_of(name)))
+    is_aside = _EARLIER_WORDING.fullmatch(folded(name)) or any(map(_NO_CONTEXT.fullmatch, words_of(name)))
+    is_harmless = is_aside or name in columns.used
     if not is_known and (is_harmless or not mostly(lambda cell: _is_long(prose(cell)), cells)):
         return False
     return mostly(lambda pair: is_text(pair[0]) and _is_new(prose(pair[0]), pair[1]), filled)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from vlmprep.records import MediaKind
 from vlmprep.sources.names import media_kind
@@ -32,7 +34,7 @@ _MARK = re.compile(
 )
 
 
-class Mark(NamedTuple):
+class Mark(Struct, gc=False):
     """A stretch of text that has the form of a mark."""
 
     start: int

@@ -140,20 +140,15 @@ def place_media(
     for message in (*(chat.chosen or ()), *(chat.rejected or ())):
         message.content = [_text_only(part) for part in message.content]
     for message in chat.messages:
-        if message.role == "assistant" or len(message.content) < 2:
-            content = message.content
-        else:
-            content = _at_foreign_marks(message.content, context.notes)
-        kinds = path_kinds if message.role == "user" else ()
-        message.content = [fragment for part in content for fragment in _split(part, kinds)]
+        if len(message.content) > 1 and message.role != "assistant":
+            message.content = _at_foreign_marks(message.content, context.notes)
+        message.content = _split(message.content, path_kinds if message.role == "user" else ())
+    if context.syntax.collapse_audio_marks:
+        _collapse_audio(chat.messages, len(row_media.get("audio", ())), context.notes)
+    all_slots = [part for turn in chat.messages for part in turn.content if isinstance(part, MediaSlot)]
     unmarked: list[Part] = []
     for kind in MEDIA_KINDS:
-        media = row_media.get(kind, [])
-        if kind == "audio" and context.syntax.collapse_audio_marks:
-            _collapse_audio(chat.messages, len(media), context.notes)
-        slots = [
-            part for turn in chat.messages for part in turn.content if part.type == kind and isinstance(part, MediaSlot)
-        ]
+        media, slots = row_media.get(kind, []), [slot for slot in all_slots if slot.type == kind]
         if slots or media:
             unmarked += [MediaSlot(kind, media=item) for item in _fill(slots, media, kind, context)]
     if unmarked:
@@ -164,7 +159,7 @@ def place_media(
 
 def with_own_media(content: list[Part], own: list[MediaSlot]) -> list[Part]:
     """Put media that a turn lists beside its content at that turn's marks, or else before its text."""
-    parts = [fragment for part in content for fragment in _split(part, ())]
+    parts = _split(content, ())
     marks = [part for part in parts if isinstance(part, MediaSlot) and part.number is None]
     marks.sort(key=lambda mark: isinstance(mark, _OptionalSlot))
     unmarked: list[Part] = []
@@ -200,25 +195,35 @@ def _at_foreign_marks(content: list[Part], notes: Notes) -> list[Part]:
         if found := [mark for mark in marks.get(id(part), ()) if mark.kind in moved]:
             text, start = texts[id(part)], 0
             for mark in found:
-                parts += [Part("text", text[start : mark.start])] * (mark.start > start) + [moved[mark.kind].pop(0)]
+                if mark.start > start:
+                    parts.append(Part("text", text[start : mark.start]))
+                parts.append(moved[mark.kind].pop(0))
                 start = mark.end
-            parts += [Part("text", text[start:])] * (start < len(text))
+            if start < len(text):
+                parts.append(Part("text", text[start:]))
         elif id(part) not in gone:
             parts.append(part)
     return parts
 
 
 def _text_only(part: Part) -> Part:
-    if part.type != "text" or any(type(piece) is MediaSlot and piece.number is None for piece in _split(part, ())):
+    if part.type != "text" or any(type(piece) is MediaSlot and piece.number is None for piece in _split([part], ())):
         raise unsupported("media in the chosen or rejected ending; only the shared prompt can hold media")
     return Part("text", part.text, part.masked)
 
 
-def _split(part: Part, path_kinds: tuple[MediaKind, ...]) -> Iterator[Part]:
+def _split(content: list[Part], path_kinds: tuple[MediaKind, ...]) -> list[Part]:
     """Cut marked text into text and slots. Each slot keeps its mark in `text`, in case the mark has to stay text."""
-    if not isinstance(part, MarkedText):
-        yield part
-        return
+    parts: list[Part] = []
+    for part in content:
+        if isinstance(part, MarkedText):
+            parts += _fragments(part, path_kinds)
+        else:
+            parts.append(part)
+    return parts
+
+
+def _fragments(part: MarkedText, path_kinds: tuple[MediaKind, ...]) -> Iterator[Part]:
     text, start, is_added = part.text or "", 0, type(part) is _AddedText
     for mark in find_marks(text, () if is_added else path_kinds):
         if mark.start > start:

@@ -57,8 +57,9 @@ def doubtful_options(columns: Columns) -> list[list[str]]:
         and any(map(option_texts, columns.values([(name,)])))
     ]
     series = _series(columns)
+    names = [name for (name,) in series]
     # Two columns `a` and `b` are more often a sum's terms or two rival answers.
-    return [*groups, [name for (name,) in series]] if len(series) > 2 or _is_sure(series) else groups
+    return [*groups, names] if len(names) > 2 or names == ["A", "B"] or _is_sure(series) else groups
 
 
 def _series(columns: Columns) -> list[ColumnPath]:
@@ -81,13 +82,14 @@ def _is_sure(series: list[ColumnPath]) -> bool:
 
 
 def _answers_point_to(series: list[ColumnPath], columns: Columns) -> bool:
-    """Return whether most answers are a letter of the series or, among three options or more, an index or a text."""
+    """Return whether most answers are letters of the series or, among three options or more, an index or a text."""
     answers = columns.chosen.get("response", [])[:1]
 
     def points(row: dict[str, Any]) -> bool:
         answer = str(dig(row, answers[0])).strip()
         label = _KEY.fullmatch(answer) or _LABEL.match(answer)
-        if label and label[1].upper() in ascii_uppercase[: len(series)]:
+        letters = label[1].upper() if label else answer.replace(",", "").replace(" ", "")  # Several may be right.
+        if set(letters) <= set(ascii_uppercase[: len(series)]):
             return True
         return len(series) > 2 and answer in [*map(str, range(len(series) + 1)), *(str(dig(row, x)) for x in series)]
 
