@@ -171,7 +171,22 @@ class ModelInfo(Struct, kw_only=True):
     image_caps: list[ImageCap] = field(default_factory=list, name="savers")  # The mildest first.
     unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.
     max_positions: int | None = None  # The longest sequence that the model's config allows, where that is known.
+    max_packed_sample: int | None = None  # A longer sample changes the rope frequencies of all that run with it.
+    max_pack_length: int | None = None  # Past this place in a row, attention is scaled, whatever the positions say.
 
     def packing_obstacle(self, max_length: int, longest_sample: int) -> str | None:
         """Say why samples of up to `longest_sample` tokens cannot share packs of `max_length`, if they cannot."""
-        return self.unpackable
+        if self.unpackable:
+            return self.unpackable
+        if self.max_packed_sample and longest_sample > self.max_packed_sample:
+            return (
+                f"a sample has {longest_sample:,} tokens, and past {self.max_packed_sample:,} this model's rope "
+                "scaling changes the positions of every sample that is packed with it "
+                f"(--max-length {self.max_packed_sample} avoids that)"
+            )
+        if self.max_pack_length and max_length > self.max_pack_length:
+            return (
+                f"past {self.max_pack_length:,} tokens this model scales attention by a token's place in the pack, "
+                f"not in its sample (--max-length {self.max_pack_length} avoids that)"
+            )
+        return None

@@ -116,6 +116,7 @@ def test_wrong_use_gets_a_clear_message(packs, folder, tmp_path):
         (lambda: Collator(tmp_path / "chat"), "holds no tokens"),
         (lambda: Collator(tmp_path / "other"), "llamafactory's own collator"),
         (lambda: Collator(out, dtype="int8"), "floating-point"),
+        (lambda: Collator(out, flash_attention=True, keep_rows=True), "only one of them"),
         (lambda: collator(rows[0]), "a list of one or more rows"),
         (lambda: collator([row | {"images": [torch.zeros(3, 9, 9)] * len(row["images"])}]), "not as a Tensor"),
     ]:
@@ -129,6 +130,15 @@ def test_packs_are_refused_for_a_model_that_would_leak(packs, folder, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config | {"text_config": {"model_type": "lfm2"}}))
     with pytest.raises(UsageError, match="lfm2 is not among"):
         Collator(packs[0], tmp_path)(packs[1])
+
+
+@pytest.mark.parametrize("command", ["prepare", "tokenize"])
+def test_columns_that_are_not_the_formats_own_are_ignored(command, folder, tmp_path):
+    rows = build(command, write_chats(tmp_path, [["image"], []])[0], tmp_path / "out", folder)
+    extra = {"level": [3, None], "meta": {"a": [1.5]}, "raw": b"\xff", "nothing": None, "thumbnail": noise_image(9, 9)}
+    extra |= {"attention_mask": [0], "position_ids": "first", "pixel_values": 1.0, "image": "a.png", "label": "cat"}
+    collator = Collator(tmp_path / "out", reference_processor(folder))
+    torch.testing.assert_close(dict(collator([row | extra for row in rows])), dict(collator(rows)))
 
 
 def test_linked_images_get_the_pixels_of_embedded_ones(folder, tmp_path):

@@ -1,11 +1,26 @@
 """Packed logits equal those of each chat alone, as transformers itself prepares it."""
 
+import json
+from itertools import product
+
 import pytest
 import torch
 import transformers as tf
 
-from tests.support.batches import build, largest_gap, logits, samples_of, write_chats
-from tests.support.families import FAMILIES, shared_processor, tiny_model
+from tests.support.batches import (
+    build,
+    each_alone,
+    gap,
+    in_small_vocabulary,
+    largest_gap,
+    logits,
+    media_part,
+    text_inputs,
+    tiny_text_model,
+    use_attention,
+    write_chats,
+)
+from tests.support.families import FAMILIES, save_text_model, shared_processor, tiny_model
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_inputs, reference_processor
 from vlmprep import Collator
@@ -17,56 +32,85 @@ VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "imag
 SHAPES = dict.fromkeys(FAMILIES, IMAGES) | {name: VIDEOS for name in FAMILIES if "_vl" in name}
 SHAPES |= {
     "qwen2_audio": [["audio"], [], ["audio", "audio"], ["audio"]],
+    "llava_onevision": [*IMAGES, ["video"]],
     "smolvlm": [*IMAGES, ["video"], ["video"] * 2],
 }
 TOLERANCE = 1e-4
+FLASH = "flash_attention_2"
+
+
+def without(batch, *prefixes):
+    return {key: value for key, value in batch.items() if not key.startswith(prefixes)}
 
 
 def without_separation(batch):
-    return {key: value for key, value in batch.items() if key not in ("position_ids", "attention_mask")}
+    return without(batch, "position_ids", "attention_mask", "cu_seq_lens")
 
 
-def by_sequence_lengths(module, query, key, value, attention_mask, scaling=None, cu_seq_lens_q=None, **more):
-    """Stands in for flash attention, which needs a GPU: no mask, only the bounds that it is given."""
-    assert attention_mask is None
-    assert torch.equal(cu_seq_lens_q, more["cu_seq_lens_k"])
-    assert cu_seq_lens_q.diff().max() == more["max_length_q"] == more["max_length_k"]
-    pieces = zip(*(tensor.split(cu_seq_lens_q.diff().tolist(), dim=2) for tensor in (query, key, value)), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    output = torch.cat([attend(*piece, is_causal=True, scale=scaling, enable_gqa=True) for piece in pieces], dim=2)
-    return output.transpose(1, 2), None
+def attentions(model):
+    supported = {"eager": True, "sdpa": model._supports_sdpa, FLASH: model._supports_flash_attn}
+    return [name for name in supported if supported[name]]
 
 
-def each_alone(model, inputs):
-    return {key: logits(model, one)[0] for key, one in inputs.items()}
+def assert_separated(model, collators, rows, inputs):
+    """Check batches of one pack and of all the packs on each attention, and that they leak without the separation."""
+    fullest = [max(rows, key=lambda row: len(row["ids"]))]
+    batches = [(collate(some), some) for collate in collators for some in (fullest, rows)]
+    for attention in attentions(model):
+        alone = each_alone(use_attention(model, attention), inputs)  # Kernels round differently.
+        for batch, some in batches:
+            assert gap(model, batch, some, alone) < TOLERANCE, (attention, len(some))
+        assert gap(model, without_separation(batches[1][0]), rows, alone) > 100 * TOLERANCE, attention
 
 
-def assert_separated(model, batch, rows, inputs):
-    for attention in ("eager", "sdpa"):
-        model.set_attn_implementation(attention)
-        alone = each_alone(model, inputs)  # The two kernels round differently, so each is compared with itself.
-        assert largest_gap(samples_of(logits(model, batch), rows), alone) < TOLERANCE, attention
-    assert largest_gap(samples_of(logits(model, without_separation(batch)), rows), alone) > 100 * TOLERANCE
+def three_packs(name, tmp_path, tmp_path_factory):
+    """Return a family's folder, three of its packs, and transformers' own inputs for their chats."""
+    folder = shared_processor(name, tmp_path_factory)
+    source, chats = write_chats(tmp_path, [*SHAPES[name], [], SHAPES[name][0]])
+    inputs = {key: reference_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
+    lengths = [one["input_ids"].shape[1] for one in inputs.values()]
+    limit = max(*lengths, sum(lengths) * 2 // 5)
+    rows = build("prepare", source, tmp_path / "out", folder, max_length=limit)
+    if len(rows) == 2:  # One long sample set the limit.
+        rows.append(rows[0])
+    assert len(rows) == 3
+    return folder, rows, inputs
 
 
 @pytest.mark.parametrize("name", sorted(MEDIA_MODELS))
-def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory):
-    folder = shared_processor(name, tmp_path_factory)
-    source, chats = write_chats(tmp_path, SHAPES[name])
-    model = tiny_model(folder)
-    inputs = {key: reference_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
-    alone = each_alone(model, inputs)
-    lengths = [len(one) for one in alone.values()]
-    rows = build("prepare", source, tmp_path / "out", folder, max_length=max(*lengths, sum(lengths) * 2 // 3))
-    assert 1 < len(rows) < len(chats)
-    assert_separated(model, Collator(tmp_path / "out", reference_processor(folder))(rows), rows, inputs)
+def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls):
+    folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
+    processor, model = reference_processor(folder), tiny_model(folder)
+    collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]
+    assert_separated(model, collators, rows, inputs)
+    # The text model is causal and the tower is not. transformers has no flash attention for Gemma 3's images.
+    assert set(flash_calls) == (set() if name == "gemma3" else {True, False})
+    assert [len(collate(rows)["input_ids"]) for collate in collators] == [1 if name == "llava" else 3, 1]
+    if name != "gemma3":  # With one row, the positions are enough.
+        alone = each_alone(use_attention(model, FLASH), inputs)
+        assert gap(model, without(collators[1](rows), "cu_seq_lens"), rows, alone) < TOLERANCE
 
-    joined = Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)(rows)
-    assert largest_gap(samples_of(logits(model, joined), rows), alone) < TOLERANCE
-    if name != "gemma3":  # transformers has no flash attention for its images.
-        tf.AttentionInterface.register("by_sequence_lengths", by_sequence_lengths)
-        model.config.get_text_config()._attn_implementation = "by_sequence_lengths"
-        assert largest_gap(samples_of(logits(model, joined), rows), alone) < TOLERANCE
+
+def test_llava_keeps_its_rows_on_request_and_where_there_is_no_image(tmp_path, tmp_path_factory):
+    folder, rows, inputs = three_packs("llava", tmp_path, tmp_path_factory)
+    batch, model = Collator(tmp_path / "out", keep_rows=True)(rows), tiny_model(folder)
+    assert len(batch["input_ids"]) == 3
+    assert gap(model, batch, rows, each_alone(model, inputs)) < TOLERANCE
+    texts = build("prepare", write_chats(tmp_path, [[]] * 4)[0], tmp_path / "texts", folder, max_length=70)
+    assert len(Collator(tmp_path / "texts")(texts)["input_ids"]) == len(texts) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:_compile flag")
+@pytest.mark.parametrize("name", ["idefics3", "qwen2_vl", "llava", "gemma3"])
+def test_flex_attention_gives_each_samples_own_logits(name, tmp_path, tmp_path_factory):
+    folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
+    batch, model = Collator(tmp_path / "out")(rows), tiny_model(folder)
+    alone = each_alone(model, inputs)
+    use_attention(model.get_decoder(), "flex_attention")
+    with torch.compiler.set_stance("force_eager"):  # Compiling its kernels takes minutes.
+        assert gap(model, batch, rows, alone) < TOLERANCE
+        assert gap(model, without_separation(batch), rows, alone) > 100 * TOLERANCE
 
 
 @pytest.mark.slow
@@ -79,78 +123,113 @@ def test_real_smolvlm_gives_each_samples_own_logits(tmp_path):
     processor = tf.AutoProcessor.from_pretrained(SMOLVLM, **settings)
     inputs = {key: reference_inputs(processor, chat) for key, chat in chats.items()}
     assert len(rows) == 1
-    assert_separated(model, Collator(tmp_path / "out")(rows), rows, inputs)
+    assert_separated(model, [Collator(tmp_path / "out")], rows, inputs)
 
 
 @pytest.fixture(scope="module")
 def text_packs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
-    rows = build("prepare", write_chats(folder, [[]] * 5)[0], folder / "out", SMOLLM, max_length=150)
-    return rows, Collator(folder / "out")(rows)
-
-
-def text_inputs(batch, rows):
-    return {key: {"input_ids": ids[None]} for key, ids in samples_of(batch["input_ids"], rows).items()}
+    model = save_text_model(folder / "model")
+    rows = build("prepare", write_chats(folder, [[]] * 6)[0], folder / "out", model, max_length=62)
+    assert [len(row["ids"]) for row in rows] == [2, 2, 2]
+    return folder / "out", rows, Collator(folder / "out")
 
 
 @pytest.mark.slow
-def test_real_smollm_gives_each_samples_own_logits(text_packs):
-    rows, batch = text_packs
+def test_real_smollm_gives_each_samples_own_logits(tmp_path):
+    rows = build("prepare", write_chats(tmp_path, [[]] * 6)[0], tmp_path / "out", SMOLLM, max_length=110)
     model = tf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    assert_separated(model, batch, rows, text_inputs(batch, rows))
-
-
-def tiny_text_model(model_type):
-    small = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "head_dim": 16}
-    small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
-    where_known = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2)
-    where_known |= dict.fromkeys(
-        ["moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp"], 16
-    )
-    where_known |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "v_head_dim"], 16)
-    where_known |= {"n_group": 1, "topk_group": 1, "sliding_window": 9, "attention_chunk_size": 7}
-    default = tf.AutoConfig.for_model(model_type)
-    small |= {key: value for key, value in where_known.items() if getattr(default, key, None)}
-    torch.manual_seed(0)
-    return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(model_type, **small)).eval()
-
-
-def gap_of_text_model(model, rows, batch):
-    batch = batch | {"input_ids": batch["input_ids"] % 97}
-    return largest_gap(samples_of(logits(model, batch), rows), each_alone(model, text_inputs(batch, rows)))
+    assert_separated(model, [Collator(tmp_path / "out")], rows, text_inputs(rows))
 
 
 @pytest.mark.parametrize("model_type", sorted(TEXT_MODELS))
-def test_each_text_architecture_that_is_packed_keeps_samples_apart(model_type, text_packs):
-    model = tiny_text_model(model_type)
-    for attention in ["eager", "sdpa"][: 1 + model._supports_sdpa]:
-        model.set_attn_implementation(attention)
-        assert gap_of_text_model(model, *text_packs) < TOLERANCE
+def test_each_text_architecture_that_is_packed_keeps_samples_apart(model_type, text_packs, tmp_path):
+    out, rows, _ = text_packs
+    model, rows = tiny_text_model(model_type), in_small_vocabulary(rows)
+    if model_type == "gpt2":
+        model.double()  # In float32, the flash route looks for a linear layer, and GPT-2's attention has none.
+    collator = Collator(out, tf.GPT2Tokenizer.from_pretrained(save_text_model(tmp_path, model.config)))
+    assert len(collator(rows)["input_ids"]) == (1 if model_type in ("nemotron", "stablelm") else 3)
+    for attention in attentions(model):
+        alone = each_alone(use_attention(model, attention), text_inputs(rows))
+        assert gap(model, collator(rows), rows, alone) < TOLERANCE, attention
+        # With one row, the positions are enough.
+        assert gap(model, without(collator(rows[:1]), "cu_seq_lens"), rows[:1], alone) < TOLERANCE, attention
+    assert gap(model, without_separation(collator(rows)), rows, alone) > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("attention", [FLASH, "flash_attention_3"])
+def test_flash_attention_needs_the_lengths_once_there_are_several_rows(attention, text_packs):
+    _, rows, collator = text_packs
+    model, rows = tiny_text_model("llama"), in_small_vocabulary(rows)
+    alone = each_alone(model, text_inputs(rows))
+    assert gap(use_attention(model, attention), collator(rows), rows, alone) < TOLERANCE
+    assert gap(model, without(collator(rows), "cu_seq_lens"), rows, alone) > 100 * TOLERANCE
+
+
+def test_a_process_with_several_gpus_gets_no_lengths_for_data_parallel_to_cut_up(text_packs, monkeypatch):
+    out, rows, collator = text_packs
+    model, rows = use_attention(tiny_text_model("llama"), FLASH), in_small_vocabulary(rows)
+    tokenizer, by_rows = collator.processor, without(collator(rows), "cu_seq_lens", "max_length")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    several = Collator(out, tokenizer)
+    with monkeypatch.context() as installed:
+        installed.setattr("vlmprep.collate.collator.is_flash_attn_available", lambda: True)
+        with pytest.warns(UserWarning, match="keep_rows=True"):
+            joined = several(rows)
+        torch.testing.assert_close(dict(Collator(out, tokenizer, keep_rows=True)(rows)), by_rows)
+    assert (len(joined["input_ids"]), joined.keys()) == (1, by_rows.keys())
+    assert gap(model, joined, rows, each_alone(model, text_inputs(rows))) < TOLERANCE
+    for check in ("is_flash_attn_available", "is_kernels_available"):
+        monkeypatch.setattr(f"vlmprep.collate.collator.{check}", lambda: False)
+    torch.testing.assert_close(dict(several(rows)), by_rows)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    torch.testing.assert_close(dict(Collator(out, tokenizer)(rows)), dict(collator(rows)))
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "mamba"])
 def test_architectures_that_leak_are_not_packed(model_type, text_packs, tmp_path):
-    model = tiny_text_model(model_type)
-    assert gap_of_text_model(model, *text_packs) > 100 * TOLERANCE
-    model.config.save_pretrained(tmp_path)
-    reference_processor(SMOLLM).save_pretrained(tmp_path)
-    assert model_type in load_model(str(tmp_path), {}).info.unpackable
+    _, rows, collator = text_packs
+    model, rows = tiny_text_model(model_type), in_small_vocabulary(rows)
+    assert gap(model, collator(rows), rows, each_alone(model, text_inputs(rows))) > 100 * TOLERANCE
+    assert model_type in load_model(save_text_model(tmp_path, model.config), {}).info.unpackable
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "idefics3"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3", "idefics3", "llava", "qwen2_audio"])
 def test_unpacked_rows_with_and_without_media_give_their_own_logits(name, tmp_path, tmp_path_factory):
     folder = shared_processor(name, tmp_path_factory)
     source, chats = write_chats(tmp_path, SHAPES[name])
     rows = build("tokenize", source, tmp_path / "out", folder)
     model, collator = tiny_model(folder), Collator(tmp_path / "out", reference_processor(folder))
     alone = {key: logits(model, reference_inputs(reference_processor(folder), chat))[0] for key, chat in chats.items()}
-    for some in (rows, rows[1:2]):
-        found = {
-            row["id"]: line[: row["length"]] for row, line in zip(some, logits(model, collator(some)), strict=True)
-        }
-        assert largest_gap(found, {key: alone[key] for key in found}) < TOLERANCE
+    for attention, some in product(attentions(model), (rows, rows[1:2])):
+        lines = logits(use_attention(model, attention), collator(some))
+        found = {row["id"]: line[: row["length"]] for row, line in zip(some, lines, strict=True)}
+        assert largest_gap(found, {key: alone[key] for key in found}) < TOLERANCE, attention
     joined = logits(model, Collator(tmp_path / "out", reference_processor(folder), flash_attention=True)(rows))
     assert (joined[0] - torch.cat(list(alone.values()))).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "llava"])
+@pytest.mark.parametrize("kind", ["preference", "kto"])
+def test_judged_answers_give_their_own_logits_on_flash_attention(name, kind, tmp_path, tmp_path_factory):
+    folder, (path, image) = shared_processor(name, tmp_path_factory), media_part("image", 1, tmp_path)
+    answers, prompt = ["Red.", "Surely it is blue."], {"prompt": "<image>Which?", "images": [path]}
+    lines = {
+        "preference": [prompt | {"chosen": answers[0], "rejected": answers[1]}],
+        "kto": [prompt | {"completion": answer, "label": answer == "Red."} for answer in answers],
+    }
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, lines[kind])))
+    rows = build("tokenize", tmp_path / "rows.jsonl", tmp_path / "out", folder)
+    processor, model = reference_processor(folder), use_attention(tiny_model(folder), FLASH)
+    question = {"role": "user", "content": [image, {"type": "text", "text": "Which?"}]}
+    for joins in (False, True):
+        batch = without(Collator(tmp_path / "out", processor, flash_attention=joins)(rows), "label")
+        for line, answer in zip(logits(model, batch), answers, strict=True):
+            chat = [question, {"role": "assistant", "content": [{"type": "text", "text": answer}]}]
+            alone = logits(model, reference_inputs(processor, chat))[0]
+            assert (line[: len(alone)] - alone).abs().max() < TOLERANCE
 
 
 def test_mllama_is_not_packed_and_gets_the_reference_batch(tmp_path, tmp_path_factory):

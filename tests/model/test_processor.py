@@ -1,6 +1,8 @@
 import json
 import logging
+import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -9,14 +11,16 @@ from pathlib import Path
 import pytest
 import transformers as tf
 
+from tests.support import hub
 from tests.support.clips import write_video
-from tests.support.families import shared_processor
+from tests.support.families import save_text_model, shared_processor
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor
 from vlmprep.errors import UsageError
 from vlmprep.model.families import FAMILIES
 from vlmprep.model.processor import load_model, wrap_processor
 from vlmprep.records import Media
+from vlmprep.storage.stamps import stamp_files
 
 WORKER = """
 import json, sys
@@ -54,6 +58,32 @@ def edited(source, folder, file, **changes):
     return str(folder)
 
 
+def test_every_file_that_can_change_a_model_by_appearing_is_stamped(tmp_path):
+    folder = Path(save_text_model(tmp_path / "model"))
+    (folder / "chat_template.jinja").unlink()
+    templates = ["chat_template.jinja", "additional_chat_templates/a.jinja", "additional_chat_templates/b.jinja"]
+    for name in [*templates, "special_tokens_map.json", "added_tokens.json", "config.json", "processor_config.json"]:
+        stamps = stamp_files(load_model(str(folder), {}).files, {})
+        (folder / f"checkpoint-{len(stamps)}").mkdir(exist_ok=True)
+        assert all(stamp.is_unchanged({}) for stamp in stamps)
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+        assert not all(stamp.is_unchanged({}) for stamp in stamps), name
+
+
+@pytest.mark.slow
+def test_a_first_download_prints_nothing(tmp_path, monkeypatch):
+    files = {path.name: path.read_bytes() for path in Path(save_text_model(tmp_path / "model")).iterdir()}
+    route = hub._ROUTE.pattern.replace("(?:/api)?/datasets", "(?:/api/models)?")
+    monkeypatch.setattr(hub, "_ROUTE", re.compile(route))
+    script = "from vlmprep.model.files import find_files; print(find_files('some/model').read('tokenizer.json') != {})"
+    with hub.serve_hub({"some/model": {"main": files}}) as address:
+        settings = {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        others = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=others | settings)
+    assert (done.stdout, done.stderr) == ("True\n", "")
+
+
 def test_a_text_only_model_takes_no_media_and_no_processor_args():
     model = load_model(SMOLLM, {})
     assert model.processor is model.tokenizer
@@ -64,7 +94,7 @@ def test_a_text_only_model_takes_no_media_and_no_processor_args():
 
 
 def test_a_hub_model_lists_its_small_files_and_the_caches_ref(smolvlm):
-    names = {Path(file).name for file in smolvlm.files}
+    names = {Path(file).name for file in smolvlm.files if Path(file).exists()}
     assert {"main", "tokenizer.json", "preprocessor_config.json", "chat_template.json", "config.json"} <= names
     assert not [name for name in names if name.endswith((".safetensors", ".onnx"))]
 

@@ -4,6 +4,7 @@ import json
 
 import datasets
 import torch
+import transformers as tf
 
 import vlmprep
 from tests.support.clips import sound_file, tone, write_video
@@ -69,6 +70,47 @@ def samples_of(tensor, rows):
     }
 
 
+def use_attention(model, name):
+    """Switch all of a model's parts. This passes by the check that a GPU and flash attention's package are there."""
+    for module in model.modules():
+        if hasattr(module, "config"):
+            module.config._attn_implementation = name
+    return model
+
+
 def largest_gap(found, expected):
     assert found.keys() == expected.keys()
     return max((found[name] - expected[name]).abs().max().item() for name in expected)
+
+
+def tiny_text_model(model_type, **settings):
+    small = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "head_dim": 16}
+    small |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0}
+    where_known = dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 2)
+    where_known |= dict.fromkeys(
+        ["moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp"], 16
+    )
+    where_known |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "v_head_dim"], 16)
+    where_known |= {"n_group": 1, "topk_group": 1, "sliding_window": 9, "attention_chunk_size": 7}
+    default = tf.AutoConfig.for_model(model_type)
+    small |= {key: value for key, value in where_known.items() if getattr(default, key, None)}
+    torch.manual_seed(0)
+    return tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(model_type, **small | settings)).eval()
+
+
+def each_alone(model, inputs):
+    return {key: logits(model, one)[0] for key, one in inputs.items()}
+
+
+def gap(model, batch, rows, alone):
+    found = samples_of(logits(model, batch), rows)
+    return largest_gap(found, {key: alone[key] for key in found})
+
+
+def text_inputs(rows):
+    ids = [torch.tensor(row["input_ids"]) for row in rows]
+    return {key: {"input_ids": one[None]} for key, one in samples_of(ids, rows).items()}
+
+
+def in_small_vocabulary(rows):
+    return [row | {"input_ids": [token % 97 for token in row["input_ids"]]} for row in rows]

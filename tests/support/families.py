@@ -163,6 +163,41 @@ def llava_onevision():
     )
 
 
+def llava_next_video():
+    size = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
+    processor = tf.LlavaNextVideoProcessor(
+        image_processor=tf.LlavaNextImageProcessor(**size, image_grid_pinpoints=GRID),
+        video_processor=tf.LlavaNextVideoVideoProcessor(**size),
+        tokenizer=vocabulary(image_token="<image>", video_token="<video>"),
+        patch_size=14,
+        num_additional_image_tokens=1,
+        vision_feature_select_strategy="default",
+        chat_template=template({"image": "<image>\n", "video": "<video>\n"}, **CHATML),
+    )
+    return processor, tf.LlavaNextVideoConfig(
+        text_config=text_config(processor, "llama"),
+        vision_config=VISION | {"model_type": "clip_vision_model"},
+        image_token_index=processor.image_token_id,
+        video_token_index=processor.video_token_id,
+        image_grid_pinpoints=GRID,
+    )
+
+
+def internvl():
+    size = {"height": 56, "width": 56}
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    processor = tf.InternVLProcessor(
+        image_processor=tf.GotOcr2ImageProcessor(size=size, max_patches=2),
+        video_processor=tf.InternVLVideoProcessor(size=size),
+        tokenizer=vocabulary(video_token="<video>", **named),
+        image_seq_length=4,
+        chat_template=template({"image": "<IMG_CONTEXT>\n", "video": "<video>\n"}, **CHATML),
+    )
+    return processor, tf.InternVLConfig(
+        text_config=text_config(processor, "qwen2"), vision_config=VISION, image_token_id=processor.image_token_id
+    )
+
+
 def gemma3():
     named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
     tokenizer = vocabulary("<start_of_turn>", "<end_of_turn>", bos="<bos>", eos="<eos>", **named)
@@ -214,7 +249,7 @@ FAMILIES = {
     build.__name__: build
     for build in (
         *(idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe),
-        *(llava, llava_next, llava_onevision, gemma3, mllama, qwen2_audio),
+        *(llava, llava_next, llava_next_video, llava_onevision, internvl, gemma3, mllama, qwen2_audio),
     )
 }
 
@@ -226,6 +261,15 @@ def build_processor(name, folder):
         for part in FAMILIES[name]():
             part.save_pretrained(path)
     return path
+
+
+def save_text_model(folder, config=None):
+    """Save a small tokenizer, and a config if one is given, as a text-only model's folder."""
+    tokenizer = vocabulary()
+    tokenizer.chat_template = template({}, **CHATML)
+    for part in filter(None, (tokenizer, config)):
+        part.save_pretrained(folder)
+    return str(folder)
 
 
 def tiny_model(path, attention="sdpa"):

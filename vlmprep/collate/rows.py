@@ -7,7 +7,7 @@ import numpy as np
 
 from vlmprep.dataset.rows import StoredRow, sequences, split_pack
 from vlmprep.errors import DataError, UsageError
-from vlmprep.records import MEDIA_KINDS, MediaKind
+from vlmprep.records import MASKED, MEDIA_KINDS, MediaKind
 
 _MEDIA = tuple(f"{kind}s" for kind in MEDIA_KINDS)
 _PACKED = ("input_ids", "labels", "seq_lengths")
@@ -15,15 +15,20 @@ _PAIR = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_la
 
 
 class BatchSample(NamedTuple):
-    """One sample, with its media as `datasets` gave them."""
+    """One sample. Its media are as `datasets` gave them, until the collator decodes them."""
 
     id: str
     input_ids: np.ndarray
     labels: np.ndarray
+    is_real: np.ndarray  # For each token. It is False for those that stand for a clip's padding frames.
     media: dict[MediaKind, list[Any]]
 
 
-def split_rows(rows: Sequence[StoredRow], packed: bool, takes_media: bool) -> list[list[BatchSample]]:
+# The samples of each row of a batch.
+Sequences = list[list[BatchSample]]
+
+
+def split_rows(rows: Sequence[StoredRow], packed: bool, takes_media: bool) -> Sequences:
     """Return the samples of each sequence of the batch. n preference pairs are 2n sequences, the chosen ones first."""
     if isinstance(rows, Mapping) or not len(rows):
         raise UsageError("The collator takes a list of one or more rows, such as [dataset[0], dataset[1]].")
@@ -52,4 +57,6 @@ def _sample(row: StoredRow, side: str) -> BatchSample:
     ids, labels = (np.asarray(tokens, dtype=np.int64) for tokens in sequences(row)[side])
     if len(ids) != len(labels):
         raise DataError(f"Row {id} has {len(ids)} tokens and {len(labels)} labels. Pass rows as they are stored.")
-    return BatchSample(id, ids, labels, {kind: list(row.get(f"{kind}s", ())) for kind in MEDIA_KINDS})
+    labels = np.where(np.arange(len(ids)) == 0, MASKED, labels)  # Nothing is predicted from the sample before.
+    media = {kind: list(row.get(f"{kind}s", ())) for kind in MEDIA_KINDS}
+    return BatchSample(id, ids, labels, np.ones(len(ids), bool), media)

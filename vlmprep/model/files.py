@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,31 @@ from vlmprep.errors import UsageError
 from vlmprep.model.torchless import quiet
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_PATTERNS = [
+_TEMPLATE_FOLDER = "additional_chat_templates"
+# What transformers looks for by name, so that it changes the model by appearing.
+_NAMES = (
     *_PROCESSOR_FILES,
     "config.json",
-    "tokenizer*",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.*",
+    "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "tekken.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_PATTERNS = [
+    *_NAMES,
+    "tokenizer*",
+    "vocab.*",
     "*.model",
     "*.tiktoken",
     "chat_template.*",
-    "additional_chat_templates/*.jinja",
+    f"{_TEMPLATE_FOLDER}/*.jinja",
 ]
 
 
@@ -35,11 +48,15 @@ class ModelFiles:
     commit: str | None = None  # Set for a Hub model, whose folder is a snapshot in the cache.
 
     def paths(self) -> list[str]:
-        """Return the files whose change means that the model changed."""
-        found = {path for pattern in _PATTERNS for path in self.folder.glob(pattern)}
+        """Return the paths whose change means that the model changed, among them absent ones that could appear.
+
+        The folder of further templates is one of them, as it changes when a template is added to it.
+        """
+        found = {path for pattern in _PATTERNS for path in self.folder.glob(pattern) if path.is_file()}
+        found.update(self.folder / name for name in (*_NAMES, _TEMPLATE_FOLDER))
         if self.commit:
             found.add(self.folder.parents[1] / "refs" / "main")
-        return sorted(str(path) for path in found if path.is_file())
+        return sorted(map(str, found))
 
     def read(self, name: str) -> dict[str, Any]:
         path = self.folder / name
@@ -70,7 +87,7 @@ def find_files(name: str) -> ModelFiles:
     else:
         snapshot = _snapshot(name)
         files = ModelFiles(snapshot, snapshot.name)
-    if not files.paths():
+    if not any(map(os.path.isfile, files.paths())):
         raise UsageError(f"{name} holds no tokenizer or processor. Give a folder written by save_pretrained.")
     return files
 
@@ -81,14 +98,15 @@ def _snapshot(name: str) -> Path:
     A whole copy is used as it is, so that no worker waits for the network and all see one revision.
     """
     from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import tqdm
 
-    with quiet("huggingface_hub"), disable_progress_bars("huggingface_hub"):
+    no_bar: Any = partial(tqdm, disable=True)
+    with quiet("huggingface_hub"):
         with suppress(errors.CachedRepoTreeNotFoundError, OSError, ValueError):
             get_cached_repo_tree(name)  # Only this listing can tell whether the copy is whole.
             return Path(snapshot_download(name, allow_patterns=_PATTERNS, local_files_only=True))
         try:
-            return Path(snapshot_download(name, allow_patterns=_PATTERNS))
+            return Path(snapshot_download(name, allow_patterns=_PATTERNS, tqdm_class=no_bar))
         except errors.GatedRepoError:
             raise UsageError(f"The model {name} is gated. Accept its terms on the Hub; run `hf auth login`.") from None
         except Exception as error:  # The client raises its HTTP library's errors as well as its own.

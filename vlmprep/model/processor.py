@@ -1,5 +1,6 @@
 """Loads a processor as a `Model`, which knows the text that the processor writes for each media item."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -15,8 +16,15 @@ from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
 from vlmprep.model.families import FAMILIES, family_of
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
-from vlmprep.model.settings import apply_arguments, fingerprint, settings_error
-from vlmprep.model.torchless import Sidecar, has_torch, quiet, skip_torch
+from vlmprep.model.lengths import length_limits
+from vlmprep.model.settings import (
+    apply_arguments,
+    check_tokenizer_takes,
+    fingerprint,
+    settings_error,
+    tokenizer_arguments,
+)
+from vlmprep.model.torchless import Sidecar, has_torch, quiet, skip_torch, tokenizer_warnings
 from vlmprep.records import Chat, Media, MediaKind, ModelInfo, Reason
 
 _CACHED_SIZES = 2048
@@ -60,6 +68,7 @@ class Model:
             media_token_ids=self.family.media_token_ids(),
             image_caps=image_caps,
             unpackable=self.family.unpackable(),
+            **length_limits(config),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -166,14 +175,27 @@ def load_model(name: str, processor_args: dict[str, Any]) -> Model:
         skip_torch()
     import transformers  # noqa: F401  (It sets up its logger on import, which must come before `quiet`.)
 
+    with tokenizer_warnings() as warnings:
+        processor = _load_processor(name, files, tokenizer_arguments(processor_args))
     with quiet():
-        processor = apply_arguments(_load_processor(name, files), processor_args)
-        return Model(name, processor, processor_args, files.read("config.json"), files.paths())
+        processor = apply_arguments(processor, processor_args)
+        model = Model(name, processor, processor_args, files.read("config.json"), files.paths())
+    model.warnings += map(_with_advice, warnings)
+    return model
+
+
+def _with_advice(warning: str) -> str:
+    advice = " Give --processor-arg fix_mistral_regex=true, or =false to keep these tokens."
+    return f"transformers warns: {warning}{advice if 'fix_mistral_regex' in warning else ''}"
 
 
 def wrap_processor(processor: Any, processor_args: dict[str, Any]) -> Model:
     """Wrap a processor or tokenizer that the user loaded, and leave the user's object as it is."""
-    name = getattr(processor, "tokenizer", processor).name_or_path
+    tokenizer = getattr(processor, "tokenizer", processor)
+    for part in (processor, tokenizer):
+        if type(part).__name__ == "MistralCommonBackend":  # It has no template to compare, so its folder is loaded.
+            return load_model(os.path.dirname(os.path.abspath(part._tokenizer_path)), processor_args)
+    name = tokenizer.name_or_path
     try:
         config = find_files(name).read("config.json")
     except UsageError:
@@ -182,10 +204,12 @@ def wrap_processor(processor: Any, processor_args: dict[str, Any]) -> Model:
         return Model(name, apply_arguments(processor, processor_args), processor_args, config, [])
 
 
-def _load_processor(name: str, files: ModelFiles) -> Any:
+def _load_processor(name: str, files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
     import transformers
 
-    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True, **tokenizer_args}
+    # Where mistral-common is installed, transformers would prefer its tokenizer, which has no chat template or offsets.
+    options["mistral_format"] = False
     if files.commit:
         options["revision"] = files.commit
     try:
@@ -200,6 +224,7 @@ def _load_processor(name: str, files: ModelFiles) -> Any:
     tokenizer = getattr(processor, "tokenizer", processor)
     if not hasattr(tokenizer, "get_vocab") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(f"{name} has no tokenizer. Give a chat model, or save its tokenizer in the same folder.")
+    check_tokenizer_takes(tokenizer, tokenizer_args)
     return processor
 
 

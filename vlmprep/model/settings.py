@@ -17,6 +17,9 @@ from vlmprep.model.families.base import CALL_SETTINGS, effective_settings
 _NOT_SETTINGS = {"self", "args", "kwargs", "chat_template", "tokenizer", "device", "disable_grouping", *CALL_SETTINGS}
 _NOT_SETTINGS |= {"data_format", "input_data_format", "video_metadata"}
 _NOT_SETTINGS |= {"return_tensors", "return_metadata", "return_row_col_info"}
+# The switches that change how a tokenizer splits text. They act only while it is loaded.
+_SOME_TOKENIZERS_SETTINGS = {"add_prefix_space", "legacy"}  # A class that does not name these ignores them.
+_TOKENIZER_SETTINGS = {"add_bos_token", "add_eos_token", "fix_mistral_regex", *_SOME_TOKENIZERS_SETTINGS}
 
 # The vocabulary says what ids mean; this shows how text is normalized, split and merged.
 _PROBE_TEXT = "  Héllo, WORLD's ﬁne 12345.678!\n\n\tdef f(x_1): return 你好世界 مرحبا Привет 🙂 e\u0301 "
@@ -27,11 +30,34 @@ def _setting_names(component: Any) -> set[str]:
     return {*declared, *inspect.signature(type(component).__init__).parameters} - _NOT_SETTINGS
 
 
+def tokenizer_arguments(args: dict[str, Any]) -> dict[str, bool]:
+    """Return the settings that the tokenizer must be loaded with."""
+    given = {key.removeprefix("tokenizer."): value for key, value in args.items() if _is_for_tokenizer(key)}
+    for key, value in given.items():
+        if not isinstance(value, bool):
+            raise UsageError(f"--processor-arg {key} must be true or false, not {value}.")
+    return given
+
+
+def check_tokenizer_takes(tokenizer: Any, given: dict[str, bool]) -> None:
+    """Refuse a setting that the tokenizer was loaded with and ignored."""
+    if ignored := given.keys() & _SOME_TOKENIZERS_SETTINGS - _setting_names(tokenizer):
+        raise UsageError(f"{type(tokenizer).__name__} has no setting {min(ignored)} (--processor-arg). Leave it out.")
+
+
+def _is_for_tokenizer(key: str) -> bool:
+    return key.removeprefix("tokenizer.") in _TOKENIZER_SETTINGS
+
+
 def apply_arguments(processor: Any, args: dict[str, Any]) -> Any:
-    """Return a processor with these settings. It shares the tokenizer with the given one, which is not changed."""
+    """Return a processor with these settings, but for the tokenizer's. The given one is not changed."""
+    args = {key: value for key, value in args.items() if not _is_for_tokenizer(key)}
     if not hasattr(processor, "tokenizer"):
         if args:
-            raise UsageError(f"This model is text-only and has no processor: leave out --processor-arg {min(args)}.")
+            raise UsageError(
+                f"This model is text-only and has no processor: leave out --processor-arg {min(args)}. "
+                f"Its tokenizer takes: {', '.join(sorted(_TOKENIZER_SETTINGS))}."
+            )
         return processor
     settings = _by_component(processor, args)
     if hasattr(processor, "video_processor"):
@@ -59,7 +85,7 @@ def _by_component(processor: Any, args: dict[str, Any]) -> dict[str, dict[str, A
         only, _, key = full_key.rpartition(".")
         matching = [name for name in known if key in known[name] and only in ("", name)]
         if not matching:
-            names = sorted(set().union(*known.values()))
+            names = sorted(_TOKENIZER_SETTINGS.union(*known.values()))
             close = get_close_matches(full_key, names, 1)
             hint = f"Did you mean {close[0]}?" if close else f"It takes: {', '.join(names)}."
             raise UsageError(f"{type(processor).__name__} has no setting {full_key} (--processor-arg). {hint}")

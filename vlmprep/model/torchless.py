@@ -13,6 +13,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import BufferingHandler
 from typing import Any
 
 from vlmprep.errors import RowError, VlmprepError
@@ -52,6 +53,24 @@ def quiet(library: str = "transformers") -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
+
+
+@contextmanager
+def tokenizer_warnings() -> Iterator[list[str]]:
+    """Hold back transformers' warnings. On leaving, the list holds those that its tokenizer modules gave."""
+    logger, handler, found = logging.getLogger("transformers"), BufferingHandler(sys.maxsize), list[str]()
+    before = logger.level, logger.handlers, logger.propagate
+    logger.setLevel(logging.WARNING)
+    logger.handlers, logger.propagate = [handler], False
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            yield found
+    finally:
+        level, logger.handlers, logger.propagate = before
+        logger.setLevel(level)
+    given = [(record.pathname, record.getMessage()) for record in handler.buffer]
+    given += [(each.filename, str(each.message)) for each in caught or () if each.category is UserWarning]
+    found += dict.fromkeys(" ".join(text.split()) for file, text in given if "tokeniz" in os.path.basename(file))
 
 
 class Sidecar:

@@ -21,6 +21,9 @@ MEDIA_MODELS = frozenset(
     """gemma3 idefics3 llava llava_next llava_onevision qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe
     smolvlm""".split()  # noqa: SIM905
 )
+# Flash attention's sequence lengths describe the text, and must reach the text model's attention and nothing else.
+_DROP_LENGTHS = frozenset({"nemotron", "stablelm"})
+_GIVE_LENGTHS_TO_TOWER = frozenset({"llava"})
 
 # The control tokens of Qwen, Llama, LLaVA and Gemma that NeMo Automodel never supervises.
 SKIPPED_TOKENS = frozenset(
@@ -99,6 +102,13 @@ class Family:
             return None
         name = inner if outer in MEDIA_MODELS else outer
         return f"{name} is not among the architectures that are proven to keep packed samples apart"
+
+    def takes_lengths(self, has_media: bool) -> bool:
+        """Tell whether flash attention's sequence lengths keep the samples of such a batch apart."""
+        outer = self.config.get("model_type") or self.model_type
+        if (self.config.get("text_config") or {}).get("model_type", outer) in _DROP_LENGTHS:
+            return False
+        return not has_media or outer in MEDIA_MODELS - _GIVE_LENGTHS_TO_TOWER
 
     def chat_template(self, own: str | None) -> str | None:
         """Return the template that the processor applies, given the one in the model's files."""
