@@ -147,6 +147,22 @@ def test_a_file_s_retries_within_a_write_s_retries_share_one_deadline(folder, mo
     assert 20 < clock.now < 20 + 12
 
 
+def test_a_retry_of_a_call_that_hung_gets_only_what_is_left_of_the_timeout(monkeypatch):
+    """A write to HDFS has no probe, and hangs for 15 s. Then the store is asked again, with one."""
+    clock = SimpleNamespace(now=0)
+
+    def never_ends(_, deadline):
+        clock.now = deadline
+
+    monkeypatch.delenv("VLMPREP_STORE_TIMEOUT", raising=False)
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=lambda _: None))
+    monkeypatch.setattr(retries._BackgroundCall, "ends_by", never_ends)
+    probes = iter([None, int])
+    with pytest.raises(TimeoutError):
+        retries.retry(lambda: retries.with_timeout(int, next(probes)), retries.is_transient)
+    assert (clock.now, list(probes)) == (30, [])
+
+
 def test_a_driver_whose_rmdir_is_recursive_keeps_the_output(sources, tmp_path):
     from pyarrow.fs import LocalFileSystem
 

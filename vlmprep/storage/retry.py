@@ -85,13 +85,16 @@ def with_timeout(call: Callable[[], T], probe: Callable[[], object] | None = Non
         if not pending.ended.wait(min(_BEST_EFFORT_SECONDS, half)):
             raise StoreTimeout
         return pending.outcome()
-    answered, ended = pending.start, pending.ends_by(pending.start + half)
+    # A retry gets only what is left of the timeout, half for itself and half for the probe, but at least a third.
+    left = min(max(_thread.failing_since + timeout() - pending.start, timeout() / 3), timeout())
+    answered, interval = pending.start, left / 2 if probe else min(left, half)
+    ended = pending.ends_by(pending.start + interval)
     for _ in range(_MOST_PROBES):
         if ended or not probe:
             break
-        deadline = time.monotonic() + half
+        deadline = time.monotonic() + interval
         if _BackgroundCall(probe).is_answered_by(deadline):
-            answered = time.monotonic()
+            answered, interval = time.monotonic(), half
         else:
             probe = None
         ended = pending.ends_by(deadline)
