@@ -70,6 +70,11 @@ def test_the_advised_flags_keep_an_input_that_only_later_rows_fill():
         assert question(QA | {"input": "I"}, sample=sample, column=[flag]) == ("Who won?\nI",)
 
 
+@pytest.mark.parametrize("cells", [{"system": LONG}, {"options": [LONG, CHINESE]}])
+def test_long_text_that_the_user_switched_off_is_not_offered_as_context(cells):
+    assert layout_of(QA | cells, column=dict.fromkeys(cells, "")).warnings == []
+
+
 def test_a_column_of_another_layout_in_the_file_is_no_doubt():
     assert layout_of(CHAT, {"instruction": LONG, "input": LONG.upper(), "output": "O"}).warnings == []
 

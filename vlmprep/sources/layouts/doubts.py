@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from vlmprep.records import Chat, MediaKind
-from vlmprep.sources.layouts.columns import CONTEXT_NAMES, Columns, column_flag, folded
+from vlmprep.sources.layouts.columns import CONTEXT_NAMES, NAMES, Columns, column_flag, folded
 from vlmprep.sources.layouts.context_columns import is_text, prose
 from vlmprep.sources.layouts.options import doubtful_options, option_texts
 from vlmprep.sources.layouts.suggestions import example, words_of
@@ -28,13 +28,17 @@ _USUAL_SUFFIXES = {"image": "jpg", "video": "mp4", "audio": "wav"}
 
 def warn_of_unused_columns(columns: Columns, converted: Converted) -> None:
     """Add a warning for context, options or a loss mask that the chats lack."""
-    options = [] if "options" in columns.named else doubtful_options(columns)
-    if not columns.chosen.get("options"):
+    options = doubtful_options(columns)
+    if "options" not in columns.named and not columns.chosen.get("options"):
         for names in options:
             if _options_are_missing(names, converted):
                 _warn(columns, names, "options", f"add {column_flag('options', ','.join(names))}", "--column options=")
     if "query" not in columns.settings.column:
-        others = [name for name in columns.free() if not any(name in names for names in options)]
+        # The usual columns of a field that the user switched off, such as `system`, are left out on purpose.
+        switched_off = [field for field, name in columns.named.items() if not name]
+        settled = {name for field in switched_off for tier in NAMES.get(field, ()) for name in tier.split()}
+        settled |= {folded(name) for names in options for name in names}
+        others = [name for name in columns.free() if folded(name) not in settled]
         if names := [name for name in others if _context_is_missing(name, columns, converted)]:
             taken = [path[0] for field in ("query", "context") for path in columns.chosen.get(field, ())]
             # Naming the query's columns would switch off an `input` that only later rows fill.
