@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from scripts.hdfs import free_ports
-from tests.support.cli import vlmprep
+from tests.support.cli import read_rows, vlmprep
 from tests.support.models import SMOLVLM
 from tests.support.runs import checksums, done_markers, ends_with, make_sources, reach, running
 from tests.support.servers import S3_KEYS, kill_tree, new_ray, wait_until
@@ -100,6 +100,19 @@ def test_a_cluster_spills_and_writes_to_s3_with_the_driver_s_options(ray, node, 
     with running("copy", "s3://bucket/out", tmp_path / "back", "-c", config, prefix=ray.prefix) as run:
         ends_with(0, run)
     assert checksums(tmp_path / "back") == checksums(dataset)
+
+
+@pytest.mark.faults
+def test_a_function_for_map_travels_to_nodes_that_do_not_see_its_file(ray, sources, dataset, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    code = "def shout(row):\n    return {**row, 'instruction': row['instruction'].upper()}\n"
+    setup = f'mount -t tmpfs tmpfs {own} && printf %s "$0" > {own}/edit.py && exec "$@"'
+    command = ("convert", sources, "-o", tmp_path / "out", "--map", f"{own}/edit.py:shout", "--ray", "auto")
+    with running(*command, prefix=[*ray.prefix, "unshare", "--mount", "sh", "-c", setup, code]) as run:
+        ends_with(0, run)
+    assert not list(own.iterdir())
+    questions = [[row["messages"][0]["content"][-1]["text"] for row in read_rows(out)] for out in (dataset, command[3])]
+    assert questions[1] == [question.upper() for question in questions[0]]
 
 
 @pytest.mark.faults

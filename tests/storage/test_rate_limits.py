@@ -1,4 +1,4 @@
-"""Servers that answer HTTP 429. Times are scaled by the timeout: a wait of 3 s here is one of 45 s by default."""
+"""Servers that answer HTTP 429. Each wait here is one that the usual retries would not outlast."""
 
 import json
 import os
@@ -20,7 +20,7 @@ HUB_LIMIT = {"RateLimit": f'"api";r=0;t={WAIT}'}
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "2")
+    monkeypatch.setattr("vlmprep.storage.retry._RETRY_TIMEOUTS", 0)
     with web_server({"a": b"data"}) as server:
         yield server
 
@@ -82,7 +82,7 @@ def test_an_upload_is_given_the_wait_too(server, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("seconds", [86_400, 1], ids=["one long wait", "endless short ones"])
 def test_waiting_has_a_bound(server, monkeypatch, seconds):
-    monkeypatch.setattr("vlmprep.storage.retry._RATE_LIMIT_TIMEOUTS", 1)
+    monkeypatch.setattr("vlmprep.storage.retry._RATE_LIMIT_TIMEOUTS", 0.07)
     server.meddle = lambda *_: (429, {"Retry-After": seconds}, b"")
     with pytest.raises(StoreError, match=rf"limits its requests, and asks for a wait of {seconds:,} s.*later"):
         Location(f"{server.url}/a").size()
@@ -93,14 +93,24 @@ def hub_answer(_, path):
     return 200, {}, json.dumps(listing if "/tree/" in path or "/paths-info/" in path else {"id": "me/set"}).encode()
 
 
+LIST_ON_HUB = """
+import os
+from vlmprep.storage import Location
+
+Location("hf://datasets/me/first").names()  # The client starts up before the timeout becomes shorter than the wait.
+os.environ["VLMPREP_STORE_TIMEOUT"] = "2"
+print(Location("hf://datasets/me/set").names())
+"""
+
+
 def list_on_hub(server):
-    code = "from vlmprep.storage import Location; print(Location('hf://datasets/me/set').names())"
     environment = {**os.environ, "HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": "0", "HF_TOKEN": "none"}
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
+    command = [sys.executable, "-c", LIST_ON_HUB]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("starts_at", ["/api/", "/tree/"], ids=["we wait", "its client waits"])
+@pytest.mark.parametrize("starts_at", ["me/set", "me/set/tree/"], ids=["we wait", "its client waits"])
 def test_the_hub_is_given_the_wait_that_it_asks_for(server, starts_at):
     server.meddle = limiting(HUB_LIMIT, hub_answer, starts_at)
     done = list_on_hub(server)
@@ -110,5 +120,5 @@ def test_the_hub_is_given_the_wait_that_it_asks_for(server, starts_at):
 
 @pytest.mark.slow
 def test_the_hub_s_client_may_not_wait_for_a_day(server):
-    server.meddle = limiting({"RateLimit": '"api";r=0;t=86400'}, hub_answer, "/tree/")
+    server.meddle = limiting({"RateLimit": '"api";r=0;t=86400'}, hub_answer, "me/set/tree/")
     assert "asks for a wait of 86,400 s" in list_on_hub(server).stderr

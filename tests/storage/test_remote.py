@@ -130,7 +130,8 @@ def test_a_rename_that_is_passed_over_is_noticed(folder, monkeypatch):
 def test_a_file_s_retries_within_a_write_s_retries_share_one_deadline(folder, monkeypatch):
     """The store dies in a write, and each call then takes 12 s to fail. The clock is the test's own."""
     monkeypatch.delenv("VLMPREP_STORE_TIMEOUT")
-    clock, makedirs = SimpleNamespace(now=0), Faulty.makedirs
+    (lease := folder / "lease").write(b"")
+    clock, info = SimpleNamespace(now=0), Faulty.info
 
     def sleep(seconds):
         clock.now += seconds
@@ -141,9 +142,9 @@ def test_a_file_s_retries_within_a_write_s_retries_share_one_deadline(folder, mo
 
     monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     monkeypatch.setattr(fsspec.implementations.memory.MemoryFile, "write", refuse)
-    monkeypatch.setattr(Faulty, "makedirs", lambda *path, **_: refuse() if clock.now else makedirs(*path, True))
+    monkeypatch.setattr(Faulty, "info", lambda *path, **_: refuse() if clock.now else info(*path))
     with pytest.raises(StoreError, match="Connection refused"):
-        (folder / "a").write(b"data")
+        Location(f"{folder.url}/a", lease=lease).write(b"data")
     assert 20 < clock.now < 20 + 12
 
 

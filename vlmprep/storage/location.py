@@ -85,8 +85,6 @@ class Location:
     def info(self) -> dict[str, Any] | None:
         """Return the `type`, the `size` and all else that one request tells, or None if nothing is here."""
         with self._store("look at") as (store, path), suppress(FileNotFoundError, NotADirectoryError):
-            if not self.is_local:
-                store.invalidate_cache(path)
             return store.info(path)
         return None
 
@@ -141,7 +139,6 @@ class Location:
             if self.is_local:  # Asking for each file's size, as fsspec does, is slow among a million images.
                 with os.scandir(path) as listing:
                     return {entry.name: entry.is_dir() for entry in listing}
-            store.invalidate_cache(path)
             return {
                 posixpath.basename(item["name"].rstrip("/")): item["type"] == "directory"
                 for item in store.ls(path, detail=True)

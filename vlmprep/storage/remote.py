@@ -20,7 +20,7 @@ from vlmprep.storage.urls import HADOOP, StorageOptions, cause_of, is_web, redac
 
 _MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_ACTIONS = {"ls": "list", "makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
+_ACTIONS = {"makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
 
 Probe = Callable[[], object] | None
 
@@ -83,6 +83,13 @@ class RemoteStore:
         method, action, server = getattr(self._driver, name), _ACTIONS.get(name, "read"), self._server
         return lambda *args, **kwargs: server.call(action, partial(method, *args, **kwargs), server.probe)
 
+    def info(self, path: str) -> dict[str, Any]:
+        return self._server.call("read", partial(self._afresh, self._driver.info, path), self._server.probe)
+
+    def ls(self, path: str, detail: bool) -> list[Any]:
+        listing = partial(self._driver.ls, detail=detail)
+        return self._server.call("list", partial(self._afresh, listing, path), self._server.probe)
+
     def open(self, path: str, mode: str, **options: Any) -> Any:
         server = self._server
         if mode == "wb":
@@ -98,6 +105,11 @@ class RemoteStore:
         with self.open(path, "rb", block_size=0) as file:
             file.seek(start)
             return file.read(end - start)
+
+    def _afresh(self, ask: Callable[[str], Any], path: str) -> Any:
+        """Ask the server, and not the driver's cache. For the Hub, even emptying the cache takes a request."""
+        self._driver.invalidate_cache(path)
+        return ask(path)
 
     def _serves_ranges(self, url: str) -> bool:
         headers = self._driver.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
