@@ -7,7 +7,7 @@ import pytest
 
 import vlmprep
 from tests.support.cli import read_rejected, read_rows, write_jsonl
-from tests.support.clips import sound_file, tone
+from tests.support.clips import compressed_sound, sound_file, tone
 from tests.support.families import shared_processor
 from tests.support.rows import picture
 from vlmprep.media import fetch
@@ -100,3 +100,15 @@ def test_clips_that_the_processor_cuts_are_counted(tmp_path, tmp_path_factory):
     model = shared_processor("qwen2_audio", tmp_path_factory)
     notes = vlmprep.tokenize([write_jsonl(tmp_path / "a.jsonl", rows)], tmp_path / "out", model=model)["notes"]
     assert [count for note, count in notes.items() if "hears nothing past" in note] == [1]
+
+
+@pytest.mark.slow
+def test_m4a_and_webm_clips_reach_the_collator(tmp_path, tmp_path_factory):
+    clips = {"a.m4a": ("ipod", "aac"), "a.webm": ("webm", "libopus")}
+    for name, kind in clips.items():
+        (tmp_path / name).write_bytes(compressed_sound([tone(48_000)], 48_000, *kind))
+    rows = [{"question": "What is said?", "answer": "Nothing.", "audio": name} for name in clips]
+    model = shared_processor("qwen2_audio", tmp_path_factory)
+    vlmprep.tokenize([write_jsonl(tmp_path / "a.jsonl", rows)], tmp_path / "out", model=model, workers=1)
+    batch = vlmprep.Collator(tmp_path / "out")(list(datasets.load_dataset(str(tmp_path / "out"))["train"]))
+    assert batch["feature_attention_mask"].sum(1).tolist() == pytest.approx([100, 100], abs=2)  # A frame is 10 ms.

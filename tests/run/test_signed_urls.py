@@ -67,3 +67,4 @@ def test_a_signed_link_gets_a_warning_and_a_plain_one_does_not(address, tmp_path
     source = with_images(tmp_path, [f"{address}/a.png?{query}" for query in ("X-Amz-Signature=1", "width=200")])
     manifest = vlmprep.convert(source, tmp_path / "out", fetch_media=True, media="link", workers=1)
     assert [count for note, count in manifest["notes"].items() if "signature" in note] == [1]
+    assert "Leave --media link out" in str(manifest["warnings"])

@@ -31,7 +31,12 @@ MATHS = {
     "typed/a.jsonl": b'{"question": "q", "answer": "007"}\n{"question": "q", "answer": 1.50}\n',
     "typed/b.jsonl": jsonl(pairs(1)).encode(),
 }
+LOOSE = {f"train/{n}.png": picture(colour=(n, 0, 0)) for n in range(100)}
+LOOSE["train/metadata.jsonl"] = jsonl({"file_name": f"{n}.png", "text": "A tile."} for n in range(100)).encode()
 REPOSITORIES = {
+    "me/loose": {"main": LOOSE},
+    "me/captions": {"main": {"a.png": picture(), "a.txt": b"A cat.", "b.png": picture(), "b.txt": b"A dog."}},
+    **{f"me/{name}": {"main": {"train.jsonl": jsonl(pairs(1)).encode()}} for name in ("gated", "busy-1", "busy-3")},
     "me/maths": {"main": MATHS, "v1": MATHS | {"small/train-0.parquet": parquet(pairs(3))}},
     "me/pictures": {
         "main": {"test/a.png": picture(), "test/metadata.jsonl": b'{"file_name": "a.png", "text": "A cat."}\n'}
@@ -49,9 +54,10 @@ REQUESTS = {
     "wrong revision": {"path": "me/maths", "revision": "v9"},
     "wrong name": {"path": "me/nothing"},
     "script": {"path": "me/script"},
+    **{name: {"path": f"me/{name}"} for name in ("captions", "gated", "busy-1", "busy-3")},
 }
 CLIENT = """
-import json, sys
+import json, sys, vlmprep
 from tests.support.reading import chats, source_of, turns
 from vlmprep.errors import VlmprepError
 from vlmprep.media.fetch import media_bytes
@@ -65,7 +71,9 @@ def answer(settings):
     splits = [file.split for file in source.files]
     return {"version": source.version, "splits": splits, "answers": [turns(c)[1] for c in found], "images": images}
 
-print(json.dumps({name: answer(settings) for name, settings in json.loads(sys.argv[1]).items()}))
+answers = {name: answer(settings) for name, settings in json.loads(sys.argv[1]).items()}
+answers["loose"] = [vlmprep.convert("me/loose", "out", workers=1)["counts"]["written"] for _ in range(2)]
+print(json.dumps(answers))
 """
 
 
@@ -73,7 +81,8 @@ print(json.dumps({name: answer(settings) for name, settings in json.loads(sys.ar
 def answers(tmp_path_factory):
     """What the real Hub client and `datasets` make of each request. They read their address once, on import."""
     home = tmp_path_factory.mktemp("hub")
-    with serve_hub(REPOSITORIES) as address:
+    requests = []
+    with serve_hub(REPOSITORIES, requests) as address:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": address,
             "HF_HOME": str(home),
@@ -86,7 +95,7 @@ def answers(tmp_path_factory):
         result = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert not (home / "ran").exists()
-    return json.loads(result.stdout)
+    return json.loads(result.stdout) | {"requests": requests}
 
 
 @pytest.mark.slow
@@ -118,10 +127,32 @@ def test_a_hub_image_folder_points_at_its_images(answers):
         ("wrong revision", "no revision 'v9'"),
         ("wrong name", "no Hub dataset that you can read"),
         ("script", "No dataset's code is run"),
+        ("gated", "is gated. Accept its terms on its page, and log in"),
     ],
 )
 def test_a_wrong_request_to_the_hub_says_what_to_do(name, advice, answers):
     assert advice in answers[name]["error"]
+
+
+@pytest.mark.slow
+def test_loose_images_take_a_few_listings_to_build_and_to_find_up_to_date(answers):
+    assert answers["loose"] == [100, 100]
+    assert answers["requests"].count(("me/loose", "tree")) <= 6
+    assert answers["requests"].count(("me/loose", "resolve")) < 120
+
+
+@pytest.mark.slow
+def test_captions_beside_images_keep_their_images(answers):
+    assert (answers["captions"]["answers"], answers["captions"]["images"]) == (
+        ["A cat.", "A dog."],
+        [len(picture())] * 2,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["busy-1", "busy-3"])
+def test_a_rate_limit_is_waited_out(name, answers):
+    assert answers[name].get("answers") == ["a0"], answers[name]
 
 
 def test_a_cloned_repository_is_read_as_its_card_says(tmp_path):
