@@ -34,6 +34,7 @@ def test_a_lone_answer_can_be_read_as_plain_text_as_its_rejection_says():
         ({"messages": [Q, A], "chosen": "good", "rejected": "bad"}, {"answers_in_a_row": 1}),
         ({"messages": [Q, A, user(" "), A]}, {"empty_question": 1}),
         ({"messages": [user(""), A, user(""), A], "image": "a.png"}, {"empty_question": 1}),
+        ({"messages": [Q, A, user(""), A], "image": "a.png"}, {"empty_question": 1}),
         ({"turns": ["Write a poem.", "Shorten it."]}, {"guessed_role": 2}),
         ({"messages": [user(""), A], "image": "a.png"}, {}),
         ({"messages": [user("", image="a.png"), A]}, {}),

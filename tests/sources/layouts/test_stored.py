@@ -16,10 +16,11 @@ _TEXT = st.text() | st.sampled_from(["<image>", "<image 1>", "[]", json.dumps([u
 _WORDS = st.builds(Part, st.just("text"), _TEXT)
 _NAMES = st.none() | st.text(min_size=1)
 _CALLS = st.builds(ToolCall, st.text(min_size=1), st.sampled_from(["{}", '{"a":1.50, "b": null}']), _NAMES)
+_HALF_MASKED = st.tuples(st.builds(Part, st.just("text"), _TEXT, st.just(True)), _WORDS).map(list)
 _ANSWERS = st.builds(
     Message,
     st.just("assistant"),
-    st.lists(_WORDS, max_size=2),
+    st.lists(_WORDS, max_size=2) | _HALF_MASKED,
     st.none() | _TEXT,
     st.none() | st.lists(_CALLS, min_size=1, max_size=2),
     name=_NAMES,

@@ -41,36 +41,39 @@ def chats(row):
 
 def check_turns(messages: list[Message], cells: FieldValues, context: RowContext) -> None:
     """Reject a chat of nothing but answers, and count one with answers in a row or an empty question."""
-    answers = empty_questions = 0
-    has_run, before = False, None
+    answers = 0
+    has_run = has_empty_question = False
+    before = None
     for message in messages:
-        role = message.role
-        if role == "assistant":
+        if message.role == "assistant":
             answers += 1
             has_run = has_run or before == "assistant"
-        elif role == "user":
-            for part in message.content:
-                if part.type != "text" or (part.text and not part.text.isspace()):
-                    break
-            else:
-                empty_questions += 1
-        before = role
-    is_unasked = answers == len(messages) and blank(cells.get("system"))
-    # Media that has no turn to go in is the more exact cause, and `place_media` reports it.
-    if is_unasked and (context.unplaced or not _has_media(cells)):
+        elif message.role == "user" and _is_empty(message):
+            is_first = message is next(turn for turn in messages if turn.role == "user")
+            has_empty_question = has_empty_question or not (is_first and _has_unmarked_media(cells, context))
+        before = message.role
+    # Media that has no user turn to go in is the more exact cause, and `place_media` reports it.
+    if answers == len(messages) and blank(cells.get("system")) and not _has_unmarked_media(cells, context):
         raise malformed(
             "the conversation has nothing but answers; add its question with --map FILE.py:NAME, "
             "or read an answer as plain text with a flag such as --column text=messages.0.content"
         )
     if has_run:
         context.notes[_ANSWERS_IN_A_ROW] += 1
-    # The row's own media, if it has no marks, fills one empty turn.
-    if empty_questions and empty_questions > int(_has_media(cells)):
+    if has_empty_question:
         context.notes[_EMPTY_QUESTION] += 1
 
 
-def _has_media(cells: FieldValues) -> bool:
-    return any(not blank(structured(cells.get(field))) for field in MEDIA_FIELDS)
+def _is_empty(message: Message) -> bool:
+    for part in message.content:  # noqa: SIM110 - a generator would cost more than the test, on every turn.
+        if part.type != "text" or (part.text and not part.text.isspace()):
+            return False
+    return True
+
+
+def _has_unmarked_media(cells: FieldValues, context: RowContext) -> bool:
+    """Return whether the row has media and no marks, so that the media will go in its first user turn."""
+    return not context.unplaced and any(not blank(structured(cells.get(field))) for field in MEDIA_FIELDS)
 
 
 def pretraining_text(item: Any, cells: FieldValues, context: RowContext) -> str | None:
