@@ -71,7 +71,8 @@ def test_a_node_that_dies_in_a_write_fails_the_run_and_the_next_finishes_it(clus
 
 
 @pytest.mark.parametrize(("node", "verb"), [("namenode", "copy"), ("datanode", "copy"), ("datanode", "convert")])
-def test_a_node_that_comes_back_in_time_costs_only_a_wait(cluster, large, node, verb):
+def test_a_node_that_comes_back_in_time_costs_only_a_wait(cluster, large, node, verb, monkeypatch):
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "180")  # On a busy machine, Java takes over the usual 20 s to start.
     with running(*command_for(verb, large, store := HdfsStore(cluster))) as run:
         reach(run, lambda: writing(store))
         cluster.kill(node)

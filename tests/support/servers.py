@@ -63,6 +63,18 @@ def background(command, **options):
 
 
 @contextmanager
+def _serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.meddle = lambda *_: None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
 def web_server(files):
     """Serves a dict of files at its `url`, in ranges, and with no ETag or date.
 
@@ -90,14 +102,8 @@ def web_server(files):
 
         do_GET = do_HEAD = do_POST = do_PUT = answer
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.meddle = lambda *_: None
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    with _serving(Handler) as server:
+        yield server
 
 
 @contextmanager
@@ -220,14 +226,9 @@ def s3_proxy(server):
 
         do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
-        proxy.meddle = lambda *_: None
-        proxy.endpoint = f"http://127.0.0.1:{proxy.server_port}"
-        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield proxy
-        finally:
-            proxy.shutdown()
+    with _serving(Handler) as proxy:
+        proxy.endpoint = proxy.url
+        yield proxy
 
 
 @contextmanager
