@@ -1,7 +1,9 @@
 """What a command costs, as a whole process with all that it starts. Linux only."""
 
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -37,8 +39,11 @@ class Cost:
         return max(self.driver_peak, self.worker_peak)
 
 
-def measure(*command: object, out: Path | None = None) -> Cost:
-    """Run the command. `out` is the folder that it writes, which is removed first."""
+def measure(*command: object, out: Path | None = None, memory: float = math.inf, seconds: float = math.inf) -> Cost:
+    """Run the command. `out` is the folder that it writes, which is removed first.
+
+    It is killed, and so fails, once one of its processes has held more than `memory` bytes, or after `seconds`.
+    """
     if out:
         shutil.rmtree(out, ignore_errors=True)
     os.sync()
@@ -47,7 +52,7 @@ def measure(*command: object, out: Path | None = None) -> Cost:
     with tempfile.TemporaryFile() as log:
         start = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=os.environ | QUIET)
-        watcher = threading.Thread(target=_watch, args=(process.pid, peaks, ended))
+        watcher = threading.Thread(target=_watch, args=(process.pid, peaks, ended, memory, start + seconds))
         watcher.start()
         _, status, usage = os.wait4(process.pid, 0)
         wall = time.perf_counter() - start
@@ -56,13 +61,14 @@ def measure(*command: object, out: Path | None = None) -> Cost:
         watcher.join()
         if status:
             log.seek(0)
-            raise SystemExit(f"{process.args} failed:\n{log.read().decode()[-3000:]}")
+            when = f"after {wall:.0f} s, at {megabytes(max(peaks.values(), default=0))}"
+            raise SystemExit(f"{str(process.args)[:500]} failed {when}:\n{log.read().decode()[-3000:]}")
     written = sum(file.stat().st_size for file in out.rglob("*") if file.is_file()) if out else 0
     driver = peaks.pop(process.pid, 0)
     return Cost(usage.ru_utime + usage.ru_stime, wall, driver, max(peaks.values(), default=0), written)
 
 
-def _watch(root: int, peaks: dict[int, int], ended: threading.Event) -> None:
+def _watch(root: int, peaks: dict[int, int], ended: threading.Event, memory: float, deadline: float) -> None:
     """Read the kernel's own high-water marks, so a peak between two looks is not missed."""
     while not ended.wait(0.1):
         family = [root]
@@ -71,6 +77,11 @@ def _watch(root: int, peaks: dict[int, int], ended: threading.Event) -> None:
                 peaks[pid] = 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
                 for children in Path(f"/proc/{pid}/task").glob("*/children"):
                     family += map(int, children.read_text().split())
+        if max(peaks.values(), default=0) > memory or time.perf_counter() > deadline:
+            for pid in family:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return
 
 
 def table(header: str, rows: list[list[str]]) -> str:

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -111,6 +112,17 @@ def test_characters_of_every_category_and_plane_are_cut_as_the_reference_does(pa
 @pytest.mark.parametrize("unit", ["a", " ", "\n ", "中", "<|e"])
 def test_one_very_long_word_is_merged_as_the_reference_does(pair, unit):
     assert agree(pair, unit * 20_000)
+
+
+def test_the_scratch_memory_of_a_long_word_is_given_back(pair):
+    tracemalloc.start()
+    try:
+        assert pair[0].encode("ab" * 100_000, [], [])
+        held, most = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 100_000 < 5_000_000 < most
+    assert agree(pair, "abba dTdmM")
 
 
 def test_an_added_token_is_not_matched_across_an_escape(greedy):

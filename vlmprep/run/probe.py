@@ -1,20 +1,28 @@
 """The start of a run with a model: every worker loads it, and one checks the fast paths on the run's own rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile, zip_longest
 
 from vlmprep.config.model import ModelSettings
-from vlmprep.encoding.fast_paths import FastPaths
+from vlmprep.encoding.check_rows import MOST_CHARACTERS, MOST_ITEMS, cut_down
+from vlmprep.encoding.fast_paths import MOST_ROWS, FastPaths
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
-from vlmprep.records import ModelInfo
+from vlmprep.records import Chat, ModelInfo
 from vlmprep.run.first_pass import Job, run_steps
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.source_input import ChunkTask
+from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import Encode, load_encoder
+from vlmprep.run.steps.media import LoadMedia
 from vlmprep.storage.stamps import Stamp, stamp_files
 
+# What is read for the check, however many sources there are.
+_MOST_TASKS = 8
+_MOST_ITEMS_IN_ALL = 64
+_MOST_BYTES = 64 * 10**6  # By `Row.size`, which counts a row as it was read and the media that were loaded for it.
 _TASKS_A_SOURCE = 4
 _ROWS_A_SOURCE = 64
 
@@ -42,19 +50,53 @@ def probe_model(
 
 
 def _spread(tasks: list[ReadTask]) -> list[ReadTask]:
-    """Return short tasks from all over each source."""
-    chosen: list[ReadTask] = []
-    for source in sorted({task.source for task in tasks}):
-        own = [task for task in tasks if task.source == source and isinstance(task, ChunkTask)]
-        spread = own[:: -(-len(own) // _TASKS_A_SOURCE)]
-        chosen += [replace(task, rows=min(task.rows, _ROWS_A_SOURCE // len(spread)), weight=1) for task in spread]
-    return chosen
+    """Return a few short tasks from all over the sources. Each layout comes before any that is there already."""
+    by_source: dict[int, list[ChunkTask]] = {}
+    for task in tasks:
+        if isinstance(task, ChunkTask):
+            by_source.setdefault(task.source, []).append(task)
+    by_layout: dict[str, list[ChunkTask]] = {}
+    for own in by_source.values():
+        for task in _evenly(own, _TASKS_A_SOURCE):
+            by_layout.setdefault(task.chunk.layout.describe(), []).append(task)
+    rounds = zip_longest(*(_evenly(own, _MOST_TASKS) for own in by_layout.values()))
+    chosen = [task for one_of_each in rounds for task in one_of_each if task][:_MOST_TASKS]
+    total = min(MOST_ROWS, _ROWS_A_SOURCE * len(by_source))
+    return [replace(task, rows=min(task.rows, total // len(chosen)), weight=1) for task in chosen]
+
+
+def _evenly(tasks: list[ChunkTask], most: int) -> list[ChunkTask]:
+    return tasks[:: -(-len(tasks) // most)]
 
 
 def _load(settings: ModelSettings, job: Job, tasks: list[ReadTask] | None) -> Probed | None:
     encoder = load_encoder(settings, job.run_id)
     if tasks is None:
         return None
+    return Probed(encoder.info, stamp_files(encoder.files, {}), encoder.calibrate(list(_sampled_chats(job, tasks))))
+
+
+def _sampled_chats(job: Job, tasks: list[ReadTask]) -> Iterator[Chat]:
+    """Yield the tasks' chats as `Encode` would get them, but cut down, until the bytes that may be read are spent."""
     steps = list(takewhile(lambda step: not isinstance(step, Encode), job.steps))
-    chats = [row.chat for task in tasks for row in run_steps(steps, task, job.context(task)) if not row.rejection]
-    return Probed(encoder.info, stamp_files(encoder.files, {}), encoder.calibrate(chats))
+    loading = next((at for at, step in enumerate(steps) if isinstance(step, LoadMedia)), len(steps))
+    size = 0
+    for task in tasks:
+        own = [*steps[:loading], _CutDown(_MOST_ITEMS_IN_ALL // len(tasks)), *steps[loading:]]
+        for row in islice(run_steps(own, task, job.context(task)), task.rows):  # A raw row may give many chats.
+            if not row.rejection:
+                yield row.chat
+            size += row.size
+            if size > _MOST_BYTES:
+                return
+
+
+@dataclass
+class _CutDown(Step):
+    """Cuts a task's chats down before their media are loaded."""
+
+    items_left: int
+
+    def apply(self, row: Row, context: Context) -> None:
+        row.chat = cut_down(row.chat, MOST_CHARACTERS, min(self.items_left, MOST_ITEMS))
+        self.items_left -= sum(map(len, row.chat.media.values()))

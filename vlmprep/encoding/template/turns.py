@@ -46,7 +46,9 @@ def render_turns(dialect: Dialect, boundaries: Boundaries, messages: list[Messag
     text = dialect.render(messages, tools)
     cores: list[tuple[int, str]] = []
     marked = [rewrite(message, partial(_mark, cores, index, message.role)) for index, message in enumerate(messages)]
-    placed, missing = _read_marks(dialect.render(marked, tools), text, cores)
+    pieces = _MARK.split(dialect.render(marked, tools))
+    del marked  # Each copy counts where a row is huge.
+    placed, missing = _read_marks(pieces, text, cores)
     for _, what in missing:
         if what not in _DROPPED:
             raise _unsupported(f"The chat template leaves out the text of a {what} turn.")
@@ -73,9 +75,13 @@ def _mark(cores: list[tuple[int, str]], index: int, role: str, text: str, is_rea
     return "".join(pieces)
 
 
-def _read_marks(marked: str, text: str, cores: list[tuple[int, str]]) -> tuple[list[_Placed], list[tuple[int, str]]]:
-    """Return the places of the texts, in order, and the texts that did not come through whole."""
-    pieces = _MARK.split(marked)
+def _read_marks(
+    pieces: list[str], text: str, cores: list[tuple[int, str]]
+) -> tuple[list[_Placed], list[tuple[int, str]]]:
+    """Return the places of the texts, in order, and the texts that did not come through whole.
+
+    `pieces` is the marked rendering, split at its marks.
+    """
     if "".join(pieces[::3]) != text:
         raise _unsupported("The chat template acts on this chat's wording, so its turns cannot be found safely.")
     placed: list[_Placed] = []

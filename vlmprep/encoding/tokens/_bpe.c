@@ -10,6 +10,7 @@
 
 #define CODE_POINTS 0x110000
 #define BLOCK 256
+#define KEPT_ROOM 65536 /* The scratch memory for a longer word, 36 bytes for each of its own, is given back. */
 
 typedef struct {
     PyObject_HEAD
@@ -160,10 +161,17 @@ static inline void emit(Job *job, int32_t id, Cursor start) {
     job->starts[job->count++] = (int32_t)(start - job->text);
 }
 
-static int make_room(Model *model, int32_t size) {
-    if (size <= model->room) return 1;
+static void free_room(Model *model) {
     PyMem_Free(model->symbols);
     PyMem_Free(model->heap);
+    model->symbols = NULL;
+    model->heap = NULL;
+    model->room = 0;
+}
+
+static int make_room(Model *model, int32_t size) {
+    if (size <= model->room) return 1;
+    free_room(model);
     model->symbols = PyMem_Malloc(size * sizeof(Symbol));
     model->heap = PyMem_Malloc(3 * sizeof(uint64_t) * size);
     model->room = model->symbols && model->heap ? size : 0;
@@ -289,6 +297,7 @@ static PyObject *encoder_encode(Encoder *self, PyObject *args) {
     }
     PyMem_Free(job.ids);
     PyMem_Free(job.escapes);
+    if (self->model.room > KEPT_ROOM) free_room(&self->model);
     return result;
 }
 

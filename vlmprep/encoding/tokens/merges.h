@@ -14,7 +14,7 @@ typedef struct {
     size_t merge_mask, entry_mask;
     uint8_t *spellings;
     int32_t byte_ids[256];
-    int32_t room;    /* The bytes of the longest word so far. */
+    int32_t room;    /* The bytes of the longest word that fits the next two. */
     Symbol *symbols;
     uint64_t *heap;  /* Up to three candidates a byte, each a rank above a position. */
 } Model;

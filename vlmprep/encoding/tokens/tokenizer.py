@@ -35,15 +35,20 @@ class ReferenceTokenizer:
         own = [at for at, added in enumerate(encoding["special_tokens_mask"]) if not added]
         return encoding["input_ids"][: own[0]], encoding["input_ids"][own[-1] + 1 :]
 
+    def encoding(self, text: str) -> Any:
+        """Return the `Encoding` of the `tokenizers` library for a text with no escapes."""
+        text.encode()  # Raises the same error for a lone surrogate as the kernel does.
+        return self._plain.encode(text, add_special_tokens=False)
+
     def encode(self, text: str, spans: list[Span], escapes: list[int]) -> tuple[Tokens, list[Span]]:
         """Return the ids, and for each span the tokens that hold any of it. No added token may cross an escape."""
-        text.encode()  # Raises the same error for a lone surrogate as the kernel does.
         if escapes:
+            text.encode()  # As in `encoding`.
             encoding = self._encode_escaped(text, escapes)
             shift = len(ESCAPE)
             spans = [(a + shift * bisect_right(escapes, a), b + shift * bisect_left(escapes, b)) for a, b in spans]
         else:
-            encoding = self._plain.encode(text, add_special_tokens=False)
+            encoding = self.encoding(text)
         ids = encoding.ids
         return np.array(ids, np.int32), [self._covering(encoding, ids, span) for span in spans]
 

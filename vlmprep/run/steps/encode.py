@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vlmprep.config.model import ModelSettings
+from vlmprep.encoding.limit import LengthLimit
 from vlmprep.errors import RowError, UsageError
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.fit import Fit
@@ -30,7 +31,8 @@ class Encode(Step):
                 f"{socket.gethostname()} has another version of the model {self.settings.model} than the run began "
                 "with. Give every node the same one, and run again."
             )
-        samples = encoder.encode([row.chat for row in batch], context.fast_paths, context.notes)
+        limit = LengthLimit(self.fit.max_length, self.fit.truncate)
+        samples = encoder.encode([row.chat for row in batch], context.fast_paths, context.notes, limit)
         for row, sample in zip(batch, samples, strict=True):
             row.selectable = True
             if isinstance(sample, RowError):

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from msgspec import structs
 
+from vlmprep.encoding.limit import EXACT_TOKENS
 from vlmprep.errors import RowError
 from vlmprep.notes import Note
 from vlmprep.records import MASKED, ModelInfo, Reason, Sample
@@ -72,10 +73,10 @@ def _truncated(sample: Sample, limit: int) -> Sample:
         cut.rejected_input_ids, cut.rejected_labels = sample.rejected_input_ids[:end], sample.rejected_labels[:end]
         sides.append(cut.rejected_labels)
     if any((labels == MASKED).all() for labels in sides):
-        raise RowError(
-            Reason.NO_LABELS,
-            f"cutting its {sample.length} tokens to --max-length {limit} leaves nothing to learn; raise that",
-        )
+        # The encoder may not have tokenized all of a huge row.
+        length = sample.length if sample.length <= EXACT_TOKENS else f"{sample.length} or more"
+        message = f"cutting its {length} tokens to --max-length {limit} leaves nothing to learn; raise that"
+        raise RowError(Reason.NO_LABELS, message)
     return cut
 
 
