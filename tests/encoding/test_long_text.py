@@ -123,6 +123,14 @@ def test_a_chat_far_over_the_limit_is_rejected_before_most_of_it_is_tokenized(pa
     assert sum(given_at_once) < 80_000
 
 
+def test_with_no_limit_a_sample_that_is_too_large_to_write_is_refused_and_with_one_a_text_is_kept(monkeypatch):
+    monkeypatch.setattr(long_text, "_MOST_TOKENS", 5000)
+    encoder, row = encoder_for(SMOLLM), Chat("8", "test", text="word " * 9000)
+    [error], [sample] = (encoder.encode([row], FAST, Counter(), limit) for limit in (NO_LIMIT, LengthLimit(64)))
+    assert error.reason == "too_long" and "give --max-length" in error.message
+    assert sample.input_ids[:-1].tolist() == reference_processor(SMOLLM).encode(row.text)
+
+
 def test_text_that_the_template_drops_does_not_count_against_the_limit():
     row = chat(user("2+2?"), assistant("4", reasoning_content="Hm. " * 100_000))
     [sample] = encoder_for(SMOLLM).encode([row], FAST, Counter(), LengthLimit(64))

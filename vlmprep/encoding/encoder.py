@@ -1,5 +1,7 @@
 """Takes each chat through rendering, media expansion, tokenizing and labelling."""
 
+import sys
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 
@@ -120,7 +122,7 @@ class Encoder:
         """Add the fast paths for the kinds of media that the run's check did not meet. Each is checked once."""
         for kind in fast_paths.unchecked_media:
             if kind not in self._late_checks and any(getattr(chat, f"{kind}s") for chat in chats):
-                self._late_checks[kind] = FastPaths(reference_text=fast_paths.reference_text)
+                self._late_checks[kind] = deepcopy(fast_paths)
                 self._calibration(self._late_checks[kind]).check_media(kind, chats)
             if late := self._late_checks.get(kind):
                 fast_paths = replace(
@@ -164,7 +166,8 @@ class Encoder:
             raise UsageError(f"Plain text needs an end token, and the tokenizer of {self.info.name} has no eos_token.")
         text = self._control.escape_document(chat.text)
         draft = Draft(text, []) if text is chat.text else self._drafter.draft(Draft(text, []), {})
-        attempt.limit = NO_LIMIT  # A long text is split, so all of it is needed.
+        if attempt.limit.tokens:  # A long text is split, so all of it is needed.
+            attempt.limit = LengthLimit(sys.maxsize, truncate=True)
         ids, _ = self._tokenize(draft, attempt)
         suffix = self._suffix if self._eos in self._suffix else [*self._suffix, self._eos]
         ids = _wrapped(self._prefix, ids, suffix)

@@ -97,7 +97,8 @@ def _unplaceable() -> RowError:
 def _marked(index: int, run: list[Part], text: str, stretches: list[_Stretch]) -> str:
     """Return the joined and escaped `text` of these parts with marks in it, and add its stretches to `stretches`."""
     flags = _flags(run, text)
-    written, position = [], 0
+    written: list[str] = []
+    position = 0
     for at, piece in enumerate(split_cores(text)):
         own = flags[position : position + len(piece)]
         position += len(piece)

@@ -25,6 +25,7 @@ WINDOW = 2**19  # In characters. A text up to this long is tokenized at once.
 # The most bytes that each tokenizer is given at once. Either then takes about half a gigabyte.
 MOST_FOR_REFERENCE = 2**22
 _MOST_FOR_KERNEL = 2**24
+_MOST_TOKENS = 2**25  # In a sample, where the run has no limit. Writing one of that length takes about a gigabyte.
 
 _CONTEXT = 1024  # Longer than any added token, and than anything that a normalizer reads as one.
 _COUNTED_AT_ONCE = 2**16
@@ -70,6 +71,9 @@ class LongTextTokenizer:
                 found[at] = found[at][0] if at in found else count + first, count + last
             pieces.append(ids)
             count, start = count + len(ids), end
+            if not limit.tokens and count > _MOST_TOKENS:
+                advice = "give --max-length, which splits plain text and with --too-long truncate cuts a chat"
+                raise RowError(Reason.TOO_LONG, f"over {_MOST_TOKENS} tokens, too many for one sample; {advice}")
             if limit.tokens and count > max(limit.tokens, EXACT_TOKENS) and end < len(text):
                 if not limit.truncate:
                     raise limit.exceeded(f"at least {count} tokens")
