@@ -63,7 +63,8 @@ def test_a_first_row_of_300_images_is_checked_on_two_and_rejected_with_its_lengt
 ):
     (tmp_path / "red.png").write_bytes(picture((40, 40)))
     rows = [{"question": "Same?", "answer": "Yes.", "images": ["red.png"] * 300}, *questions(3)]
-    vlmprep.prepare(str(write_jsonl(tmp_path / "in.jsonl", rows)), model=SMOLVLM, out=tmp_path / "out", workers=1)
+    source = write_jsonl(tmp_path / "in.jsonl", rows)
+    vlmprep.prepare(str(source), model=SMOLVLM, out=tmp_path / "out", workers=1, max_rejected=1)
     assert before_the_check["items"] == 3
     assert [len(row.images) for _, row, _ in references if row.images] == [2]
     [rejection] = read_rejected(tmp_path / "out")
@@ -74,7 +75,7 @@ def test_a_first_row_of_300_images_is_checked_on_two_and_rejected_with_its_lengt
 def test_huge_rows_end_the_reading_for_the_check_and_are_rejected(tmp_path, before_the_check):
     rows = [*[{"question": "Go on.", "answer": "and on " * 1_300_000}] * 3, *questions(3)]
     source = write_jsonl(tmp_path / "in.jsonl", rows)
-    vlmprep.tokenize(str(source), model=SMOLLM, out=tmp_path / "out", max_length=512, workers=1)
+    vlmprep.tokenize(str(source), model=SMOLLM, out=tmp_path / "out", max_length=512, workers=1, max_rejected=1)
     assert len(before_the_check["chats"]) == 2
     assert [row["message"].startswith("at least") for row in read_rejected(tmp_path / "out")] == [True] * 3
     assert len(read_rows(tmp_path / "out")) == 3
