@@ -59,6 +59,21 @@ def test_a_sample_with_two_short_clips_gives_its_own_logits(tmp_path, tmp_path_f
     assert_own_logits(folder, Collator(tmp_path / "out")([pack]), [samples[key] for key in pack["ids"]], inputs)
 
 
+@torch.no_grad()
+def test_clips_of_different_lengths_in_one_sample_get_their_own_features(tmp_path, tmp_path_factory):
+    """The reference cannot make this input, so each clip is encoded alone and put in place by hand."""
+    folder = shared_processor("llava_onevision", tmp_path_factory)
+    source, chats = write_chats(tmp_path, [["video"] * 3])
+    (row,) = build("tokenize", source, tmp_path / "out", folder)
+    model, processor, ids = tiny_model(folder), reference_processor(folder), torch.tensor([row["input_ids"]])
+    each = [reference_inputs(processor, [{"role": "user", "content": [part]}]) for part in chats["0"][0]["content"][:3]]
+    features = [model.model.get_video_features(one["pixel_values_videos"]).pooler_output[0] for one in each]
+    embeddings = model.get_input_embeddings()(ids)
+    embeddings[ids == processor.video_token_id] = torch.cat(features)
+    inputs = {"0": {"inputs_embeds": embeddings}}
+    assert_own_logits(folder, Collator(tmp_path / "out")([row]), [row], inputs)
+
+
 def test_media_that_cannot_be_joined_get_a_way_round(tmp_path, tmp_path_factory):
     folder, settings = shared_processor("llava", tmp_path_factory), {"do_center_crop": False}
     source, _ = write_chats(tmp_path, [["image"], ["image"]])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.batches import build, each_alone, gap, text_inputs, tiny_text_model
+from tests.support.batches import build, each_alone, gap, text_inputs, tiny_text_model, write_chats
 from tests.support.families import save_text_model
 from vlmprep import Collator
 from vlmprep.errors import UsageError
@@ -83,6 +83,14 @@ def test_lone_samples_on_both_sides_of_the_switch_get_a_warning(dataset, tmp_pat
     collator = Collator(dataset, model_and_folder("phi3", tmp_path)[1], flash_attention=True)
     with pytest.warns(UserWarning, match="both sides of 40 tokens"):
         assert len(collator([pack(50), pack(9)])["input_ids"]) == 2
+
+
+def test_prepare_does_not_pack_a_sample_that_switches_the_rope_scaling(tmp_path):
+    folder = model_and_folder("phi3", tmp_path / "model")[1]
+    source, chats = write_chats(tmp_path, [[]] * 16)
+    rows = build("prepare", source, tmp_path / "out", folder, max_length=150)
+    assert len(rows) == len(chats)
+    assert min(row["length"] for row in rows) < 40 < max(row["length"] for row in rows)
 
 
 def llama(positions, **rope):

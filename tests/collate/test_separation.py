@@ -54,13 +54,13 @@ def attentions(model):
 
 def assert_separated(model, collators, rows, inputs):
     """Check batches of one pack and of all the packs on each attention, and that they leak without the separation."""
-    fullest = [max(rows, key=lambda row: len(row["ids"]))]
-    batches = [(collate(some), some) for collate in collators for some in (fullest, rows)]
+    choices = [rows, [max(rows, key=lambda row: len(row["ids"]))]] if len(rows) > 1 else [rows]
+    batches = [(collate(some), some) for collate in collators for some in choices]
     for attention in attentions(model):
         alone = each_alone(use_attention(model, attention), inputs)  # Kernels round differently.
         for batch, some in batches:
             assert gap(model, batch, some, alone) < TOLERANCE, (attention, len(some))
-        assert gap(model, without_separation(batches[1][0]), rows, alone) > 100 * TOLERANCE, attention
+        assert gap(model, without_separation(batches[0][0]), rows, alone) > 100 * TOLERANCE, attention
 
 
 def three_packs(name, tmp_path, tmp_path_factory):
