@@ -94,5 +94,5 @@ def test_bare_aac_is_read():
 def test_m4a_names_the_extra_that_brings_ffmpeg(monkeypatch):
     data = compressed_sound([tone(1600)], 16_000, "ipod", "aac")
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(VlmprepError, match=r"M4A.*pip install .*\[video\]"):
+    with pytest.raises(VlmprepError, match=r"M4A.*pip install .*\[audio\]"):
         check_audio(data)

@@ -66,7 +66,7 @@ def _blocks(data: bytes) -> Iterator[_Block]:
 
 
 def _ffmpeg_blocks(data: bytes) -> Iterator[_Block]:
-    av = require("av", extra="video", purpose="Reading M4A, WebM or AAC audio")
+    av = require("av", extra="audio", purpose="Reading M4A, WebM or AAC audio")
     with open_container(av, data, "mov,matroska,aac", _SAVE_AS) as container:
         stream = next((stream for stream in container.streams.audio if stream.codec_context), None)
         if stream is None:

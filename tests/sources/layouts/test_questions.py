@@ -51,3 +51,17 @@ def test_answers_beside_tools_may_be_calls():
 
 def test_a_number_that_is_one_of_the_options_is_no_index():
     assert turns(convert({"question": "Q", "options": [1, 2], "answer": 1}).messages)[1] == ("assistant", "1")
+
+
+def test_a_prompt_that_is_an_object_is_never_written_as_json():
+    assert "neither text nor typed parts" in row_error({"question": {"a": 1}, "answer": "A"}, sample=[QA]).message
+
+
+def test_a_prompt_of_turns_is_checked_as_a_conversation_is():
+    convert({"prompt": [user("Q"), assistant("A")], "completion": [assistant("B")]}, notes=(notes := Counter()))
+    assert [note.code for note in notes] == ["answers_in_a_row"]
+
+
+def test_the_rejected_sides_images_are_not_offered_as_more_images():
+    row = {"prompt": "Q", "chosen": "A", "rejected": "B", "images": ["a.png"], "rejected_images": ["a.png"]}
+    assert layout_of(row).warnings == []

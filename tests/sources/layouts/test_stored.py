@@ -75,7 +75,7 @@ def test_a_chat_written_in_trls_columns_comes_back_whole(chat, columnar):
             for turn in said
         ),
     }
-    assert {note.code for note in notes} == {code for code, holds in doubts.items() if holds and chat.kind != "kto"}
+    assert {note.code for note in notes} == {code for code, holds in doubts.items() if holds}
 
 
 @given(chats())

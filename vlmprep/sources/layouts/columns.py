@@ -23,7 +23,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "solution target targets outputs reply assistant ground_truth",
     ),
     "history": ("history",),
-    "system": ("system system_prompt system_message",),
+    "system": ("system system_prompt system_message systeminstruction system_instruction",),
     "tools": ("tools", "functions"),
     "images": (
         "images image", "decoded_image img imgs jpg jpeg png webp",

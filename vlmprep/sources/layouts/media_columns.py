@@ -48,13 +48,18 @@ def take_media(columns: Columns) -> None:
         elif any(map(_is_embedded, columns.values(columns.chosen[field]))):
             alike = embedded
         taken = [path[0] for path in columns.chosen[field]]
-        if others := [name for (name,) in alike if name not in taken and name not in columns.used]:
+        if others := [name for (name,) in alike if name not in {*taken, *columns.used} and not _is_of_rejected(name)]:
             listed, seem = " and ".join(map(repr, others)), "seems" if len(others) == 1 else "seem"
             columns.warnings.append(
                 f"{listed} {seem} to hold {field}, which are not used. To use them, add "
                 f"{column_flag(field, ','.join(taken + others))}. To leave them out, add "
                 f"{column_flag(field, ','.join(taken))}"
             )
+
+
+def _is_of_rejected(name: str) -> bool:
+    """A pair's layout compares `rejected_images` with the prompt's. They are never more images for it."""
+    return folded(name).startswith("rejected_")
 
 
 def _media_by_name(columns: Columns, field: str) -> list[ColumnPath]:

@@ -8,8 +8,9 @@ from typing import Any
 from vlmprep.notes import Note
 from vlmprep.records import Chat, Message
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, ColumnPath, Columns, folded
-from vlmprep.sources.layouts.context import RowContext
+from vlmprep.sources.layouts.context import RowContext, not_understood
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
+from vlmprep.sources.layouts.odd_turns import check_turns
 from vlmprep.sources.layouts.suggestions import likely_flags, naming_advice, with_examples
 from vlmprep.sources.layouts.tools import tool_calls
 from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns, turn_with
@@ -121,8 +122,10 @@ def read_prompt(cells: FieldValues, context: RowContext) -> list[Message]:
 def _prompt_turns(prompt: list[Any] | dict[str, Any], context: RowContext) -> list[Message]:
     if turns := as_turns(prompt, context.syntax):
         return read_turns(turns, context)
-    if isinstance(prompt, dict) or not prompt:
+    if not prompt:
         return []
+    if isinstance(prompt, dict):
+        raise not_understood("user", prompt)
     if len(prompt) == 1 and isinstance(prompt[0], str):
         return [context.turn("user", prompt[0])]
     if not any(isinstance(item, dict) for item in prompt):
@@ -162,6 +165,8 @@ def _build(read: _AnswerReader, chat: Chat, cells: FieldValues, context: RowCont
         chat.messages += answer
     else:
         context.notes[Note("no_answer", "rows had no answer")] += 1
+    if type(cells.get("prompt")) is list:
+        check_turns(chat.messages, cells, context)
 
 
 def _answer_reader(columns: Columns) -> tuple[_AnswerReader, str]:
