@@ -115,6 +115,14 @@ def test_the_collator_and_packing_pages():
     )
 
 
+@pytest.mark.slow
+def test_the_shaping_page():
+    Path("shape.py").write_text(*blocks("docs/shaping.md", "python"))
+    write_jsonl("passages.jsonl", [{"passage": "P", "qas": [{"q": f"Q{n}", "a": "A", "level": n} for n in (2, 3)]}])
+    shell(*blocks("docs/shaping.md", "sh"))
+    assert [(row["messages"][0]["content"][0]["text"], row["level"]) for row in read_rows("out")] == [("P\n\nQ3", 3)]
+
+
 def test_the_architecture_pages_step_is_one_file_and_one_line(tmp_path):
     """It is added to a copy of the package, as the page says."""
     package = shutil.copytree(ROOT / "vlmprep", tmp_path / "vlmprep")

@@ -1,4 +1,6 @@
 import json
+import math
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -7,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vlmprep
-from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.cli import read_rejected, read_rows, shard_checksums, write_jsonl
 from tests.support.models import SMOLLM
 from tests.support.rows import picture, questions
 from vlmprep.run.steps.digest import normalize
+from vlmprep.sources import Chunk
 
 LINES = st.one_of(
     st.builds(
@@ -139,3 +142,42 @@ def test_the_example_mix_runs(tmp_path, monkeypatch):
     assert set(manifest["statistics"]["sources"]) == {"geometry", "support"}
     assert manifest["splits"]["validation"]["samples"] == 8
     assert manifest["counts"]["duplicates"] == 1
+
+
+@pytest.mark.parametrize("held_out", ["test", "validation"])
+def test_a_held_out_row_wins_over_its_training_copy_whichever_is_read_first(tmp_path, held_out):
+    files = [
+        write_jsonl(tmp_path / "train.jsonl", questions(3)),
+        write_jsonl(tmp_path / f"{held_out}.jsonl", questions(1)),
+    ]
+    for sources, words in ((files, "which is held out"), (files[::-1], "which comes first")):
+        manifest = vlmprep.convert(sources, tmp_path / "out", dedup="exact", overwrite=True, workers=1)
+        assert {name: split["rows"] for name, split in manifest["splits"].items()} == {"train": 2, held_out: 1}
+        [duplicate] = read_rejected(tmp_path / "out")
+        assert duplicate["source"].endswith("train.jsonl") and duplicate["message"].endswith(words)
+
+
+def test_the_work_of_a_limit_grows_in_line_with_the_files(tmp_path, monkeypatch):
+    looks, rows = [], Chunk.rows
+    monkeypatch.setattr(Chunk, "rows", property(lambda chunk: looks.append(1) or rows.fget(chunk)))
+    for number in range(200):
+        write_jsonl(tmp_path / f"{number}.jsonl", questions(1))
+    assert vlmprep.convert(f"{tmp_path}/*.jsonl", tmp_path / "out", limit=199, workers=1)["counts"]["written"] == 199
+    assert len(looks) < 10 * 200
+
+
+@pytest.mark.parametrize(("weight", "max_length"), [(3, 1024), (2.5, 512), (12, 512)])
+def test_copies_are_spread_over_packs_that_stay_full_and_pack_agrees_with_prepare(tmp_path, weight, max_length):
+    source = [{"path": write_jsonl(tmp_path / "a.jsonl", questions(100, words=lambda n: 1 + n % 23)), "weight": weight}]
+    manifest = vlmprep.prepare(source, tmp_path / "out", model=SMOLLM, max_length=max_length, workers=1)
+    packs = [own["ids"] for own in read_rows(tmp_path / "out")]
+    ids = [id for own in packs for id in own]
+    assert len(ids) == 100 * weight and {ids.count(id) for id in ids} <= {math.floor(weight), math.ceil(weight)}
+    random.Random(0).shuffle(ids)
+    shuffled = iter(ids)
+    by_chance = [[next(shuffled) for _ in own] for own in packs]
+    assert sum(len(own) - len(set(own)) for own in packs) <= sum(len(own) - len(set(own)) for own in by_chance) / 2
+    assert manifest["packing"]["packs"] <= manifest["packing"]["lower_bound"] * 1.02 + 1
+    vlmprep.tokenize(source, tmp_path / "tokens", model=SMOLLM, workers=1)
+    apart = vlmprep.pack(tmp_path / "tokens", tmp_path / "packs", max_length=max_length, workers=1)
+    assert shard_checksums(apart) == shard_checksums(manifest)

@@ -1,17 +1,28 @@
+import contextlib
 import json
 import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
+import datasets
 import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import vlmprep
-from tests.support.cli import read_rejected, read_rows, write_jsonl
+from tests.support.cli import read_manifest_json, read_rejected, read_rows, write_jsonl
 from tests.support.cli import vlmprep as run
-from tests.support.models import SMOLLM
+from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor
 from tests.support.rows import picture, questions
+from tests.support.runs import checksums
+from vlmprep.dataset.output import Output
+from vlmprep.dataset.verify import verify
+from vlmprep.storage import Location
 
 
 @pytest.fixture
@@ -139,3 +150,194 @@ def test_heavy_libraries_load_only_where_they_are_used(folder):
     assert "torch" not in imported_by(*tokenize)
     assert not imported_by(*tokenize) & (models | arrays)
     assert not imported_by("pack", "tokens", "-o", "packs", "--workers", "1") & models
+
+
+def test_a_new_flag_asks_for_overwrite_and_unused_ones_are_not_stored(folder):
+    """So a dataset that the first release wrote, and a copy of it, still count as having the same settings."""
+    released = read_manifest_json(Path(__file__).parents[1] / "fixtures/format-1/chat")
+    assert read_manifest_json("out")["settings"].keys() == released["settings"].keys()
+    with pytest.raises(vlmprep.VlmprepError, match="--keep unset, not"):
+        rebuilds(keep="answer")
+    assert rebuilds(keep="answer", overwrite=True)
+    with pytest.raises(vlmprep.VlmprepError, match="not unset"):
+        rebuilds()
+
+
+def test_a_relative_media_root_is_judged_by_where_it_leads(folder, monkeypatch):
+    for name, colour in (("one", "red"), ("two", "blue")):
+        (folder / name / "media").mkdir(parents=True)
+        (folder / name / "media/a.png").write_bytes(picture(colour=colour))
+        monkeypatch.chdir(folder / name)
+        vlmprep.convert(folder / "a.jsonl", folder / "rooted", media_root="media", workers=1)
+        assert read_rows(folder / "rooted")[-1]["images"][0]["bytes"] == picture(colour=colour)
+
+
+def test_a_relative_template_is_judged_by_where_it_leads(folder, monkeypatch):
+    tokenizer = reference_processor(SMOLLM)
+    for word in ("terse", "chatty"):
+        (folder / word).mkdir()
+        monkeypatch.chdir(folder / word)
+        Path("t.jinja").write_text(tokenizer.chat_template.replace("helpful", word))
+        vlmprep.tokenize(folder / "a.jsonl", folder / "t", model=SMOLLM, chat_template="t.jinja", limit=1, workers=1)
+        assert word in tokenizer.decode(read_rows(folder / "t")[0]["input_ids"])
+
+
+def zero_some_bytes(path):
+    status, data = os.stat(path), bytearray(Path(path).read_bytes())
+    start = next(at for at in range(len(data) // 2, len(data)) if data[at])
+    data[start : start + 32] = bytes(len(data[start : start + 32]))
+    Path(path).write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("by_a_writer", [True, False])
+def test_a_shard_that_is_damaged_at_the_same_size_is_written_again(folder, by_a_writer):
+    """Damage that leaves a file's times alone, as a bad disk's does, is found with --overwrite."""
+    before = checksums("out")
+    zero_some_bytes("out/train/part-00000.parquet")
+    if not by_a_writer:
+        os.utime("out/.vlmprep-inputs")
+        assert not rebuilds()
+    assert rebuilds(overwrite=not by_a_writer)
+    assert checksums("out") == before
+
+
+def test_a_stray_shard_is_named_and_overwrite_moves_it_aside(folder, caplog):
+    shutil.copy("out/train/part-00000.parquet", "out/train/part-00000 (copy).parquet")
+    with pytest.raises(vlmprep.VlmprepError, match=r"part-00000 \(copy\).parquet is not in the manifest.*--overwrite"):
+        rebuilds()
+    rebuilds(overwrite=True)
+    assert "It is now" in caplog.text and os.path.exists("out/stray-1/train/part-00000 (copy).parquet")
+    assert verify(Location("out")) == []
+    assert len(datasets.load_dataset("out", split="train")) == 21
+
+
+@pytest.mark.parametrize("reformatted", [False, True])
+def test_an_edited_card_is_no_damage_and_outlives_rebuilds_and_copies(folder, reformatted):
+    _, header, body = Path("out/README.md").read_text().split("---\n", 2)
+    header = (
+        json.dumps(yaml.safe_load(header) | {"license": "mit"}) if reformatted else f"license: mit  # ours\n{header}"
+    )
+    Path("out/README.md").write_text(edited := f"---\n{header}\n---\n{body}\n## Crédits\n\nUs.\n")
+    assert (rebuilds(hdfs_dir="copy"), verify(Location("out")), verify(Location("copy"))) == (False, [], [])
+    assert Path("out/README.md").read_text() == Path("copy/README.md").read_text() == edited
+    assert len(datasets.load_dataset("out", split="train")) == 21
+    for rows in (3, 4):
+        write_jsonl("test.jsonl", questions(rows))
+        assert rebuilds(hdfs_dir="copy")
+        text = Path("copy/README.md").read_text()
+        assert all(words in text for words in ("license: mit", "## Crédits\n\nUs.", f"| test | {rows} |"))
+        assert reformatted or "# ours" in text
+        assert datasets.load_dataset("out").num_rows == {"train": 21, "test": rows}
+
+
+def test_a_card_that_is_edited_only_in_a_copy_is_kept_there(folder):
+    rebuilds(hdfs_dir="copy")
+    with open("copy/README.md", "a") as file:
+        file.write("Ours.\n")
+    write_jsonl("b.jsonl", questions(3))
+    rebuilds(hdfs_dir="copy")
+    assert Path("copy/README.md").read_text() == Path("out/README.md").read_text() + "Ours.\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "flags"),
+    [
+        ("latest", ["-o", "out"]),
+        ("out", ["-o", "latest"]),
+        ("part.parquet", ["-o", "out"]),
+        ("latest", ["-o", "new", "--hdfs-dir", "out"]),
+    ],
+)
+def test_a_source_behind_a_link_is_never_replaced(folder, source, flags):
+    os.symlink("out", "latest")
+    os.symlink("out/train/part-00000.parquet", "part.parquet")
+    before = checksums("out")
+    assert "inside its output" in run("convert", source, *flags, "--overwrite", "--limit", 5, status=2).stderr
+    assert checksums("out") == before
+
+
+@pytest.mark.parametrize(
+    "pattern", ["spills/*.spill", "spills/*.done", "spills/*.inputs", "staged/train/*", "staged/.*.done"]
+)
+def test_a_damaged_work_file_makes_its_task_run_again(folder, monkeypatch, pattern):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Output, "commit", Mock(side_effect=KeyboardInterrupt))
+        vlmprep.convert(["*.jsonl"], "resumed", workers=1)
+    zero_some_bytes(next(Path("resumed/.vlmprep-work").glob(pattern)))
+    vlmprep.convert(["*.jsonl"], "resumed", workers=1)
+    assert checksums("resumed") == checksums("out")
+
+
+EDITS = {
+    "append a row": lambda: write_jsonl("in/0.jsonl", questions(9)),
+    "same size": lambda: Path("in/0.jsonl").write_text(Path("in/0.jsonl").read_text().replace("What", "Whom")),
+    "new file": lambda: write_jsonl("in/2.jsonl", questions(2)),
+    "new split": lambda: write_jsonl("in/test.jsonl", questions(2)),
+    "lost file": lambda: Path("in/1.jsonl").unlink(missing_ok=True),
+    "touch": lambda: os.utime("in/0.jsonl"),
+    "other image": lambda: Path("in/a.png").write_bytes(picture(colour="blue")),
+    "lost image": lambda: Path("in/a.png").unlink(missing_ok=True),
+    "image appears": lambda: Path("in/b.png").write_bytes(picture()),
+    "template appears": lambda: Path("model/chat_template.jinja").write_text(template().replace("Assistant:", "Bot:")),
+    "other processor": lambda: edit_json("model/processor_config.json", image_seq_len=16),
+    "damaged shard": lambda: [zero_some_bytes(path) for path in Path("out").glob("train/part-00000.parquet")],
+    "lost shard": lambda: Path("out/train/part-00000.parquet").unlink(missing_ok=True),
+    "stray shard": lambda: Path("out/train/part-00009.parquet").write_bytes(b"PAR1"),
+    "lost card": lambda: Path("out/README.md").unlink(missing_ok=True),
+    "lost log": lambda: Path("out/.vlmprep-inputs").unlink(missing_ok=True),
+    "emptied rejections": lambda: Path("out/rejected.jsonl").write_text(""),
+    "edited manifest": lambda: edit_json("out/manifest.json", notes={"made up": 1}),
+    "broken manifest": lambda: Path("out/manifest.json").write_text("{}"),
+}
+
+
+def template():
+    return reference_processor(SMOLVLM).chat_template
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def with_each_edit_alone(test):
+    for name in EDITS:
+        test = example([name])(test)
+    return test
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from(list(EDITS)), min_size=1, max_size=3))
+@with_each_edit_alone
+def test_after_any_edits_a_second_run_gives_what_a_clean_one_does_or_a_clear_error(tmp_path_factory, edits):
+    uses_model = {"template appears", "other processor"} & set(edits)  # The others are much quicker without one.
+
+    def build(out):
+        if uses_model:
+            vlmprep.prepare(
+                "in", out, model="model", max_rejected=1, workers=1, processor_arg='size={"longest_edge": 512}'
+            )
+        else:
+            vlmprep.convert("in", out, max_rejected=1, workers=1)
+        return checksums(out)
+
+    with contextlib.chdir(tmp_path_factory.mktemp("edits")):
+        os.mkdir("in")
+        Path("in/a.png").write_bytes(picture())
+        write_jsonl(
+            "in/0.jsonl", [*questions(5), *({"question": "?", "answer": "!", "image": n} for n in ("a.png", "b.png"))]
+        )
+        write_jsonl("in/1.jsonl", questions(3))
+        if uses_model:
+            reference_processor(SMOLVLM).save_pretrained("model")
+            os.remove("model/chat_template.jinja")
+            edit_json("model/tokenizer_config.json", chat_template=template())
+        build("out")
+        for name in edits:
+            EDITS[name]()
+        if {"stray shard", "broken manifest"} & set(edits):
+            with pytest.raises(vlmprep.VlmprepError, match=r"part-00009.parquet is not in|holds no vlmprep dataset"):
+                build("out")
+        else:
+            assert build("out") == build("clean")

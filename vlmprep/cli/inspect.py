@@ -73,7 +73,7 @@ def inspect(
         print_lines(overview(manifest, place, Screen.of(sys.stdout)))
     if faults:
         lines = [
-            f"{place} has {counted(len(faults), 'fault')}. Copy it, or build it with --overwrite.",
+            f"{place} has {counted(len(faults), 'fault')}. Copy it again, or rebuild it with --overwrite.",
             *map(one_line, faults),
         ]
         raise DataError("\n  ".join(lines))

@@ -11,7 +11,7 @@ from vlmprep.run.spill import Addresses, Index
 from vlmprep.targets.base import Shard
 
 _PACK_BYTES = 500 * 10**6  # Large pictures can take few tokens, and a row must stay far below Arrow's 2 GB.
-_FEWEST_PACKS_A_WINDOW = 4
+_FEWEST_SAMPLES_A_WINDOW = 24  # With fewer to choose from, the packer could not fill its bins.
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _bins_of_distinct(
     """Do as `_bins` does, but keep records that have the same key apart.
 
     The packer likes to put samples of one length together, and copies have one length. So each sample's copies are
-    spaced evenly over the epoch, and windows that are too short to hold two of them are packed one at a time. A
-    window's emptiest bin goes back into the next window, so that no room is wasted.
+    spaced evenly over the epoch, and windows that are too short to hold two of them are packed one at a time. If a
+    window overflows, its emptiest bin is carried over into the next, so that no room is wasted.
     """
     _, firsts, sample, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     nth_copy = np.empty(len(keys), np.int64)
@@ -95,15 +95,18 @@ def _bins_of_distinct(
     records = records[np.argsort(times, kind="stable")]
     lengths = index.records["length"]
     ends = np.cumsum(lengths[records], dtype=np.int64)
-    window = max(_FEWEST_PACKS_A_WINDOW, int(ends[-1]) // int(copies.max()) // packing.max_length) * packing.max_length
+    # Copies lie two windows apart, so that one which is carried over does not meet the next.
+    share = max(1 / (2 * int(copies.max())), _FEWEST_SAMPLES_A_WINDOW / len(records))
+    bins = max(1, round(share * int(ends[-1]) / packing.max_length))
     packed, sizes, carried, start = [], [], records[:0], 0
     while start < len(records):
-        room = window - int(lengths[carried].sum())
+        room = bins * packing.max_length - int(lengths[carried].sum())
         end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + room, side="right"))
+        end = max(end, start + 1)
         own, offsets = _bins(index, np.concatenate([carried, records[start:end]]), packing)
         tokens, counts = np.add.reduceat(lengths[own], offsets[:-1]), np.diff(offsets)
         stays = np.ones(len(counts), bool)
-        stays[tokens.argmin()] = end == len(records)
+        stays[tokens.argmin()] = end == len(records) or len(counts) <= bins
         packed.append(own[np.repeat(stays, counts)])
         sizes.append(counts[stays])
         carried, start = own[~np.repeat(stays, counts)], end

@@ -101,6 +101,8 @@ class BatchConverter:
             raise DataError(f"{context.file.label} has two columns of one name: {schema.names}. Rename one.")
         has_media = any("binary" in str(field.type) for field in schema)
         self.most_bytes = settings.max_row_size + (settings.max_media_size if has_media else 0)
+        if "[ns" in str(schema):  # Only pandas' types hold nanoseconds, and `skip_pandas` has hidden it from Arrow.
+            pa.nulls(0).to_pandas()
         labels = _class_labels(schema)
         fixes = {field.name: labels.get(field.name) or self._fix(field.type) for field in schema}
         self._fixes = {name: fix for name, fix in fixes.items() if fix}
