@@ -4,6 +4,8 @@ The fields of `Chat` and its parts carry the names of the `chat` stage's columns
 `msgspec.to_builtins` translate between a stored row and a record.
 """
 
+import re
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -63,6 +65,13 @@ class Part(Struct, gc=False):
     masked: bool | UnsetType = UNSET  # True switches the labels of this text off. Unset, it takes no room in a spill.
 
 
+def marked_parts(text: str, kinds: Sequence[MediaKind]) -> list[Part]:
+    """Cut text into parts at the marks, such as `<image>`, of these kinds of media. Other marks stay text."""
+    pieces: list[Any] = re.split(f"<({'|'.join(kinds)})>", text) if kinds else [text]  # Text and kinds alternate.
+    parts = [Part(piece) if at % 2 else Part("text", piece) for at, piece in enumerate(pieces) if piece]
+    return parts or [Part("text", "")]
+
+
 class ToolCall(Struct, gc=False):
     name: str
     arguments: str  # JSON text, so that rows never share or gain keys.
@@ -77,6 +86,14 @@ class Message(Struct, gc=False):
     tool_call_id: str | None = None
     name: str | None = None
     weight: int = 1  # 0 switches the turn's labels off.
+
+
+class RlFields(Struct, gc=False):
+    """What `--target verl-rl` writes of a row besides its chat."""
+
+    columns: dict[str, Any]  # By verl's names, such as `reward_model` and `extra_info`.
+    is_whole: bool = False  # The source's row was in verl's layout, and `columns` is all the rest of it.
+    answers: list[str] = []  # Every right answer, where the source lists them.
 
 
 class Chat(Struct, gc=False):
@@ -98,6 +115,7 @@ class Chat(Struct, gc=False):
     label: bool | None = None
     text: str | None = None
     kept: KeptValues = field(default=UNSET, name="_kept")
+    rl: RlFields | UnsetType = field(default=UNSET, name="_rl")
 
     @property
     def media(self) -> dict[MediaKind, list[Media]]:

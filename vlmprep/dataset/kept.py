@@ -74,8 +74,13 @@ def kept_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
 
 def kept_column(records: Sequence[Chat] | Sequence[Sample], column: pa.Field) -> pa.Array:
     """Return a kept column's array, with null for each record that lacks it."""
+    return checked_array([record.kept.get(column.name) if record.kept else None for record in records], column)
+
+
+def checked_array(values: Sequence[Any], column: pa.Field) -> pa.Array:
+    """Return the values as the column's array, or raise `DataError` if its type cannot hold them all."""
     try:
-        return kept_array([record.kept.get(column.name) if record.kept else None for record in records], column.type)
+        return kept_array(values, column.type)
     except _FAILURES as error:
         raise DataError(str(_mixed(column.name, str(error)))) from None
 

@@ -19,6 +19,8 @@ from vlmprep.sources.layouts.values import as_text, blank, malformed, mostly, st
 # Takes an answer cell and the turns before it, and returns the turns that follow.
 _AnswerReader = Callable[[Any, list[Message], RowContext], list[Message]]
 
+SEVERAL_ANSWERS = Note("several_answers", "rows had several answers, of which the commonest was kept")
+
 
 def match_questions(columns: Columns) -> LayoutMatch | None:
     if not take_prompt(columns):
@@ -197,12 +199,13 @@ def _calls(cell: Any, prompt: list[Message], context: RowContext) -> list[Messag
 
 def _commonest(cell: Any, prompt: list[Message], context: RowContext) -> list[Message]:
     """Return the commonest answer as a turn. SQuAD, VQA and DocVQA list one answer for each annotator."""
-    answers = _inner(structured(cell))
-    texts = Counter(as_text(_inner(answer)) for answer in (answers if isinstance(answers, list) else [answers]))
+    answers = inner_answer(structured(cell))
+    texts = Counter(as_text(inner_answer(answer)) for answer in (answers if isinstance(answers, list) else [answers]))
     if len(texts) > 1:
-        context.notes[Note("several_answers", "rows had several answers, of which the commonest was kept")] += 1
+        context.notes[SEVERAL_ANSWERS] += 1
     return [context.turn("assistant", text) for text, _ in texts.most_common(1)]
 
 
-def _inner(answer: Any) -> Any:
+def inner_answer(answer: Any) -> Any:
+    """Return what a dict of SQuAD's or VQA's kind holds as its answer or answers. Other values are unchanged."""
     return answer.get("answer", answer.get("text", answer)) if isinstance(answer, dict) else answer
