@@ -43,3 +43,6 @@ install llamafactory \
 install energon \
     "click filetype mfusepy multi-storage-client pillow rapidyaml s3fs tqdm webdataset av soundfile bitstring ebmlite sortedcontainers torch" \
     "megatron-energon==7.4.1"
+install swift \
+    "transformers<5.20 datasets>=4,<4.8.5 accelerate peft<0.21 trl<1 modelscope addict binpacking dacite einops json-repair pillow qwen-vl-utils scipy" \
+    "ms-swift==4.6.0"

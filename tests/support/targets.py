@@ -1,6 +1,7 @@
 """Small sources for the targets, and the recipes as a user finds them."""
 
 import base64
+import json
 import re
 import textwrap
 from pathlib import Path
@@ -34,6 +35,11 @@ def tool_talk(name, **arguments):
     return talk("Look it up.", call, {"role": "tool", "content": "Found."}, "Done.", tools=TOOLS)
 
 
+def verl_row(truth="4", **columns):
+    prompt, reward = [{"role": "user", "content": "2 + 2?"}], {"style": "rule", "ground_truth": truth}
+    return {"data_source": "sums", "prompt": prompt, "ability": "math", "reward_model": reward, **columns}
+
+
 def build(folder, rows, target, command="convert", more=(), **settings):
     """`more` holds the rows of further sources."""
     folder.mkdir(exist_ok=True)
@@ -60,3 +66,10 @@ def doc_blocks(heading):
     """The fenced blocks under a heading of the trainers' page."""
     [section] = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^##+ |\Z)", DOCS.read_text(), re.DOTALL | re.MULTILINE)
     return re.findall(r"^```\w*\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+
+
+def read_lines(out, split="train"):
+    """The rows of a `jsonl` dataset."""
+    return [
+        json.loads(line) for file in sorted(out.glob(f"{split}/*.jsonl")) for line in file.read_bytes().splitlines()
+    ]

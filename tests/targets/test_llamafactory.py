@@ -3,6 +3,7 @@
 from itertools import groupby
 
 import pytest
+import yaml
 from datasets import load_dataset, load_from_disk
 
 from tests.support.cli import read_manifest_json, read_rows
@@ -10,6 +11,9 @@ from tests.support.clips import sound_file, tone, write_video
 from tests.support.families import shared_processor
 from tests.support.targets import build, image, refusal, talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, judged
+from vlmprep.errors import RowError
+from vlmprep.records import Media, ModelInfo, Sample
+from vlmprep.targets import TargetOptions, loading_lines, make_target
 
 
 @pytest.fixture
@@ -67,3 +71,18 @@ def test_audio_is_written_only_as_a_link(tmp_path, tmp_path_factory):
     assert "--media link" in refusal(tmp_path, row, "llamafactory", "prepare", model=model)
     out = build(tmp_path, [row], "llamafactory", "prepare", model=model, media="link")
     assert load_from_disk(out)["train"][0]["audios"] == [f"{tmp_path}/a.wav"]
+
+
+@pytest.mark.parametrize("processor", ["Glm4vProcessor", "Glm46VProcessor"])
+def test_an_image_that_would_be_stretched_for_glm_is_rejected(processor):
+    info = ModelInfo(name="m", fingerprint="f", processor=processor, pad_token_id=0)
+    target = make_target(TargetOptions("llamafactory", 10**6), "tokenized", info)
+    target.check(Sample("0", "s", [], [], images=[Media(b"x", size=(100, 28))]))
+    with pytest.raises(RowError, match="stretches an image"):
+        target.check(Sample("0", "s", [], [], images=[Media(b"x", size=(100, 27))]))
+
+
+def test_the_recipe_for_a_remote_output_names_a_local_copy(tmp_path, model):
+    manifest = read_manifest_json(build(tmp_path, CHATS, "llamafactory", "tokenize", model=model))
+    recipe = loading_lines(manifest, "s3://bucket/tokens")
+    assert "vlmprep copy s3://bucket/tokens tokens\n" in recipe and yaml.safe_load(recipe)["tokenized_path"] == "tokens"

@@ -86,7 +86,7 @@ def swapped_results():
         (["verl-sft"], talk("Q", {"content": "Bad", "weight": 0}, "Again", "Good"), "verl would train on it"),
         (["verl-rl"], talk("Q", {"content": "Bad", "weight": 0}), "no_labels"),
         (["verl-rl"], {"messages": tool_talk("weather")["messages"][:2]}, "a ground truth is text"),
-        (["verl-rl"], {"messages": [{"role": "assistant", "content": "A"}]}, "no prompt"),
+        (["verl-rl"], talk({"role": "system", "content": "Be brief."}, "A"), "no prompt"),
     ],
 )
 def test_what_verl_cannot_express_is_rejected(tmp_path, targets, row, expected):

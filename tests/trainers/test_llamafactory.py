@@ -4,7 +4,7 @@ import pytest
 import transformers as tf
 
 from tests.support.cli import read_manifest_json, write_jsonl
-from tests.support.families import build_processor, tiny_model
+from tests.support.families import CHATML, LAYERS, build_processor, template, text_config, tiny_model, vocabulary
 from tests.support.targets import build, card_recipe, doc_blocks, image, talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, ask, judged, loss_of_each_alone, pairs, shell
 
@@ -19,6 +19,28 @@ def llava(tmp_path):
     path = build_processor("llava", tmp_path)
     tiny_model(path).save_pretrained(path)
     return str(path)
+
+
+@pytest.fixture
+def internvl(tmp_path):
+    named = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
+    processor = tf.InternVLProcessor(
+        image_processor=tf.GotOcr2ImageProcessor(size={"height": 56, "width": 56}),
+        video_processor=tf.InternVLVideoProcessor(size={"height": 56, "width": 56}),
+        tokenizer=vocabulary(video_token="<video>", **named),
+        image_seq_length=4,
+        chat_template=template({"image": "<IMG_CONTEXT>"}, **CHATML),
+    )
+    config = tf.InternVLConfig(
+        text_config=text_config(processor, "qwen2"),
+        vision_config=LAYERS | {"image_size": [56, 56], "patch_size": [14, 14]},
+        image_token_id=processor.image_token_id,
+        image_seq_length=4,
+    )
+    for part in (processor, config):
+        part.save_pretrained(tmp_path / "internvl")
+    tiny_model(tmp_path / "internvl").save_pretrained(tmp_path / "internvl")
+    return str(tmp_path / "internvl")
 
 
 def step(folder, rows, model, template, command="prepare", **settings):
@@ -53,6 +75,16 @@ def test_unpacked_rows_train_a_vision_model_with_images_or_none(tmp_path, vision
     model = tf.AutoModelForImageTextToText.from_pretrained(vision_model)
     alone = [loss_of_each_alone(model, tf.AutoProcessor.from_pretrained(vision_model), x) for x in datasets.values()]
     assert [each["loss"] for each in ask("llamafactory", requests)] == pytest.approx(alone, rel=1e-4)
+
+
+def test_internvl_gets_the_tiles_that_its_tokens_stand_for(tmp_path, internvl):
+    [trained] = ask("llamafactory", [step(tmp_path, IMAGE_CHATS, internvl, "intern_vl", "tokenize")])
+    model, processor = (
+        tf.AutoModelForImageTextToText.from_pretrained(internvl),
+        tf.AutoProcessor.from_pretrained(internvl),
+    )
+    assert max(ids.count(processor.image_token_id) for ids in trained["input_ids"]) > processor.image_seq_length
+    assert trained["loss"] == pytest.approx(loss_of_each_alone(model, processor, IMAGE_CHATS), rel=1e-4)
 
 
 def test_pairs_and_kto_rows_train(tmp_path, text_model, vision_model, llava):

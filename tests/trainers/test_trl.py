@@ -127,3 +127,13 @@ def test_the_recipe_for_tokenized_pairs_gives_the_chosen_first(tmp_path, text_mo
     decode = tf.AutoTokenizer.from_pretrained(text_model).decode
     answers = [decode(torch.masked_select(row, row != -100)) for row in next(iter(scope["batches"]))["labels"]]
     assert answers == ["Good.<|im_end|>"] * 4 + ["Quite bad.<|im_end|>"] * 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "model"),
+    [(CHATS, "text_model"), (pairs(CHATS), "text_model"), (judged(CHATS), "text_model"), (IMAGE_CHATS, "vision_model")],
+)
+def test_kept_columns_do_not_disturb_the_trainers(request, tmp_path, train, rows, model):
+    rows = [row | {"level": n, "meta": {"tags": ["a"]} if n % 2 else None} for n, row in enumerate(rows)]
+    step = train(card_recipe(build(tmp_path, rows, "trl", keep=["level", "meta"])), request.getfixturevalue(model))
+    assert not step.batch.keys() & {"level", "meta"}

@@ -1,10 +1,12 @@
 """Which settings each command takes."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from vlmprep.config.fields import PathOrUrl, setting
-from vlmprep.config.model import ModelSettings
+from vlmprep.config.model import MEASURING_MODEL, ModelSettings, PromptLengthSettings
 from vlmprep.config.run import (
     ConvertTargetSettings,
     LengthSettings,
@@ -14,7 +16,8 @@ from vlmprep.config.run import (
     RowSettings,
     RunSettings,
 )
-from vlmprep.config.sources import ReadSettings, SourceSettings
+from vlmprep.config.sources import ReadSettings, RlSourceSettings, SourceSettings
+from vlmprep.errors import UsageError
 from vlmprep.storage import redact
 
 _LOCATIONS = ("path", "name", "dataset", "media_root", "dataset_info", "model", "chat_template")
@@ -58,8 +61,25 @@ class SourceListSettings(Settings, RowSettings, ReadSettings):
     sources: list[SourceSettings] = setting(..., "What to read.", min_length=1)
 
 
-class ConvertSettings(SourceListSettings, ConvertTargetSettings):
+class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings, ConvertTargetSettings):
     command = "convert"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_prompt_length and not self.model:
+            raise UsageError("--max-prompt-length counts a model's tokens. Name the model with -m MODEL.")
+        if not self.max_prompt_length and (given := [name for name in MEASURING_MODEL if getattr(self, name)]):
+            raise UsageError(
+                f"`convert` uses --{given[0].replace('_', '-')} only to measure prompts. Add --max-prompt-length N, "
+                "or write tokens with `vlmprep prepare`."
+            )
+        if self.target != "verl-rl" and any(source.ground_truth for source in self.sources):
+            raise UsageError("only --target verl-rl takes --ground-truth")
+        return self
+
+    def measuring_model(self) -> ModelSettings | None:
+        """Return the model by which prompts are measured, if they are."""
+        return ModelSettings(**{name: getattr(self, name) for name in MEASURING_MODEL}) if self.model else None
 
 
 class TokenizeSettings(SourceListSettings, LengthSettings, ModelSettings, PrepareTargetSettings):

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from vlmprep.config.commands import COMMANDS, Settings
+from vlmprep.config.commands import COMMANDS, ConvertSettings, Settings
 from vlmprep.config.fields import listed
-from vlmprep.config.sources import ReadSettings, SourceSettings
+from vlmprep.config.model import MEASURING_MODEL
+from vlmprep.config.sources import ReadSettings, RlSourceSettings, SourceSettings
 from vlmprep.errors import UsageError
 from vlmprep.storage import StorageOptions, redact
 
@@ -34,6 +35,8 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     given = _known(flags, kind.model_fields, f"`{kind.command}`")
     given = {name: value for name, value in given.items() if value is not None}
     values = read_config(config, takes_map="map" in kind.model_fields and "map" not in given)
+    if kind is ConvertSettings and (values | given).get("max_prompt_length") is None:
+        values = {name: value for name, value in values.items() if name not in MEASURING_MODEL}  # They are `prepare`'s.
     values = {name: value for name, value in values.items() if name in kind.model_fields} | given
     if values.get("sources"):
         values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
@@ -103,7 +106,9 @@ def _known(values: Mapping[Any, Any], names: Collection[str], where: str) -> dic
 
 def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     own = _known(entry, SourceSettings.model_fields, "a source") if isinstance(entry, Mapping) else {"path": entry}
-    shared = {name: values[name] for name in ReadSettings.model_fields if name in values}
+    shared = {
+        name: values[name] for name in ReadSettings.model_fields | RlSourceSettings.model_fields if name in values
+    }
     return shared | own | {name: flags[name] for name in shared if name in flags}
 
 

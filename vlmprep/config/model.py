@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from vlmprep.config.fields import PathOrUrl, SettingsGroup, listed, pairs, setting
+from vlmprep.config.fields import PathOrUrl, SettingsGroup, added_setting, listed, pairs, setting
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -37,3 +37,23 @@ class ModelSettings(SettingsGroup):
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
         {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"
     )
+
+
+class PromptLengthSettings(SettingsGroup):
+    """The model by which `convert` measures prompts. All but the limit are fields of `ModelSettings` too."""
+
+    max_prompt_length: int | None = added_setting(
+        None, "Reject rows whose prompt has more tokens, media included. Needs -m.", metavar="N", gt=0
+    )
+    model: PathOrUrl | None = added_setting(
+        None, "--max-prompt-length: the Hub id or folder of the model that counts.", metavar="MODEL", short="-m"
+    )
+    chat_template: PathOrUrl | None = added_setting(
+        None, "--max-prompt-length: a Jinja template in place of the model's.", metavar="FILE"
+    )
+    processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = added_setting(
+        {}, "--max-prompt-length: a processor setting. Repeatable.", metavar="KEY=VALUE"
+    )
+
+
+MEASURING_MODEL = tuple(name for name in PromptLengthSettings.model_fields if name in ModelSettings.model_fields)

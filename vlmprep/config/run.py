@@ -44,13 +44,18 @@ class PackingSettings(LengthSettings):
 
 
 class ConvertTargetSettings(SettingsGroup):
-    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset"] = setting(
+    target: Literal["chat", "verl-rl", "verl-sft", "trl", "webdataset", "jsonl"] = setting(
         "chat", "The form to write, or the trainer that will read it."
     )
     data_source: str | None = setting(
-        None, "verl-rl: the name by which verl picks its scorer. Else each row's source.", metavar="NAME", min_length=1
+        None,
+        "verl-rl: the name by which verl picks its scorer. Else each row's own, or its source.",
+        metavar="NAME",
+        min_length=1,
     )
-    ability: str | None = setting(None, "verl-rl: the task's kind, such as math. Else general.", metavar="NAME")
+    ability: str | None = setting(
+        None, "verl-rl: the task's kind, such as math. Else each row's own, or general.", metavar="NAME"
+    )
     instruction: str | None = setting(None, "verl-rl: text to put after each question.", metavar="TEXT")
 
     @field_validator("data_source", "ability", "instruction")

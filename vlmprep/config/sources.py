@@ -82,7 +82,17 @@ class ReadSettings(SettingsGroup):
         return f"a Python function, {getattr(function, '__name__', 'with no name')}" if callable(function) else function
 
 
-class SourceSettings(ReadSettings):
+class RlSourceSettings(SettingsGroup):
+    """What only `convert --target verl-rl` reads of a source. In a recipe, it is None for any other run."""
+
+    ground_truth: Literal["auto", "answer", "boxed", "all"] | None = added_setting(
+        None,
+        r"verl-rl: the whole answer, what its last \boxed{} holds, or all that are listed. Else as its scorer needs.",
+        metavar="answer|boxed|all",
+    )
+
+
+class SourceSettings(ReadSettings, RlSourceSettings):
     """One source, with the run's reading settings filled in where it has none of its own."""
 
     path: PathOrUrl

@@ -6,10 +6,11 @@ from typing import cast
 from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
 from vlmprep.config.model import ModelSettings
 from vlmprep.config.run import LengthSettings, PackingSettings
+from vlmprep.config.sources import SourceSettings
 from vlmprep.dataset.manifest import Stage, StoredSettings
 from vlmprep.run.inputs import Input, TokenizedInput
 from vlmprep.run.source_input import SourceInput
-from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media
+from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media, prompt_length, rl
 from vlmprep.storage import Location
 from vlmprep.targets import TargetOptions
 
@@ -53,6 +54,7 @@ class Recipe:
     target: TargetOptions
     model: ModelSettings | None = None  # Set where the steps need the model loaded.
     packing: Packing | None = None
+    keeps_tokens: bool = True  # If not, the model only measures prompts.
     row_groups: RowGroupLimits = RowGroupLimits()
     phases: tuple[str, str] = ("Converting", "Writing")  # What the progress lines call the two passes.
 
@@ -60,7 +62,7 @@ class Recipe:
     def stage(self) -> Stage:
         if self.packing:
             return "packed"
-        return "tokenized" if self.model else "chat"
+        return "tokenized" if self.model and self.keeps_tokens else "chat"
 
     @property
     def stored_settings(self) -> StoredSettings:
@@ -73,8 +75,8 @@ def make_recipe(settings: Settings) -> Recipe:
     if isinstance(settings, PackSettings):
         return _pack_recipe(settings)
     assert isinstance(settings, ConvertSettings | TokenizeSettings | PrepareSettings)
-    model = settings if isinstance(settings, ModelSettings) else None
-    input = SourceInput.find(settings.sources, settings.storage_options, settings.seed)
+    tokenizes = isinstance(settings, ModelSettings)
+    input = SourceInput.find(_sources(settings), settings.storage_options, settings.seed)
     return Recipe(
         settings.command,
         settings.stored(),
@@ -82,10 +84,20 @@ def make_recipe(settings: Settings) -> Recipe:
         _steps(settings, input),
         SelectionRules(settings.seed, settings.dedup != "off", settings.val_size),
         _target(settings),
-        model,
+        settings.measuring_model() if isinstance(settings, ConvertSettings) else settings,
         _packing(settings) if isinstance(settings, PrepareSettings) else None,
-        phases=("Tokenizing" if model else "Converting", "Writing"),
+        keeps_tokens=tokenizes,
+        phases=("Tokenizing" if tokenizes else "Converting", "Writing"),
     )
+
+
+def _sources(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> list[SourceSettings]:
+    """Return the sources, with a `ground_truth` if and only if they are read as RL rows."""
+    is_rl = settings.target == "verl-rl"
+    return [
+        source.model_copy(update={"ground_truth": (source.ground_truth or "auto") if is_rl else None})
+        for source in settings.sources
+    ]
 
 
 def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input: Input) -> tuple[Step, ...]:
@@ -95,6 +107,11 @@ def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input
         steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
     if not isinstance(settings, ConvertSettings):
         steps += [encode.Encode(settings, _fit(settings)), _fit(settings)]
+        return (*steps, accept.Accept())
+    if model := settings.measuring_model():
+        steps.append(prompt_length.LimitPrompt(model, fit.Fit(settings.max_prompt_length, False, None)))
+    if settings.target == "verl-rl":
+        return (*steps, rl.FindGroundTruth(settings.data_source), accept.Accept(), rl.TypeRlColumns())
     return (*steps, accept.Accept())
 
 

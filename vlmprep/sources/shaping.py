@@ -25,6 +25,8 @@ _SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", "partiti
 # In place of a split's name: `--map` or `--where` leaves the row out; `--split` does not ask for it.
 FILTERED, OTHER_SPLIT = NOT_READ = ("(filtered)", "(other split)")
 
+PASSED = "verl's "  # In `kept_types`, this goes before the name of a column that verl's layout may pass through.
+
 
 def kept_names(source: Source) -> dict[str, str]:
     """Return each kept column's name in the output, with its name in the source."""

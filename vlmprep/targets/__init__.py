@@ -34,13 +34,14 @@ def loading_lines(manifest: Manifest, place: str) -> str:
 
 
 def _target_class(stage: Stage, name: str) -> type["Target[Any]"]:
-    from vlmprep.targets import llamafactory, native, trl, verl, webdataset  # They import Arrow.
+    from vlmprep.targets import jsonl, llamafactory, native, trl, verl, verl_rl, webdataset  # They import Arrow.
 
     classes: dict[tuple[Stage, str], type[Target[Any]]] = {
         ("chat", "chat"): native.ChatTarget,
+        ("chat", "jsonl"): jsonl.JsonlTarget,
         ("chat", "trl"): trl.TrlTarget,
         ("chat", "verl-agent"): verl.VerlAgentTarget,
-        ("chat", "verl-rl"): verl.VerlRlTarget,
+        ("chat", "verl-rl"): verl_rl.VerlRlTarget,
         ("chat", "verl-sft"): verl.VerlSftTarget,
         ("chat", "webdataset"): webdataset.WebDatasetTarget,
         ("tokenized", "parquet"): native.TokenizedTarget,

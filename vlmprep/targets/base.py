@@ -1,11 +1,13 @@
 """What a target is, and the checks and the ways of writing that several targets share."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Set
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from vlmprep.dataset.files import write_bytes, write_parquet
 from vlmprep.dataset.kept import KeptTypes, kept_column
@@ -19,6 +21,15 @@ from vlmprep.targets import TargetOptions
 Record = TypeVar("Record", Chat, Sample)
 EncodedRows = tuple[bytes, int]  # The bytes of whole rows, and how many rows they are.
 
+_SUFFIXES = {
+    "image": {"png": b"\x89PNG", "jpg": b"\xff\xd8", "webp": b"RIFF", "gif": b"GIF8", "bmp": b"BM", "tiff": b"II|MM"},
+    "audio": {
+        "wav": b"RIFF|RF64", "flac": b"fLaC", "ogg": b"OggS", "mp3": b"ID3|\xff", "aiff": b"FORM",
+        "m4a": b"(?s:....)ftyp", "webm": b"\x1aE\xdf\xa3",
+    },
+    "video": {"mp4": b"(?s:....)(?:ftyp|moov|mdat)", "mkv": b"\x1aE\xdf\xa3", "avi": b"RIFF", "flv": b"FLV"},
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -28,12 +39,14 @@ class Contents:
     media: set[MediaKind] = field(default_factory=set)
     traits: set[str] = field(default_factory=set)  # Whatever else the target's `traits` has named.
     kept: KeptTypes = field(default_factory=KeptTypes)
+    rl: KeptTypes = field(default_factory=KeptTypes)  # Of the columns in the chats' `rl`.
 
     def merge(self, other: "Contents") -> None:
         self.kinds.update(other.kinds)
         self.media.update(other.media)
         self.traits.update(other.traits)
         self.kept.merge(other.kept)
+        self.rl.merge(other.rl)
 
 
 @dataclass(frozen=True)
@@ -74,6 +87,14 @@ class Target(Generic[Record]):
     def check(self, record: Record) -> None:
         """Raise `RowError` for a record that this target cannot express."""
 
+    def prompt(self, chat: Chat) -> Chat:
+        """Return the turns before the chat's last answer, as this target writes them, with the media in them."""
+        has_answer = chat.kind in ("chat", "kto") and chat.messages[-1].role == "assistant"
+        messages = chat.messages[:-1] if has_answer else chat.messages
+        places = [part.type for message in messages for part in message.content]
+        media = {f"{kind}s": items[: places.count(kind)] for kind, items in chat.media.items()}
+        return replace(chat, messages=messages, **media)
+
     def traits(self, record: Record) -> Iterable[str]:
         """Name whatever else about a record bears on the whole dataset. `Contents` gathers the names."""
         return ()
@@ -87,10 +108,11 @@ class Target(Generic[Record]):
     def write(self, folder: Location, shard: Shard, groups: Iterable[RowGroup[Record]]) -> list[FileEntry]:
         """Write a shard. Files with `rows` are listed under the split; any others under the manifest's `files`."""
         path = f"{shard.split}/part-{shard.number:05}.parquet"
-        tables = (self._with_kept(self.table(group, shard), group, shard) for group in groups)
+        tables = (self.with_kept(self.table(group, shard), group, shard) for group in groups)
         return [write_parquet(folder, path, tables)]
 
-    def _with_kept(self, table: pa.Table, group: RowGroup[Record], shard: Shard) -> pa.Table:
+    def with_kept(self, table: pa.Table, group: RowGroup[Record], shard: Shard) -> pa.Table:
+        """Return the table with the kept columns after its own."""
         for column in shard.contents.kept.fields():
             table = table.append_column(column.name, self.kept_cells(kept_column(group.records, column), group))
         return table
@@ -146,6 +168,11 @@ class ShardFormat:
             file = write_bytes(folder, f"{shard.split}/part-{shard.number:05}-{len(files):03}{self.suffix}", one_file())
             files.append({**file, "rows": rows})
         return files
+
+
+def media_suffix(kind: MediaKind, data: bytes) -> str:
+    """Return the suffix of a media file by how its bytes start. Decoders go by it, and embedded media have no name."""
+    return next((suffix for suffix, start in _SUFFIXES[kind].items() if re.match(start, data)), kind)
 
 
 def unsupported(message: str) -> RowError:

@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import shlex
 from collections.abc import Iterable, Iterator
 from itertools import accumulate, chain, pairwise
 from typing import Any
@@ -14,7 +15,7 @@ from vlmprep.dataset.files import write_bytes
 from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.rows import column, lists, token_column
 from vlmprep.records import MASKED, MEDIA_KINDS, Sample, Tokens
-from vlmprep.storage import Location
+from vlmprep.storage import Location, base_name, is_url
 from vlmprep.storage.stamps import digest
 from vlmprep.targets.base import (
     Contents,
@@ -31,7 +32,8 @@ from vlmprep.targets.native import TRAINING_METHODS, has_processor
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BATCH_TOKENS = 2**19  # Padding can make a group of short packs many times its size.
-_QWEN_SHORTEST_SIDE = 28
+_SHORTEST_SIDE = 28
+_STRETCHED = ("Qwen", "Glm")  # The processors whose images go through LLaMA-Factory's plugin for Qwen2-VL.
 # By this column LLaMA-Factory restarts Qwen-VL's 3-D positions at each sample. The padding counts as a last sample.
 _PACKING_PARAMS = pa.struct(
     [
@@ -58,9 +60,14 @@ class LlamaFactoryTarget(Target[Sample]):
         for item in record.images:
             if item.data is None:
                 check_local_file(item, "image", "LLaMA-Factory")
-            if self.model and "Qwen" in self.model.processor and item.size and min(item.size) < _QWEN_SHORTEST_SIDE:
+            if (
+                self.model
+                and self.model.processor.startswith(_STRETCHED)
+                and item.size
+                and min(item.size) < _SHORTEST_SIDE
+            ):
                 raise unsupported(
-                    f"LLaMA-Factory stretches an image with a side under {_QWEN_SHORTEST_SIDE} pixels, "
+                    f"LLaMA-Factory stretches an image with a side under {_SHORTEST_SIDE} pixels, "
                     "so it would not match these tokens; enlarge it, or use --target parquet"
                 )
         if record.kind == "kto" and record.media_spans and record.media_spans[-1].end > _answer_start(record):
@@ -95,7 +102,11 @@ class LlamaFactoryTarget(Target[Sample]):
     @staticmethod
     def loading_lines(manifest: Manifest, place: str) -> str:
         settings = manifest["settings"]
-        lines = [
+        lines = []
+        if is_url(place):
+            remote, place = place, base_name(place)
+            lines.append(f"# It reads only local folders, so first: vlmprep copy {shlex.join([remote, place])}")
+        lines += [
             "# In LLaMA-Factory's YAML, beside the model's template:",
             f"model_name_or_path: {json.dumps(manifest['model']['name'], ensure_ascii=False)}",
             f"stage: {TRAINING_METHODS.get(manifest['kinds'][0], 'SFT').lower()}",
@@ -111,8 +122,7 @@ class LlamaFactoryTarget(Target[Sample]):
                 "image_min_pixels: 1  # Resized images would not match their tokens.",
                 f"image_max_pixels: {2**40}",
             ]
-            if settings["processor_arg"]:
-                lines.append(f"# The model's saved processor must have these settings: {settings['processor_arg']!r}")
+            lines += _processor_lines(manifest["model"].get("processor", ""), settings["processor_arg"])
         return "\n".join(lines)
 
     def _row_batches(self, group: RowGroup[Sample]) -> Iterator[list[list[Sample]]]:
@@ -151,6 +161,21 @@ class PackedLlamaFactoryTarget(LlamaFactoryTarget):
     def _columns(self, rows: list[list[Sample]]) -> dict[str, pa.Array]:
         assert self.model and self.options.max_length
         return _pack_columns(rows, _pack_width(self.options.max_length), self.model.pad_token_id)
+
+
+def _processor_lines(processor: str, arguments: dict[str, object]) -> list[str]:
+    """Return the lines that make LLaMA-Factory cut images up as the model's processor did here.
+
+    It calls the image processor alone, so InternVL's tiles, which the whole processor asks for, need a setting.
+    That setting fixes their number at 1 to 12; other limits must come from the saved image processor.
+    """
+    lines = []
+    if processor == "InternVLProcessor" and arguments.get("crop_to_patches", True):
+        if arguments.keys().isdisjoint(("min_patches", "max_patches")):
+            lines.append("crop_to_patches: true")
+        else:
+            arguments = arguments | {"crop_to_patches": True}
+    return lines + ([f"# The model's saved processor must have these settings: {arguments!r}"] if arguments else [])
 
 
 def _blocks(batch: pa.RecordBatch, most_bytes: int) -> Iterator[EncodedRows]:

@@ -20,6 +20,12 @@ def marked_text(message: Message) -> str:
     return "".join(part.text or "" if part.type == "text" else f"<{part.type}>" for part in message.content)
 
 
+def with_reasoning(message: Message) -> str:
+    """Return the message's marked text, after its reasoning in `<think>` tags."""
+    text = marked_text(message)
+    return f"<think>\n{message.reasoning_content}\n</think>\n\n{text}" if message.reasoning_content else text
+
+
 def typed_parts(message: Message) -> list[dict[str, object]]:
     return [
         {"type": "text", "text": part.text or "", **({"masked": True} if part.masked else {})}
@@ -61,6 +67,22 @@ def check_answers(messages: list[Message], trainer: str, may_be_empty: bool = Fa
         )
     if has_masked_text(answers):
         raise unsupported(f"part of an answer is masked, but {trainer} would train on it; `vlmprep prepare` honours it")
+
+
+def check_results_follow_calls(messages: list[Message], trainer: str) -> None:
+    """Text has no call ids, so only their order pairs a result with its call."""
+    ids: list[str | None] = []
+    position = 0
+    for message in messages:
+        if message.role != "tool":
+            ids, position = [call.id for call in message.tool_calls or ()], 0
+            continue
+        own = message.tool_call_id
+        if own and own in ids and ids[position : position + 1] != [own]:
+            raise unsupported(
+                f"tool results are not in the order of their calls, and {trainer} keeps no call ids; sort them"
+            )
+        position += 1
 
 
 def _says_something(message: Message) -> bool:

@@ -13,18 +13,12 @@ from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.schema import OWN_COLUMNS
 from vlmprep.records import Chat, MediaKind, Message
 from vlmprep.storage import Location
-from vlmprep.targets.base import RowGroup, Shard, ShardFormat, Target
+from vlmprep.targets.base import RowGroup, Shard, ShardFormat, Target, media_suffix
 from vlmprep.targets.turns import extras, has_masked_text, marked_text, typed_parts
 
 _SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
 _ENERGON_SPLITS = {"validation": "val"}
 _MARK = re.compile("<(?:image|audio|video)>")
-
-# Decoders go by a member's suffix, and embedded clips often have no name: so go by how the bytes start.
-_SUFFIXES = {
-    "audio": {"wav": b"RIFF|RF64", "flac": b"fLaC", "ogg": b"OggS", "mp3": b"ID3|\xff", "aiff": b"FORM"},
-    "video": {"mp4": b"(?s:....)(?:ftyp|moov|mdat)", "mkv": b"\x1aE\xdf\xa3", "avi": b"RIFF", "flv": b"FLV"},
-}
 
 
 class WebDatasetTarget(Target[Chat]):
@@ -96,8 +90,7 @@ def _reads_back_from_text(message: Message) -> bool:
 def _suffix(kind: MediaKind, position: int, data: bytes) -> str:
     if kind == "image":
         return f"image_{position}.img" if position else "img"
-    known = (suffix for suffix, start in _SUFFIXES[kind].items() if re.match(start, data))
-    return f"{kind}_{position}.{next(known, kind)}"
+    return f"{kind}_{position}.{media_suffix(kind, data)}"
 
 
 def _member(name: str, data: bytes) -> tuple[bytes, bytes, bytes]:

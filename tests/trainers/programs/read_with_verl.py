@@ -48,16 +48,29 @@ def sft_items(files, config, tokenizer, processor):
         }
 
 
-def read(command, model, vision):
+def whole_items(files, config, tokenizer, processor):
+    """Each row as the rollout and the reward manager get it."""
+    for item in RLHFDataset(files, tokenizer, config, processor):
+        prompt = item.pop("raw_prompt")
+        del item["prompt"], item["dummy_tensor"]
+        item["text"] = (processor or tokenizer).apply_chat_template(prompt, tokenize=False)
+        yield item
+
+
+def read(command, model, vision, whole=False, more=(), responses=None):
     words = shlex.split(command.replace("\\\n", " "), comments=True)
     module, *overrides = words[words.index("-m") + 1 :]
     name = CONFIGS[module]
     with initialize_config_dir(str(Path(verl.__file__).parent / "trainer/config"), version_base=None):
-        config = compose(name, [*overrides, *STRICT[name]]).data
-    items = rl_items if name == "ppo_trainer" else sft_items
+        config = compose(name, [*overrides, *STRICT[name], *more]).data
+    items = whole_items if whole else rl_items if name == "ppo_trainer" else sft_items
     loaded = AutoTokenizer.from_pretrained(model), AutoProcessor.from_pretrained(model) if vision else None
     given = [key for key in ("train_files", "val_files") if f"data.{key}=" in command]
-    return {key: list(items(config[key], config, *loaded)) for key in given}
+    found = {key: list(items(config[key], config, *loaded)) for key in given}
+    for item, tried in zip(found["train_files"], responses, strict=True) if responses else ():
+        truth = item["reward_model"]["ground_truth"]
+        item["scores"] = [default_compute_score(item["data_source"], response, truth) for response in tried]
+    return found
 
 
 request = json.loads(Path("request.json").read_text())
