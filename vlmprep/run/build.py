@@ -126,7 +126,8 @@ def _start_job(
     stamps = []
     if recipe.model:
         probed = probe_model(recipe.model, job, tasks, executor, reporter)
-        job, stamps = replace(job, model=probed.info, fast_paths=probed.fast_paths), probed.stamps
+        model = None if recipe.stage == "chat" else probed.info  # There it only measures prompts.
+        job, stamps = replace(job, model=model, fast_paths=probed.fast_paths), probed.stamps
     if job.model and (recipe.target.max_length or 0) > (job.model.max_positions or math.inf):
         reporter.warn(
             f"--max-length {recipe.target.max_length} is over the {job.model.max_positions:,} positions that "

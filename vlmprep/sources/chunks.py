@@ -1,6 +1,6 @@
 """Cuts a file into chunks that workers share, and reads one chunk's chats."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import islice
 from typing import Any
 
@@ -13,8 +13,9 @@ from vlmprep.records import MEDIA_KINDS, Chat
 from vlmprep.sources.finding import Source
 from vlmprep.sources.formats import FORMATS, NumberedRow, Piece, ReadContext, SourceFile, reader_of
 from vlmprep.sources.layouts import STORED, ExportedLayout, Layout, RawRow, detect
+from vlmprep.sources.layouts.rl import is_verl, rl_layout
 from vlmprep.sources.mapping import MapFunction
-from vlmprep.sources.shaping import FILTERED, OTHER_SPLIT, Shaper
+from vlmprep.sources.shaping import FILTERED, OTHER_SPLIT, PASSED, Shaper
 from vlmprep.storage import absolute, parent
 
 _TEXT_CHUNK = (8192, 16 * 10**6)  # A chunk has at most so many rows and bytes.
@@ -65,7 +66,7 @@ def cut(
             return []
         wanted = [row for number, row in sampled if shaper.passes(row, number) and shaper.split_of(row) != OTHER_SPLIT]
         layout = _layout(wanted or [row for _, row in sampled], file, settings, shaper)
-    if shaper.kept and not shaper.map:
+    if (shaper.kept or settings.ground_truth) and not shaper.map:
         shaper.kept_types = _declared_types(context, shaper)
     groups = _grouped(pieces, *(_MEDIA_CHUNK if layout.has_media else _TEXT_CHUNK))
     file = structs.replace(file, members=[])  # Each piece names its own.
@@ -113,20 +114,22 @@ def read(chunk: Chunk, first: int, notes: Notes) -> Iterator[tuple[int, Chat | R
 
 
 def _layout(rows: list[RawRow], file: SourceFile, settings: SourceSettings, shaper: Shaper) -> Layout:
-    if file.stored and not (shaper.map and any("source" not in row for row in rows)):
+    is_remade = shaper.map and any("source" not in row or (settings.ground_truth and is_verl(row)) for row in rows)
+    if file.stored and not is_remade:
         system = settings.system
         layout = STORED.with_system(system) if file.stored == "chat" else ExportedLayout(file.stored, system)
         layout.has_media = any(row.get(f"{kind}s") for row in rows for kind in MEDIA_KINDS)
         return layout
     fields = {field: name for field, name in settings.column.items() if field != "split"}
-    return detect(
-        rows,
-        settings.model_copy(update={"column": fields}),
-        file.label,
-        collapse_audio_marks=file.format == "webdataset",
-        columnar=file.format in _COLUMNAR,
-        used=shaper.used_columns,
-    )
+    settings = settings.model_copy(update={"column": fields})
+
+    def detected(rows: list[RawRow], settings: SourceSettings, used: Set[str]) -> Layout:
+        is_tar, columnar = file.format == "webdataset", file.format in _COLUMNAR
+        return detect(rows, settings, file.label, collapse_audio_marks=is_tar, columnar=columnar, used=used)
+
+    if settings.ground_truth:
+        return rl_layout(rows, settings, shaper.used_columns, detected)
+    return detected(rows, settings, shaper.used_columns)
 
 
 def _declared_types(context: ReadContext, shaper: Shaper) -> dict[str, Any]:
@@ -136,7 +139,8 @@ def _declared_types(context: ReadContext, shaper: Shaper) -> dict[str, Any]:
     from vlmprep.sources.formats import arrow, parquet
 
     schema = (parquet.schema if context.file.format == "parquet" else arrow.schema)(context)
-    return {name: schema.field(column).type for name, own in shaper.kept.items() if (column := shaper.column(own))}
+    kept = {name: schema.field(column).type for name, own in shaper.kept.items() if (column := shaper.column(own))}
+    return kept | {PASSED + field.name: field.type for field in schema if context.settings.ground_truth}
 
 
 def _rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:

@@ -22,7 +22,7 @@ _NOT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|config|manifest|info|sizes|index|(.*_)?stats)\.json",
     re.IGNORECASE,
 )
-_LOSSLESS = ("chat", "trl", "webdataset")
+_LOSSLESS = ("chat", "trl", "webdataset", "jsonl")
 
 
 def add_folder(source: Source, folder: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads datasets that vlmprep wrote: its `chat` stage, and the `trl` and `webdataset` targets."""
+"""Reads datasets that vlmprep wrote: its `chat` stage, and the `trl`, `webdataset` and `jsonl` targets."""
 
 import json
 import re
@@ -9,9 +9,10 @@ import msgspec
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Notes
-from vlmprep.records import Chat, Reason
+from vlmprep.records import MEDIA_KINDS, Chat, Reason, marked_parts
 from vlmprep.sources.layouts.layout import Layout, add_default_system
 from vlmprep.sources.layouts.values import RawRow, json_text, without_nulls
+from vlmprep.storage import join, parent
 
 _MARK = re.compile("<(image|audio|video)>")
 _ROLES = {"system": "system", "human": "user", "gpt": "assistant", "observation": "tool"}
@@ -76,7 +77,10 @@ class ExportedLayout(StoredLayout):
 
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat:
         try:
-            row = _from_trl(row) if self._target == "trl" else _from_webdataset(row)
+            if self._target == "jsonl":
+                row = _from_jsonl(row, media_base)
+            else:
+                row = _from_trl(row) if self._target == "trl" else _from_webdataset(row)
         except (KeyError, TypeError, AttributeError) as error:
             raise RowError(Reason.UNREADABLE, f"not a row of --target {self._target}: {error!r}") from None
         return super().convert(row, position, source, media_base, notes)
@@ -91,6 +95,22 @@ def _from_trl(row: RawRow) -> RawRow:
     }
     messages = [turn for name in ("messages", "prompt", "completion") for turn in turns.get(name, ())]
     return row | turns | {"messages": messages}
+
+
+def _from_jsonl(row: RawRow, folder: str) -> RawRow:
+    """Return a row of `--target jsonl` as a stored one. Its reasoning stays in the text."""
+    kinds = [kind for kind in MEDIA_KINDS if row.get(f"{kind}s")]
+    stored: RawRow = row | {"messages": []}
+    for turn in row.get("messages", ()):
+        content = msgspec.to_builtins(marked_parts(turn["content"], kinds)) if turn["content"] else ""
+        stored["messages"].append(_message(turn, turn["role"], content, str) | {"weight": int(turn.get("loss", True))})
+    if "rejected_response" in row:
+        stored["chosen"] = [stored["messages"].pop()]
+        stored["rejected"] = [_message({}, "assistant", row["rejected_response"], str)]
+    for column in (f"{kind}s" for kind in kinds):
+        paths = (join(parent(folder), path[3:]) if path.startswith("../") else path for path in row[column])
+        stored[column] = [{"path": path} for path in paths]
+    return stored
 
 
 def _from_webdataset(row: RawRow) -> RawRow:
