@@ -67,9 +67,9 @@ def _mixed(name: str, cause: str) -> ValueError:
 
 
 def kept_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
-    if _travels_as_text(type):
-        return pa.array(values, pa.string()).cast(type)
-    return pa.array([_emptied(value) for value in values] if "null" in str(type) else values, type)
+    values = [_emptied(value) for value in values] if "null" in str(type) else values
+    array = pa.array(values, _travelling_type(type))
+    return array if array.type == type else array.cast(type)
 
 
 def kept_column(records: Sequence[Chat] | Sequence[Sample], column: pa.Field) -> pa.Array:
@@ -86,11 +86,16 @@ def checked_array(values: Sequence[Any], column: pa.Field) -> pa.Array:
 
 
 def read_kept(array: pa.Array) -> list[Any]:
-    return (array.cast(pa.string()) if _travels_as_text(array.type) else array).to_pylist()
+    return array.cast(_travelling_type(array.type)).to_pylist()
 
 
-def _travels_as_text(type: pa.DataType) -> bool:
-    return pa.types.is_temporal(type) or pa.types.is_decimal(type)
+def _travelling_type(type: pa.DataType) -> pa.DataType:
+    """Return the type with text for its dates, times and decimals, at any depth."""
+    if pa.types.is_struct(type):
+        return pa.struct([child.with_type(_travelling_type(child.type)) for child in type])
+    if pa.types.is_list(type):
+        return pa.list_(type.value_field.with_type(_travelling_type(type.value_type)))
+    return pa.string() if pa.types.is_temporal(type) or pa.types.is_decimal(type) else type
 
 
 def _without_empty_structs(type: pa.DataType) -> pa.DataType:
