@@ -61,7 +61,8 @@ class TestPlainInstall:
     """All that the README offers with no extra. The tests share one environment, which goes when they end."""
 
     @pytest.fixture(scope="class")
-    def programs(self, tmp_path_factory):
+    @classmethod
+    def programs(cls, tmp_path_factory):
         with environment_in(folder := tmp_path_factory.mktemp("plain")) as programs:
             run(programs / "pip", "install", "--no-compile", f"git+{(folder / 'clone').as_uri()}", cwd=folder)
             shutil.rmtree(folder / "clone")
