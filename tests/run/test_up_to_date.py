@@ -279,7 +279,9 @@ EDITS = {
     "other image": lambda: Path("in/a.png").write_bytes(picture(colour="blue")),
     "lost image": lambda: Path("in/a.png").unlink(missing_ok=True),
     "image appears": lambda: Path("in/b.png").write_bytes(picture()),
-    "template appears": lambda: Path("model/chat_template.jinja").write_text(template().replace("<|im_start|>", "<|im_start|>Hello. ")),
+    "template appears": lambda: Path("model/chat_template.jinja").write_text(
+        template().replace("<|im_start|>", "<|im_start|>Hello. ")
+    ),
     "other processor": lambda: edit_json("model/processor_config.json", image_seq_len=16),
     "damaged shard": lambda: [zero_some_bytes(path) for path in Path("out").glob("train/part-00000.parquet")],
     "lost shard": lambda: Path("out/train/part-00000.parquet").unlink(missing_ok=True),

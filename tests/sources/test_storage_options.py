@@ -9,12 +9,11 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from tests.support.formats import parquet
-from tests.support.reading import chunks_of, jsonl, pairs, source_of, write
+from tests.support.reading import chunks_of, jsonl, pairs, read, source_of, write
 from tests.support.rows import picture
 from vlmprep.errors import RowError, StoreError
 from vlmprep.media.fetch import media_bytes
 from vlmprep.records import Media
-from vlmprep.sources import read
 
 OPTIONS = {"locked": {"password": "hunter2"}}
 ROW = pairs(1)[0] | {"image": "a.png"}

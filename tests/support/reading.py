@@ -7,7 +7,7 @@ from collections import Counter
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
-from vlmprep.sources import cut, read, resolve
+from vlmprep.sources import chat_maker, cut, resolve, shaped_rows
 
 
 def source_of(path, options=None, **settings):
@@ -17,6 +17,13 @@ def source_of(path, options=None, **settings):
 def chunks_of(path, **settings):
     source = source_of(path, **settings)
     return [chunk for file in source.files for chunk in cut(source, file)]
+
+
+def read(chunk, first, notes):
+    """Yield each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
+    make = chat_maker(chunk, notes)
+    for position, (number, shaped) in enumerate(shaped_rows(chunk, notes), first):
+        yield from ((number, chat) for _, row in shaped for chat in make(row, position))
 
 
 def numbered(path, notes=None, **settings):

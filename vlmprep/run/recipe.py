@@ -84,7 +84,7 @@ def make_recipe(settings: Settings) -> Recipe:
         _steps(settings, input),
         SelectionRules(settings.seed, settings.dedup != "off", settings.val_size),
         _target(settings),
-        settings.measuring_model() if isinstance(settings, ConvertSettings) else settings,
+        settings.measuring_model() if isinstance(settings, ConvertSettings) else _model(settings),
         _packing(settings) if isinstance(settings, PrepareSettings) else None,
         keeps_tokens=tokenizes,
         phases=("Tokenizing" if tokenizes else "Converting", "Writing"),
@@ -106,7 +106,7 @@ def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input
     if settings.dedup != "off" or settings.val_size:
         steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
     if not isinstance(settings, ConvertSettings):
-        steps += [encode.Encode(settings, _fit(settings)), _fit(settings)]
+        steps += [encode.Encode(_model(settings), _fit(settings)), _fit(settings)]
         return (*steps, accept.Accept())
     if model := settings.measuring_model():
         steps.append(prompt_length.LimitPrompt(model, fit.Fit(settings.max_prompt_length, False, None)))
@@ -140,6 +140,11 @@ def _pack_recipe(settings: PackSettings) -> Recipe:
         packing=_packing(settings),
         phases=("Reading", "Writing"),
     )
+
+
+def _model(settings: ModelSettings) -> ModelSettings:
+    """Return the model's settings alone. They go to workers with every task, so the list of sources must not."""
+    return ModelSettings(**{name: getattr(settings, name) for name in ModelSettings.model_fields})
 
 
 def _keep(input: Input) -> list[Step]:

@@ -16,8 +16,7 @@ from vlmprep.notes import Notes
 from vlmprep.records import Chat
 from vlmprep.run.inputs import Input, ReadTask
 from vlmprep.run.steps import NO_CHAT, Context, Row
-from vlmprep.sources import Chunk, Source, SourceFile, cut, resolve
-from vlmprep.sources.chunks import chat_maker, shaped_rows
+from vlmprep.sources import Chunk, Source, SourceFile, chat_maker, cut, resolve, shaped_rows
 from vlmprep.sources.finding import no_such_split
 from vlmprep.sources.mapping import MapFunction
 from vlmprep.sources.shaping import FILTERED, NOT_READ, kept_names, unknown_column

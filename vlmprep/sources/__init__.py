@@ -1,7 +1,11 @@
-"""Reads what a user names as chats: `resolve` lists the files, `cut` makes a file's chunks, and `read` reads one."""
+"""Reads what a user names as chats.
 
-from vlmprep.sources.chunks import Chunk, cut, read
+`resolve` lists a source's files and `cut` makes a file's chunks. `shaped_rows` reads a chunk's raw rows, and
+`chat_maker` turns each into chats.
+"""
+
+from vlmprep.sources.chunks import Chunk, chat_maker, cut, shaped_rows
 from vlmprep.sources.finding import Source, resolve
 from vlmprep.sources.formats import SourceFile
 
-__all__ = ["Chunk", "Source", "SourceFile", "cut", "read", "resolve"]
+__all__ = ["Chunk", "Source", "SourceFile", "chat_maker", "cut", "resolve", "shaped_rows"]

@@ -106,13 +106,6 @@ def chat_maker(chunk: Chunk, notes: Notes) -> Callable[[RawRow | RowError, int],
     return make
 
 
-def read(chunk: Chunk, first: int, notes: Notes) -> Iterator[tuple[int, Chat | RowError]]:
-    """Yield each row's number in its file, with its chat. `first` is the first row's position in the source's split."""
-    make = chat_maker(chunk, notes)
-    for position, (number, shaped) in enumerate(shaped_rows(chunk, notes), first):
-        yield from ((number, chat) for _, row in shaped for chat in make(row, position))
-
-
 def _layout(rows: list[RawRow], file: SourceFile, settings: SourceSettings, shaper: Shaper) -> Layout:
     is_remade = shaper.map and any("source" not in row or (settings.ground_truth and is_verl(row)) for row in rows)
     if file.stored and not is_remade:

@@ -8,9 +8,8 @@ import pytest
 import zstandard
 
 from tests.support.formats import WRITERS, delimited
-from tests.support.reading import chats, chunks_of, jsonl, pairs, texts, texts_of, turns, write
+from tests.support.reading import chats, chunks_of, jsonl, pairs, read, texts, texts_of, turns, write
 from vlmprep.errors import DataError
-from vlmprep.sources import read
 
 AWKWARD = [
     {"question": 'He said "hi", twice; then\tleft', "answer": "line one\n\nline two"},

@@ -96,7 +96,7 @@ READ = """
 import sys
 from collections import Counter
 from tests.support.reading import chunks_of
-from vlmprep.sources import read
+from tests.support.reading import read
 for _, chat in read(chunks_of(sys.argv[1])[-1], 0, Counter()):
     last = chat.images[0].data[-4:].decode()
 print(last, next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))

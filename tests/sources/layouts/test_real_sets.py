@@ -8,10 +8,10 @@ import pytest
 
 from scripts.check_ids import question_text
 from tests.support.layouts import turns
-from tests.support.reading import chunks_of
+from tests.support.reading import chunks_of, read
 from vlmprep.config.sources import SourceSettings
 from vlmprep.notes import Note
-from vlmprep.sources import cut, read, resolve
+from vlmprep.sources import cut, resolve
 
 LOCAL_SETS = {
     "identity": 91, "alpaca_en_demo": 999, "alpaca_zh_demo": 1000, "glaive_toolcall_en_demo": 300, "mllm_demo": 6,
