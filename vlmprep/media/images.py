@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +35,8 @@ _CORRECTED = Note("image_corrected", "images were not upright RGB, and are store
 _METADATA_DROPPED = Note(
     "image_metadata_dropped", "images had oversized or malformed metadata, and are stored as PNGs without it"
 )
+
+_switches = threading.RLock()  # Held while Pillow's switches are ours, as two runs may share a process.
 
 
 def check_image(media: Media, max_pixels: int, notes: Notes | None = None) -> Media:
@@ -96,6 +99,7 @@ def _other_formats() -> list[str]:
 @contextmanager
 def _decoding(most_metadata: int) -> Iterator[None]:
     """Turn Pillow's errors into `RowError`s, and hold its global switches, which other libraries set too."""
+    _switches.acquire()
     saved = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
     PngImagePlugin.MAX_TEXT_CHUNK = most_metadata
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
@@ -112,6 +116,7 @@ def _decoding(most_metadata: int) -> Iterator[None]:
         raise RowError(Reason.BAD_MEDIA, f"it does not decode ({error}); replace the file") from None
     finally:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = saved
+        _switches.release()
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

@@ -88,10 +88,6 @@ class Location:
             return store.info(path)
         return None
 
-    def contains(self, other: "Location") -> bool:
-        """Tell whether `other` is this folder, or lies inside it."""
-        return f"{other.url}/".startswith(self.url.rstrip("/") + "/")
-
     def kind(self) -> Literal["file", "directory", "other"] | None:
         """Return what is here, if anything. A pipe or a device is "other"."""
         info = self.info()

@@ -1,6 +1,7 @@
 """The step that turns a chat into a sample, with the model that each worker loads once."""
 
 import socket
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from vlmprep.run.steps.fit import Fit
 if TYPE_CHECKING:
     from vlmprep.encoding.encoder import Encoder
 
-_loaded: dict[str, "Encoder"] = {}
+_loaded = threading.local()  # Two runs may share a process, each on a thread of its own.
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Encode(Step):
 
 
 def load_encoder(settings: ModelSettings, run_id: str) -> "Encoder":
-    """Return this process's encoder. A worker can outlive a run, and the model may change before the next."""
-    if run_id not in _loaded:
+    """Return this thread's encoder. A worker can outlive a run, and the model may change before the next."""
+    if getattr(_loaded, "run_id", None) != run_id:
         from vlmprep.encoding.encoder import Encoder
 
-        _loaded.clear()
-        _loaded[run_id] = Encoder(settings)
-    return _loaded[run_id]
+        vars(_loaded).clear()  # The old one goes first, so that two are never held at once.
+        _loaded.encoder, _loaded.run_id = Encoder(settings), run_id
+    return _loaded.encoder
