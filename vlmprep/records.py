@@ -94,6 +94,7 @@ class RlFields(Struct, gc=False):
     columns: dict[str, Any]  # By verl's names, such as `reward_model` and `extra_info`.
     is_whole: bool = False  # The source's row was in verl's layout, and `columns` is all the rest of it.
     answers: list[str] = []  # Every right answer, where the source lists them.
+    ground_truth: str | None = None  # For a row with no `columns`, whose ground truth is text but not its whole answer.
 
 
 class Chat(Struct, gc=False):

@@ -48,6 +48,7 @@ def test_linked_media_stay_where_they_are_unless_they_were_corrected(tmp_path, m
 def test_tools_reasoning_and_weights_have_the_trainers_forms(tmp_path):
     thought = talk("Q", {"content": "Bad", "weight": 0}, "Again", {"content": "4", "reasoning_content": "2 + 2"})
     tools, thought = read_lines(build(tmp_path, [tool_talk("convert", rate=0.3), thought], "jsonl"))
+    assert "ms-swift's loader changes" in read_manifest_json(tmp_path / "out")["warnings"][0]
     call = {"type": "function", "function": {"name": "convert", "arguments": '{"rate": 0.3}'}}
     assert json.loads(tools["tools"]) == TOOLS and tools["messages"][1]["tool_calls"] == [call]
     assert thought["messages"][1::2] == [

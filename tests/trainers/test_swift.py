@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cli import write_jsonl
+from tests.support.cli import read_manifest_json, write_jsonl
 from tests.support.targets import build, card_recipe, doc_blocks, talk, tool_talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, ask, judged, pairs, shell
 
@@ -25,7 +25,8 @@ def as_the_shell_gives_it(recipe):
 
 def test_images_tool_calls_reasoning_and_weights_reach_the_labels(monkeypatch, vision_model):
     thought = talk("Q", {"content": "Bad", "weight": 0}, "Again", {"content": "4", "reasoning_content": "2 + 2"})
-    rows = [*IMAGE_CHATS, tool_talk("weather", city="Oslo"), tool_talk("convert", rate=0.3), thought]
+    calls = [tool_talk("weather", city="Oslo"), tool_talk("convert", rate=0.25), tool_talk("convert", rate=0.3)]
+    rows = [*IMAGE_CHATS, *calls, thought]
     write_jsonl("data.jsonl", rows)
     command, recipe = doc_blocks("JSON Lines")
     shell(command)
@@ -40,15 +41,16 @@ def test_images_tool_calls_reasoning_and_weights_reach_the_labels(monkeypatch, v
         return item
 
     for chat in IMAGE_CHATS:
-        question, first, _, last = (turn["content"] for turn in chat["messages"])
-        item = item_with(question.removeprefix("<image>"))
+        item = item_with(chat["messages"][0]["content"].removeprefix("<image>"))
         assert item["media"] == item["input_ids"].count("<|vision_start|>") == len(chat.get("images", ()))
-        assert item["labels"] == f"{first}<|im_end|>\n{last}<|im_end|>\n"
-    for name, arguments in (("weather", '{"city": "Oslo"}'), ("convert", '{"rate": 0.3}')):
+        assert item["labels"] == "".join(f"{turn['content']}<|im_end|>\n" for turn in chat["messages"][1::2])
+    for name, arguments in (("weather", '{"city": "Oslo"}'), ("convert", '{"rate": 0.25}')):
         item = item_with(arguments)
         call = f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
         assert item["labels"] == f"{call}<|im_end|>\nDone.<|im_end|>\n"
         assert "<tools>" in item["input_ids"] and "Found." in item["input_ids"] and "null" not in item["input_ids"]
+    [warning] = read_manifest_json(Path("out"))["warnings"]  # It counts one row, and ms-swift does change that one.
+    assert warning.startswith("once: ") and item_with('{"rate": 0.30000000000000004}')
     assert item_with("Bad")["labels"] == "<think>\n2 + 2\n</think>\n\n4<|im_end|>\n"
 
 

@@ -10,7 +10,7 @@ from vlmprep.config.sources import SourceSettings
 from vlmprep.dataset.manifest import Stage, StoredSettings
 from vlmprep.run.inputs import Input, TokenizedInput
 from vlmprep.run.source_input import SourceInput
-from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media, prompt_length, rl
+from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media, prompt_length, rl, tool_numbers
 from vlmprep.storage import Location
 from vlmprep.targets import TargetOptions
 
@@ -112,6 +112,8 @@ def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input
         steps.append(prompt_length.LimitPrompt(model, fit.Fit(settings.max_prompt_length, False, None)))
     if settings.target == "verl-rl":
         return (*steps, rl.FindGroundTruth(settings.data_source), accept.Accept(), rl.TypeRlColumns())
+    if settings.target == "jsonl":
+        return (*steps, accept.Accept(), tool_numbers.NoteChangedNumbers())
     return (*steps, accept.Accept())
 
 

@@ -17,6 +17,8 @@ class Turn(Struct, gc=False):
 
 
 def marked_text(message: Message) -> str:
+    if len(parts := message.content) == 1 and parts[0].type == "text":  # Most messages are so, and this is quicker.
+        return parts[0].text or ""
     return "".join(part.text or "" if part.type == "text" else f"<{part.type}>" for part in message.content)
 
 

@@ -38,7 +38,7 @@ class VerlRlTarget(VerlTarget):
         *prompt, answer = record.messages
         if answer.tool_calls or (answer.role == "assistant" and any(part.type != "text" for part in answer.content)):
             raise unsupported("the last answer holds a tool call or media, but a ground truth is text; try verl-sft")
-        is_empty = not (_is_whole(record) or marked_text(answer).strip())
+        is_empty = not ((record.rl and record.rl.is_whole) or marked_text(answer).strip())
         if answer.role != "assistant" or not answer.weight or is_empty:
             raise RowError(Reason.NO_LABELS, "the chat does not end with an answer, so there is no ground truth")
         if has_masked_text([answer]):
@@ -47,17 +47,19 @@ class VerlRlTarget(VerlTarget):
             )
         if not any(message.role == "user" for message in prompt):
             raise RowError(Reason.BAD_CONVERSATION, "no user turn comes before the answer, so there is no prompt")
-        # verl looks for marks only in rows that have media.
-        check_chat(record, self._turns(record), MEDIA_KINDS if any(record.media.values()) else ())
+        # verl looks for marks only in rows that have media. Turns with neither media nor tools need no trial.
+        marks = MEDIA_KINDS if record.images or record.audios or record.videos else ()
+        can_fail = marks or record.tools or any(message.tool_calls for message in prompt)
+        check_chat(record, self._turns(record) if can_fail else [], marks)
 
     def prompt(self, chat: Chat) -> Chat:
         self.check(chat)
         return as_written(chat, self._turns(chat))
 
     def traits(self, record: Chat) -> Iterable[str]:
-        if not _is_whole(record):
+        if not (record.rl and record.rl.is_whole):
             return _PLAIN, _UNNUMBERED
-        return () if _own(record)["extra_info"].get("index") is not None else (_UNNUMBERED,)
+        return (_UNNUMBERED,) if record.rl.columns["extra_info"].get("index") is None else ()
 
     def check_contents(self, contents: Contents) -> None:
         _extra_info_types(contents)
@@ -97,20 +99,35 @@ class VerlRlTarget(VerlTarget):
         return table  # They are in `extra_info`, which is all that a reward function is given.
 
     def cells(self, chat: Chat, split: str, index: int) -> dict[str, Any]:
-        own, answer = _own(chat), chat.messages[-1]
-        info = own.get("extra_info", {})
-        usual: dict[str, Any] = {"split": split, "index": index} if info.get("index") is None else {}
-        reward = own.get("reward_model") or {"ground_truth": marked_text(answer)}
-        if not _is_whole(chat):
-            question = next(message for message in reversed(chat.messages) if message.role == "user")
-            # The answer has its reasoning, which the ground truth leaves out. The question lacks the instruction.
-            usual |= {"answer": with_reasoning(answer), "question": with_reasoning(question)}
+        if chat.rl and chat.rl.is_whole:
+            return self._whole_cells(chat, chat.rl.columns, {"split": split, "index": index})
+        question = next(message for message in reversed(chat.messages) if message.role == "user")
+        answer = chat.messages[-1]
+        truth: Any = marked_text(answer)
+        if chat.rl:
+            truth = chat.rl.columns["reward_model"]["ground_truth"] if chat.rl.columns else chat.rl.ground_truth
+        usual = {
+            "split": split,
+            "index": index,
+            "answer": with_reasoning(answer),  # The ground truth leaves the reasoning out.
+            "question": with_reasoning(question),  # Without the instruction.
+        }
+        return {
+            "data_source": self.options.data_source or chat.source,
+            "prompt": self._turns(chat),
+            "ability": self.options.ability or "general",
+            "reward_model": {"style": "rule", "ground_truth": truth},
+            "extra_info": (chat.kept or {}, usual),
+        }
+
+    def _whole_cells(self, chat: Chat, own: dict[str, Any], position: dict[str, Any]) -> dict[str, Any]:
+        info, reward = own["extra_info"], own["reward_model"]
         return own | {
             "data_source": self.options.data_source or str(own.get("data_source") or chat.source),
             "prompt": self._turns(chat),
             "ability": self.options.ability or str(own.get("ability", "general")),
             "reward_model": reward | {"style": reward.get("style") or "rule"},
-            "extra_info": (info | (chat.kept or {}), usual),
+            "extra_info": (info | (chat.kept or {}), position if info.get("index") is None else {}),
         }
 
     def _turns(self, chat: Chat) -> list[Turn]:
@@ -120,14 +137,6 @@ class VerlRlTarget(VerlTarget):
             suffix = instruction if instruction[0].isspace() else f" {instruction}"
             messages[last] = replace(messages[last], content=[*messages[last].content, Part("text", suffix)])
         return as_turns(messages, chat.tools)
-
-
-def _is_whole(chat: Chat) -> bool:
-    return bool(chat.rl and chat.rl.is_whole)
-
-
-def _own(chat: Chat) -> dict[str, Any]:
-    return chat.rl.columns if chat.rl else {}
 
 
 def _fields(type: pa.DataType) -> _Types:
@@ -161,15 +170,19 @@ def _without_null_fields(type: pa.DataType) -> pa.DataType:
 def _extra_info_array(cells: list[Any], field: pa.Field) -> pa.Array:
     """Return one key's values. Each cell holds the row's own keys, and the usual ones for where it has none."""
     name, type = field.name, field.type
-    values = [_fitted(usual.get(name), type) if own.get(name) is None else own[name] for own, usual in cells]
+    defaults = _fitted([usual.get(name) for _, usual in cells], type)
+    values = [
+        default if own.get(name) is None else own[name] for (own, _), default in zip(cells, defaults, strict=True)
+    ]
     return checked_array([_filled(value, type) for value in values] if name in _KWARGS else values, field)
 
 
-def _fitted(value: Any, type: pa.DataType) -> Any:
-    """Return one of our own values for a column whose type other rows may have set, or None if it does not fit."""
+def _fitted(values: list[Any], type: pa.DataType) -> list[Any]:
+    """Return our own values for a key whose type other rows may have set, with None for those that do not fit it."""
     if type in (pa.string(), pa.large_string()):
-        return None if value is None else str(value)
-    return value if isinstance(value, int) and type in (pa.int32(), pa.int64()) else None
+        return [None if value is None else str(value) for value in values]
+    takes_numbers = type in (pa.int32(), pa.int64())
+    return [value if takes_numbers and isinstance(value, int) else None for value in values]
 
 
 def _filled(value: Any, type: pa.DataType, depth: int = 3) -> Any:
@@ -183,7 +196,7 @@ def _with_empty_truths(rewards: list[Any], type: pa.DataType) -> list[Any]:
     """A row that needs no ground truth gets an empty text, where the others have text."""
     if type.field("ground_truth").type != pa.string():
         return rewards
-    return [reward | {"ground_truth": reward["ground_truth"] or ""} for reward in rewards]
+    return [reward if reward["ground_truth"] else reward | {"ground_truth": ""} for reward in rewards]
 
 
 def _with_defaults(values: list[Any], field: pa.Field) -> list[Any]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -57,9 +58,12 @@ class FindGroundTruth(Step):
         if reward.get("ground_truth") is not None or not answer.strip():
             return
         truth = answer if is_settled else _ground_truth(chat, answer, wanted, scorer, context)
-        if rl or truth != answer:
-            chat.rl = rl = rl or RlFields({})
-            rl.columns["reward_model"] = reward | {"ground_truth": truth}
+        if rl and rl.is_whole:
+            reward["ground_truth"] = truth
+        elif not isinstance(truth, str):
+            chat.rl = RlFields({"reward_model": {"ground_truth": truth}})
+        elif rl or truth != answer:
+            chat.rl = RlFields({}, ground_truth=truth)
 
 
 def _ground_truth(chat: Chat, answer: str, wanted: str | None, scorer: str, context: Context) -> Any:
@@ -128,9 +132,8 @@ class TypeRlColumns(Step):
     """Widens the type of each of verl's columns to hold the rows' values. A clash of types ends the run."""
 
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
-        own = [row for row in batch if row.chat.rl]
-        plain = next((row for row in batch if not row.chat.rl), None)  # One stands for all: their types are the same.
-        rows = [*own, plain] if plain else own
+        rows = [row for row in batch if _columns(row)]
+        rows += islice((row for row in batch if not _columns(row)), 1)  # All such rows have the same types.
         try:
             _widen(rows, context)
         except ValueError:  # Go through them one by one, to find the row at fault.
@@ -142,8 +145,12 @@ class TypeRlColumns(Step):
         return iter([None] * len(batch))
 
 
+def _columns(row: Row) -> dict[str, Any] | None:
+    return row.chat.rl.columns if row.chat.rl else None
+
+
 def _widen(rows: list[Row], context: Context) -> None:
-    cells = [row.chat.rl.columns if row.chat.rl else {"reward_model": {"ground_truth": ""}} for row in rows]
+    cells = [_columns(row) or {"reward_model": {"ground_truth": ""}} for row in rows]
     for name in dict.fromkeys(name for own in cells for name in own):
         # A declared struct would drop the keys that it lacks, and the ground truth may have been added or changed.
         declared = None if name == "reward_model" else context.declared_types.get(PASSED + name)
