@@ -1,6 +1,7 @@
 """The step that turns a chat into a sample, with the model that each worker loads once."""
 
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from vlmprep.run.steps.fit import Fit
 if TYPE_CHECKING:
     from vlmprep.encoding.encoder import Encoder
 
-_loaded = threading.local()  # Two runs may share a process, each on a thread of its own.
+# Each thread's run and encoder, as two runs may share a process. Ray would empty a `threading.local` after each task.
+_loaded: dict[int, tuple[str, "Encoder"]] = {}
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,11 @@ class Encode(Step):
 
 def load_encoder(settings: ModelSettings, run_id: str) -> "Encoder":
     """Return this thread's encoder. A worker can outlive a run, and the model may change before the next."""
-    if getattr(_loaded, "run_id", None) != run_id:
+    thread = threading.get_ident()
+    if thread not in _loaded or _loaded[thread][0] != run_id:
         from vlmprep.encoding.encoder import Encoder
 
-        vars(_loaded).clear()  # The old one goes first, so that two are never held at once.
-        _loaded.encoder, _loaded.run_id = Encoder(settings), run_id
-    return _loaded.encoder
+        for other in _loaded.keys() - (sys._current_frames().keys() - {thread}):  # Its old one, and ended threads'.
+            _loaded.pop(other, None)
+        _loaded[thread] = run_id, Encoder(settings)
+    return _loaded[thread][1]
