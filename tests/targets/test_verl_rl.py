@@ -79,6 +79,13 @@ def test_verls_rows_and_others_share_a_file(tmp_path):
     assert truths(tmp_path / "out") == ["4.5", "A"] and other["agent_name"] == "single_turn_agent"
 
 
+def test_only_a_prompt_column_may_end_with_the_start_of_an_answer(tmp_path):
+    turns, reward = talk("Q", "So")["messages"], verl_row()["reward_model"]
+    for column, expected in (("prompt", turns), ("messages", turns[:1])):
+        [row] = read_rows(build(tmp_path, [{column: turns, "reward_model": reward}], "verl-rl"))
+        assert (row["prompt"], row["reward_model"]) == (expected, reward)
+
+
 def test_ground_truths_of_two_types_end_the_run(tmp_path):
     with pytest.raises(DataError, match="'reward_model' has no one type"):
         build(tmp_path, [verl_row(["4"])], "verl-rl", more=[[talk("Q", "A")]])

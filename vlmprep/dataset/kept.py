@@ -60,6 +60,11 @@ class KeptTypes:
 
 
 def _mixed(name: str, cause: str) -> ValueError:
+    if name in ("reward_model", "extra_info"):  # verl needs these as structs, so they cannot be made text.
+        return ValueError(
+            f"the column {name!r} has no one type: {cause}. "
+            "Give each of its keys one type with --map, or write a dataset for each kind of row."
+        )
     return ValueError(
         f"the kept column {name!r} has no one type: {cause}. (CSV and Excel hold only text.) "
         f"Give it one with --map, such as: return row | {{{name!r}: str(row[{name!r}])}}"

@@ -92,6 +92,8 @@ class _VerlLayout(Layout):
         elif blank(truth) and (self._has_truths or self._names_answer) and reward.get("style") in (None, "rule"):
             raise RowError(Reason.NO_LABELS, "it has no ground truth; if it needs none, give it another reward style")
         else:
+            if "prompt" not in row and chat.messages[-1].role == "assistant":
+                chat.messages.pop()  # A whole conversation ends with its solution, which the prompt must not give away.
             chat.messages.append(Message("assistant", [Part("text", as_text(truth))]))
         columns["reward_model"] = reward | {"ground_truth": truth if isinstance(truth, list | dict) else None}
         chat.rl = RlFields(with_floats(columns), is_whole=True)
