@@ -133,7 +133,8 @@ def _replace_files(
         with closing(open_executor(run, [folder.url, *recipe.input.roots])) as executor:
             built = build(recipe, work / "spills", work / "staged", executor, reporter)
             if _ran_out_of_spares(built):
-                built = build(_recipe(settings, run, None), work / "spills", work / "staged", executor, reporter)
+                # These tasks differ from the first ones, whose spills must not be taken for theirs.
+                built = build(_recipe(settings, run, None), work / "all-spills", work / "staged", executor, reporter)
         _warn_of_missing_rows(built, reporter)
         (folder / _INPUTS).write(b"")
         for shard in built.shards:
