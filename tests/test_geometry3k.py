@@ -160,7 +160,7 @@ def test_any_number_of_broken_problems_give_way(real_data, tmp_path):
         (source / "train" / str(number)).mkdir()
     shutil.copytree(source / "train/1000", source / "train/0", dirs_exist_ok=True)
     messages = run(source, tmp_path / "out", "--train_data_size", 3, "--val_data_size", 1)
-    assert (len(rows(tmp_path / "out")), messages.count("left out")) == (3, 99)
+    assert (len(rows(tmp_path / "out")), messages.count("warning: left out")) == (3, 99)
 
 
 def test_json_describes_the_files_which_are_the_same_on_any_number_of_workers(source, tmp_path):
