@@ -202,6 +202,13 @@ def test_a_shard_that_is_damaged_at_the_same_size_is_written_again(folder, by_a_
     assert checksums("out") == before
 
 
+def test_a_file_where_a_new_split_goes_is_moved_aside_and_not_replaced(folder):
+    (folder / "out/validation").mkdir()
+    (folder / "out/validation/part-00000.parquet").write_text("mine")
+    rebuilds(overwrite=True, val_size=1)
+    assert (folder / "out/stray-1/validation/part-00000.parquet").read_text() == "mine"
+
+
 def test_a_stray_shard_is_named_and_overwrite_moves_it_aside(folder, caplog):
     shutil.copy("out/train/part-00000.parquet", "out/train/part-00000 (copy).parquet")
     with pytest.raises(vlmprep.VlmprepError, match=r"part-00000 \(copy\).parquet is not in the manifest.*--overwrite"):

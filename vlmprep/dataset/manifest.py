@@ -226,9 +226,12 @@ def fixed_files(manifest: Manifest) -> list[FileEntry]:
     return [file for file in listed_files(manifest) if file["path"] != CARD]
 
 
-def stray_files(folder: Location, manifest: Manifest) -> list[str]:
-    """Return the unlisted files that lie among a split's shards and have their suffix, so that loaders read them."""
-    listed = {file["path"] for file in listed_files(manifest)}
+def stray_files(folder: Location, manifest: Manifest, replaced: Manifest | None = None) -> list[str]:
+    """Return the unlisted files that lie among a split's shards and have their suffix, so that loaders read them.
+
+    Before a commit, `replaced` is the manifest that lists the files which are there now.
+    """
+    listed = {file["path"] for file in listed_files(replaced or manifest)}
     shards = [file["path"] for split in manifest["splits"].values() for file in split["files"]]
     strays = []
     for parent, suffix in sorted({(posixpath.dirname(path), posixpath.splitext(path)[1]) for path in shards}):

@@ -45,12 +45,14 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
     up_to_date = True
     if manifest is None or stray_files(output.folder, manifest):
         with output.claimed():
-            _deal_with_strays(output.folder, output.existing(), settings.overwrite, reporter)
+            if old := output.existing():
+                _deal_with_strays(output.folder, stray_files(output.folder, old), settings.overwrite, reporter)
             # Claiming finishes a commit that was cut short, and another run may have ended meanwhile.
             if (manifest := current_manifest(recipe, settings, output)) is None:
                 manifest, up_to_date = _build_staged(recipe, settings, output, reporter), False
+                strays = stray_files(output.folder, manifest, old)  # A new split's folder may hold some.
+                _deal_with_strays(output.folder, strays, settings.overwrite, reporter)
                 output.commit(manifest)
-                _deal_with_strays(output.folder, manifest, settings.overwrite, reporter)  # A new split may bring some.
             work_folder(settings, output).remove()
     if output.folder.is_local:
         with suppress(OSError):  # A read-only dataset is no less up to date.
@@ -60,9 +62,9 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
     return Outcome(manifest, up_to_date)
 
 
-def _deal_with_strays(folder: Location, manifest: Manifest | None, overwrite: bool, reporter: Reporter) -> None:
+def _deal_with_strays(folder: Location, paths: list[str], overwrite: bool, reporter: Reporter) -> None:
     """Loaders would read a file that someone has put among the shards. It is theirs, so it is never deleted."""
-    for path in stray_files(folder, manifest) if manifest else ():
+    for path in paths:
         fault = f"{folder / path} is not in the manifest, yet loaders would read it"
         if not overwrite:
             raise DataError(f"{fault}. Move it away, or pass --overwrite to have that done.")
