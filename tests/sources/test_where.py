@@ -22,6 +22,10 @@ ROW = {
     "tags": ["a", "bc"],
     "meta": {"Year": 2020, "items": [1, 2]},
     "note": None,
+    "pick": 1,
+    "done": "No",
+    "pair": "[1, 2]",
+    "when": "2024-02-01 09:30:00",
     "class": "x",
     "Hard Part": 10,
     "turns": [{"role": "user"}, {"role": "tool"}],
@@ -62,6 +66,10 @@ def from_csv(row):
         "not (note > 1) and not (note <= 1) and not (note + 1 > 0) and note != 0",
         'row["class"] == "x" and row["Hard Part"] == 10',
         'any(turn.role == "tool" for turn in turns)',
+        'tags[pick] == "bc" and note.split == null and not (note.count > 1)',
+        "not done and done == false",
+        'pair == "[1, 2]" and pair == [1, 2] and pair.startswith("[1")',
+        'when == "2024-02-01" and when <= "2024-02-01" and when > "2024-02-01 09:00"',
     ],
 )
 def test_a_condition_holds_and_its_opposite_does_not(form, text):
@@ -90,6 +98,7 @@ def test_numbers_compare_as_in_python_in_both_formats(values, sign, bound):
         ("__import__('os').system('true')", "there is no system"),
         ("open('x')", r"there is no open\(\).*--map"),
         ("(lambda: 1)", "cannot hold"),
+        ("when != 2024-10-10", "put the date in quotes"),
         ("9 ** 9 ** 9", r"\*\*"),
     ],
 )
@@ -105,3 +114,10 @@ def test_pythons_own_attributes_are_out_of_reach():
 def test_text_is_never_silently_ordered_against_a_number():
     with pytest.raises(WhereError, match="level is 'Level 3': 'Level 3' is not a number"):
         Condition("level >= 3")({"level": "Level 3"})
+
+
+def test_a_number_with_a_comma_never_differs_from_itself_in_silence():
+    assert Condition("score != 3")({"score": "0,5"})
+    for text, cell in (("score != 0.5", "0,5"), ("score in [1000]", "1,000")):
+        with pytest.raises(WhereError, match="has a comma"):
+            Condition(text)({"score": cell})

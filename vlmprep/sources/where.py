@@ -6,6 +6,7 @@ reads that text as a number or as true or false where its other side calls for o
 
 import ast
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from vlmprep.sources.layouts.values import blank, shown, structured, truth
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _METHODS = ("lower", "upper", "strip", "startswith", "endswith", "split", "count")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_COMMA_NUMBER = re.compile(r"-?[0-9]+,[0-9]+")
 _SYNTAX = 'Write it as in Python, with ==, and, or, not, in, and quotes around text: level >= 3 and subject != "logic"'
 
 
@@ -30,16 +33,28 @@ class _Cell(str):
     """A value from the row, as text. Unlike text that is quoted in the condition, it may stand for a number."""
 
     def __bool__(self) -> bool:
-        return len(self) > 0 and truth(self) is not False
+        return len(self) > 0 and _truth(self) is not False
+
+
+class _List(list[Any]):
+    """A list from the row. `text` is the cell's own text, if it was text that spells a list."""
+
+    text: str | None = None
+
+
+class _Dict(dict[str, Any]):
+    """Like `_List`, for a dict."""
+
+    text: str | None = None
 
 
 class Condition:
-    """A parsed `--where`. `columns` are the names that it reads."""
+    """A parsed `--where`. `columns` are the names that it reads, and `keys` those inside them, as in `meta.year`."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self._text = text.strip()
         try:
-            self._tree = _ColumnsByName().visit(ast.parse(text.strip(), mode="eval").body)
+            self._tree = _ColumnsByName().visit(ast.parse(self._text, mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise self._bad(getattr(error, "msg", None) or "it cannot be parsed") from None
         self._evaluator = simpleeval.EvalWithCompoundTypes(_OPERATORS, dict(_FUNCTIONS))
@@ -47,10 +62,16 @@ class Condition:
         nodes = list(ast.walk(self._tree))
         for node in nodes:
             self._check(node)
-        called = {node.func for node in nodes if isinstance(node, ast.Call)}
+        called = self._called = {node.func for node in nodes if isinstance(node, ast.Call)}
         names = [node for node in nodes if isinstance(node, ast.Name) and node not in called]
         bound = {name.id for name in names if isinstance(name.ctx, ast.Store)} | _CONSTANTS.keys()
         self.columns = list(dict.fromkeys(name.id for name in names if name.id not in bound))
+        self.keys = [
+            (node.value.id, node.attr)
+            for node in nodes
+            if isinstance(node, ast.Attribute) and node not in called
+            if isinstance(node.value, ast.Name) and node.value.id in self.columns
+        ]
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Condition, (self._text,)
@@ -73,6 +94,8 @@ class Condition:
                 raise UsageError(
                     f"--where {self._text!r}: there is no {name}(). It has {offered}; for more, use --map."
                 )
+        elif isinstance(node, ast.BinOp) and _DATE.fullmatch(date := ast.get_source_segment(self._text, node) or ""):
+            raise self._bad(f'put the date in quotes: "{date}"')
         elif isinstance(node, ast.operator | ast.unaryop) and type(node) not in _OPERATORS:
             raise self._bad("it has no &, |, ^, ~, <<, >>, ** or @")
         elif isinstance(node, ast.expr) and type(node) not in self._evaluator.nodes:
@@ -83,9 +106,11 @@ class Condition:
 
     def _attribute(self, node: ast.Attribute) -> object:
         value = self._evaluator.eval(self._text, node.value)
-        if isinstance(value, str) and node.attr in _METHODS:
-            return getattr(value, node.attr)
-        return _item(value, node.attr)
+        if node not in self._called:
+            return _item(value, node.attr)
+        if not isinstance(value := _as_text(value), str):
+            raise TypeError(f".{node.attr}() needs text")
+        return getattr(value, node.attr)
 
     def _subscript(self, node: ast.Subscript) -> object:
         return _item(*(self._evaluator.eval(self._text, part) for part in (node.value, node.slice)))
@@ -104,20 +129,33 @@ class _ColumnsByName(ast.NodeTransformer):
 def _as_cell(value: Any) -> object:
     if type(value) is int:
         return _Cell(value)
-    value = structured(value)
+    text, value = value if isinstance(value, str) else None, structured(value)
     if blank(value):
         return _Cell()
     if isinstance(value, dict):
-        return {folded(key): _as_cell(item) for key, item in value.items() if item is not None}
+        keys = _Dict({folded(key): _as_cell(item) for key, item in value.items() if item is not None})
+        keys.text = text
+        return keys
     if isinstance(value, list):
-        return list(map(_as_cell, value))
+        items = _List(map(_as_cell, value))
+        items.text = text
+        return items
     return value if isinstance(value, bytes) else _Cell(str(value).lower() if isinstance(value, bool) else value)
+
+
+def _as_text(value: Any) -> Any:
+    """Return the text of a cell such as `[1, 2]`, which was read as a list. Any other value is unchanged."""
+    return value.text or value if isinstance(value, _List | _Dict) else value
+
+
+def _truth(value: Any) -> bool | None:
+    return {"yes": True, "no": False}.get(str(value).lower(), truth(value))
 
 
 def _item(value: Any, key: Any) -> object:
     """Return a dict's value, a list's item or a part of a text. What is not there is empty."""
     try:
-        return value[folded(key) if isinstance(value, dict) else key]
+        return value[folded(key) if isinstance(value, dict) else _number(key)]
     except (LookupError, TypeError):
         return _Cell()
 
@@ -137,12 +175,29 @@ def _comparable(left: Any, right: Any) -> tuple[Any, Any]:
     """Return both sides in the type that one of them calls for."""
     kinds = type(left), type(right)
     if bool in kinds:
-        return truth(left), truth(right)
+        return _truth(left), _truth(right)
     if int in kinds or float in kinds or kinds == (_Cell, _Cell):
         numbers = _number(left), _number(right)
         if not (isinstance(numbers[0], str) or isinstance(numbers[1], str)):
             left, right = numbers
+        elif _Cell in kinds and kinds != (_Cell, _Cell):
+            _refuse_ambiguous(*((left, right) if kinds[0] is _Cell else (right, left)))
+    elif str in kinds:
+        left, right = _facing(left, right), _facing(right, left)
     return "" if left is None else left, "" if right is None else right
+
+
+def _facing(value: Any, other: Any) -> Any:
+    """Return a value as it is compared with quoted text. Beside a date, a timestamp is its day."""
+    if type(value) is _Cell and value[10:11] in (" ", "T") and _DATE.match(value) and _DATE.fullmatch(other):
+        return value[:10]
+    return _as_text(value)
+
+
+def _refuse_ambiguous(cell: str, number: float) -> None:
+    """`0,5` is text, but must not differ from 0.5 in silence."""
+    if _COMMA_NUMBER.fullmatch(cell) and number in (float(cell.replace(",", mark)) for mark in (".", "")):
+        raise ValueError(f"{shown(str(cell))} has a comma, so it is text and not a number")
 
 
 def _equal(left: Any, right: Any) -> bool:
