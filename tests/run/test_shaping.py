@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from tests.support.cli import read_rows, shard_checksums, vlmprep, write_jsonl
 from tests.support.models import SMOLLM
 from tests.support.reports import command
+from tests.support.rows import picture
 from vlmprep import Collator, VlmprepError, convert, pack, prepare, tokenize
 
 ROWS = [
@@ -117,6 +118,25 @@ def test_it_runs_on_workers_and_an_edit_to_its_file_or_one_that_it_imports_rebui
     assert answers() == (False, {"three!"})
 
 
+def test_an_edit_to_an_imported_file_counts_within_one_python_process():
+    Path("fn.py").write_text("from phrases import WORD\ndef shape(row):\n    return row | {'answer': WORD}\n")
+    for word in ("one", "three", "eleven"):
+        Path("phrases.py").write_text(f"WORD = {word!r}")
+        run(map="fn.py:shape", overwrite=False)
+        assert set(texts(turn=1)) == {word}
+
+
+def test_a_generator_may_yield_one_dict_again_and_again():
+    run(map=function("for n in 'xyz':\n    row['answer'] = n\n    yield row"), limit=3)
+    assert texts(turn=1) == list("xyz")
+
+
+def test_a_function_of_two_arguments_is_told_so():
+    Path("fn.py").write_text("def shape(row, index):\n    return row\n")
+    with pytest.raises(VlmprepError, match="shape, which must take one row"):
+        run(map="fn.py:shape")
+
+
 def test_a_python_function_will_do_and_a_change_to_what_it_closes_over_rebuilds():
     write_jsonl("b.jsonl", ROWS)
     for word in ("one", "two"):
@@ -163,6 +183,24 @@ def test_a_condition_gives_the_same_rows_from_csv_as_from_json():
 def test_a_mistake_is_named_with_its_fix(flags, words):
     with pytest.raises(VlmprepError, match=words):
         run(**flags)
+
+
+def test_the_layout_is_that_of_the_rows_that_pass_however_late_they_come():
+    write_jsonl("a.jsonl", [{"kind": "doc", "text": "t"}] * 300 + [{"kind": "qa", "text": "t", **ROWS[0]}])
+    run(where='kind == "qa"')
+    assert texts() == ["q0"]
+
+
+def test_a_misspelt_key_is_named_like_a_misspelt_column():
+    write_jsonl("a.jsonl", [row | {"meta": {"year": 2020}} for row in ROWS])
+    with pytest.raises(VlmprepError, match=r"Did you mean 'meta\.year'"):
+        run(where="meta.yaer != 2020")
+
+
+def test_a_source_that_is_filtered_to_nothing_is_named():
+    write_jsonl("b.jsonl", ROWS)
+    [warning] = run([{"path": "a.jsonl", "where": "level > 99"}, "b.jsonl"])["warnings"]
+    assert warning.startswith("a.jsonl: its source gives no training rows")
 
 
 def test_the_condition_comes_after_the_function_and_each_source_has_its_own():
@@ -281,6 +319,46 @@ def test_each_row_goes_to_its_own_split_and_flags_choose_among_them():
     assert (sorted(weighted["train"]), weighted["test"]) == (["q0", "q0", "q3", "q3"], ["q1", "q4"])
     with pytest.raises(VlmprepError, match=r"no row is left.*--split"):
         run(source, split="other")
+
+
+def test_splits_are_read_as_people_spell_them():
+    found = splits(with_splits("Training set", "Test-Set", "nan", "N/A"))
+    assert found == {"train": ["q0", "q2", "q3"], "test": ["q1"]}
+
+
+def test_a_column_that_marks_only_late_rows_holds_them_out():
+    assert splits(with_splits(*[None] * 300, "test"))["test"] == ["q300"]
+
+
+def test_a_column_that_only_late_rows_have_is_a_warning_that_either_flag_settles():
+    write_jsonl("a.jsonl", [ROWS[0]] * 300 + [ROWS[1] | {"split": "test"}])
+    assert "--column split=" in run()["warnings"][0]
+    assert run(column="split=")["warnings"] == []
+    assert splits(column="split=split")["test"] == ["q1"]
+
+
+def test_a_function_that_drops_the_column_does_not_bring_test_rows_into_train():
+    shape = function("return {'question': row['question'], 'answer': 'b'}")
+    assert splits(with_splits("train", "test"), map=shape) == {"train": ["q0"], "test": ["q1"]}
+
+
+def test_subjects_are_no_splits_though_one_has_test_in_its_name():
+    assert splits(with_splits("math", "unit_test", name="subset")) == {"train": ["q0", "q1"]}
+
+
+@pytest.mark.parametrize(("template", "answer"), [("{answer:letters}", "B"), ("{choices[answer]}", "y")])
+def test_an_index_that_pandas_made_a_float_is_an_index_and_the_options_stay(template, answer):
+    pq.write_table(pa.table({"question": ["q"], "choices": [["x", "y"]], "answer": [1.0]}), "a.parquet")
+    with pytest.raises(VlmprepError, match="seems to be an index"):
+        run("a.parquet")
+    run("a.parquet", response_template=template)
+    assert (texts(), texts(turn=1)) == (["q\nA. x\nB. y"], [answer])
+
+
+def test_an_id_that_pandas_made_a_float_names_its_image():
+    Path("7.png").write_bytes(picture())
+    Path("a.csv").write_text("question,answer,image_id\nq,a,7.0\n")
+    assert run("a.csv", column="images={image_id}.png")["counts"]["written"] == 1
 
 
 def test_a_file_that_is_held_out_by_its_name_stays_so():

@@ -72,10 +72,9 @@ def test_the_hint_for_two_image_columns_takes_both(caplog):
         convert(table, column=["images=Before", "images=After"])
 
 
-def test_the_hint_for_lettered_options_shows_them(caplog):
+def test_lettered_options_are_shown():
     table = "question,A,B,answer\nCapital of France?,Rome,Paris,B\n"
     convert(table)
-    convert(table, prompt_template=hinted(caplog, "--prompt-template"))
     assert read_rows("out")[0]["messages"][0]["content"][0]["text"] == "Capital of France?\nA. Rome\nB. Paris"
 
 

@@ -88,9 +88,7 @@ def build(
     rejections = RejectionsTask.of(work, [task.label for task in tasks], index, selection)
     judge(selection, rejections)
 
-    read_splits = {name.rpartition("-")[2] for spill in spills for name in spill.splits}  # A dry run adds a prefix.
-    if read_splits and "train" not in read_splits and any(task.split == "train" for task in tasks):
-        reporter.warn("a split column sends no row to `train`. To train on them all the same, add --as-split train.")
+    _warn_of_untrained_sources(tasks, spills, reporter)
     if obstacle := _packing_obstacle(recipe, job, index):
         reporter.warn(f"Not packing: {obstacle}. Each row holds one sample.")
         recipe, job = replace(recipe, packing=None), replace(job, stage="tokenized")
@@ -105,6 +103,23 @@ def build(
     return Build(
         recipe, job, stamps, tasks, spills, index, selection, shards, rejected_file, examples, reporter.warnings
     )
+
+
+def _warn_of_untrained_sources(tasks: list[ReadTask], spills: list[Spill], reporter: Reporter) -> None:
+    """Name each source whose training files turned out to give no training row."""
+    read: dict[int, tuple[str, set[str]]] = {}
+    for task, spill in zip(tasks, spills, strict=True):
+        if task.split == "train" and task.settings.weight:
+            splits = (name.rpartition("-")[2] for name in spill.splits)  # A dry run adds a prefix.
+            read.setdefault(task.source, (task.label, set()))[1].update(splits)
+    for label, found in read.values():
+        if not found:
+            reporter.warn(f"{label}: its source gives no training rows. Check --map, --where and its weight.")
+        elif "train" not in found:
+            reporter.warn(
+                f"{label}: its split column sends no row to `train`, only to `{'`, `'.join(sorted(found)[:5])}`. "
+                "To train on one of those, add --split NAME --as-split train."
+            )
 
 
 def _start_job(

@@ -21,7 +21,6 @@ from vlmprep.sources.finding import no_such_split
 from vlmprep.sources.mapping import MapFunction
 from vlmprep.sources.shaping import FILTERED, NOT_READ, kept_names, unknown_column
 from vlmprep.storage import StorageOptions, absolute, redact
-from vlmprep.storage.stamps import stamp_files
 
 _FEWEST_SHAPED_ROWS = 256  # Under a small limit, a filter's columns are still looked for in so many rows.
 
@@ -42,7 +41,7 @@ class ChunkTask(ReadTask):
     def read(self, context: Context) -> Iterator[Row]:
         shaper = self.chunk.shaper
         context.declared_types.update(shaper.kept_types)
-        for stamp in stamp_files(shaper.map.imported_files(), {}) if shaper.map else ():
+        for stamp in shaper.map.imported_files() if shaper.map else ():
             context.inputs.add(stamp)
         row_notes = Notes()  # Those of one raw row, which may turn out not to be used.
         make, last_rows, stratum = chat_maker(self.chunk, row_notes), self.last_rows, self.stratum
@@ -180,7 +179,7 @@ class SourceInput(Input):
                 is_full = counts[file.split] == limit and not any(chunk.shaper.has_own_splits for chunk in chunks)
                 if is_full or sum(chunk.rows for chunk in chunks) < reach:
                     tasks += [task for task in own if task.rows]
-                    positions[file.split] += sum(task.rows for task in own)
+                    positions[file.split] += sum(chunk.rows for chunk in chunks)
                     taken = counts
                     break
                 reach = sys.maxsize if chunks[0].shaper.has_own_splits else 16 * reach
@@ -206,17 +205,18 @@ def _up_to(task: ChunkTask, limit: int, taken: Counter[str]) -> ChunkTask:
         taken[task.split] += rows
         return replace(task, rows=rows)
     last_rows = {split: (-1, 0) for split, count in taken.items() if count == limit}
-    rows = 0
+    rows = needed = 0
     for _, shaped in shaped_rows(task.chunk, Notes()):
         if task.split in last_rows and not shaper.has_own_splits:
             break
         for at, (split, _) in enumerate(shaped):
             if split not in NOT_READ and split not in last_rows:
                 taken[split] += 1
+                needed = rows + 1
                 if taken[split] == limit:
                     last_rows[split] = task.first + rows, at
         rows += 1
-    return replace(task, rows=rows, last_rows=last_rows)
+    return replace(task, rows=needed if shaper.has_own_splits else rows, last_rows=last_rows)
 
 
 def _check_kept(sources: list[Source], tasks: list[ChunkTask]) -> None:

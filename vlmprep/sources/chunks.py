@@ -13,9 +13,10 @@ from vlmprep.records import MEDIA_KINDS, Chat
 from vlmprep.sources.finding import Source
 from vlmprep.sources.formats import FORMATS, NumberedRow, Piece, ReadContext, SourceFile, reader_of
 from vlmprep.sources.layouts import STORED, ExportedLayout, Layout, RawRow, detect
+from vlmprep.sources.layouts.columns import dig
 from vlmprep.sources.layouts.rl import is_verl, rl_layout
 from vlmprep.sources.mapping import MapFunction
-from vlmprep.sources.shaping import FILTERED, OTHER_SPLIT, PASSED, Shaper
+from vlmprep.sources.shaping import FILTERED, PASSED, Shaper
 from vlmprep.storage import absolute, parent
 
 _TEXT_CHUNK = (8192, 16 * 10**6)  # A chunk has at most so many rows and bytes.
@@ -23,6 +24,7 @@ _MEDIA_CHUNK = (256, 64 * 10**6)
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 16 * 10**6
 _PROBES = 7
+_RARE_ROWS = 32  # How many rows are looked for in a whole file, where the sample has none that are needed.
 _MOST_BROKEN = 10_000
 _COLUMNAR = ("parquet", "arrow")
 
@@ -61,10 +63,15 @@ def cut(
         return []
     layout: Layout = STORED  # It is never used if `--map` leaves out every row.
     if sampled := _sampled_rows(context, pieces, shaper):
+        if (named := settings.column.get("split")) and FORMATS[file.format].ragged:
+            path = named.split(".")
+            sampled += _more(sampled, context, pieces, shaper, lambda row, _: named in row or bool(dig(row, path)))
         shaper.learn([row for _, row in sampled], settings)
         if not shaper.holds_wanted_split:
             return []
-        wanted = [row for number, row in sampled if shaper.passes(row, number) and shaper.split_of(row) != OTHER_SPLIT]
+        sampled += _more(sampled, context, pieces, shaper, shaper.wants)
+        shaper.columns = list(dict.fromkeys(name for _, row in sampled for name in row))
+        wanted = [row for number, row in sampled if shaper.wants(row, number)]
         layout = _layout(wanted or [row for _, row in sampled], file, settings, shaper)
     if (shaper.kept or settings.ground_truth) and not shaper.map:
         shaper.kept_types = _declared_types(context, shaper)
@@ -171,11 +178,23 @@ def _sampled_rows(context: ReadContext, pieces: list[Piece], shaper: Shaper) -> 
     if not readable:
         number, error = next(_rows(context, pieces))
         raise DataError(f"no row of {context.file.label} can be read. Row {number}: {error}")
-    if sampled := [(number, made) for number, row in readable for made in shaper.mapped(row, number)]:
-        return sampled
-    # The function keeps few rows, so look for them in the whole file.
-    rest = ((number, row) for number, row in _rows(context, pieces) if isinstance(row, dict))
-    return list(islice(((number, made) for number, row in rest for made in shaper.mapped(row, number)), len(readable)))
+    sampled = [(number, made) for number, row in readable for made in shaper.mapped(row, number)]
+    return sampled + _more(sampled, context, pieces, shaper, lambda row, number: True)
+
+
+def _more(
+    sampled: list[tuple[int, RawRow]],
+    context: ReadContext,
+    pieces: list[Piece],
+    shaper: Shaper,
+    is_needed: Callable[[RawRow, int], bool],
+) -> list[tuple[int, RawRow]]:
+    """Return the file's first needed rows, after `--map`, if the sample has none."""
+    if any(is_needed(row, number) for number, row in sampled):
+        return []
+    readable = ((number, row) for number, row in _rows(context, pieces) if isinstance(row, dict))
+    made = ((number, one) for number, row in readable for one in shaper.mapped(row, number))
+    return list(islice(((number, row) for number, row in made if is_needed(row, number)), _RARE_ROWS))
 
 
 def _first_rows(context: ReadContext, pieces: list[Piece], count: int) -> list[tuple[int, RawRow]]:

@@ -15,7 +15,7 @@ import types
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -24,7 +24,7 @@ from vlmprep.errors import UsageError
 from vlmprep.sources.layouts import Number, RawRow
 from vlmprep.sources.layouts.values import shown
 from vlmprep.storage import absolute
-from vlmprep.storage.stamps import digest
+from vlmprep.storage.stamps import Stamp, digest, stamp_files
 
 _FORM = "Give FILE.py:NAME or module:NAME, where NAME is a function that takes a row as a dict."
 
@@ -45,9 +45,10 @@ class MapFunction:
 
     name: str
     file: str | None  # Where it is defined.
-    code: bytes  # That file's text; or, if there is no `module`, the pickled function itself.
+    code: bytes = field(compare=False)  # That file's text; or, if there is no `module`, the pickled function itself.
     module: str | None
     folder: str  # Where its imports of the user's other files are looked for.
+    run: uuid.UUID = field(default_factory=uuid.uuid4)  # Each run loads it afresh, even in one Python process.
 
     @classmethod
     def find(cls, spec: str | Callable[..., object]) -> "MapFunction":
@@ -92,8 +93,8 @@ class MapFunction:
     def version(self) -> str:
         return digest(self.code)
 
-    def imported_files(self) -> list[str]:
-        """Return the user's other files that the function's own has imported."""
+    def imported_files(self) -> list[Stamp]:
+        """Return the user's other files that the function's own has imported, as they were then."""
         return _load(self)[1]
 
     def __call__(self, row: RawRow) -> list[RawRow]:
@@ -102,13 +103,18 @@ class MapFunction:
         try:
             with redirect_stdout(sys.stderr):  # Standard output is for --json.
                 result = function(argument)
-                rows = list(result) if isinstance(result, list | tuple | Iterator) else [result]
+                rows = result if isinstance(result, list | tuple | Iterator) else [result]
+                # Each is copied as it comes, since a generator may change one dict and yield it again.
+                return [self._as_row(made) for made in rows if made is not None]
+        except MapError:
+            raise
         except (Exception, SystemExit) as error:
             raise MapError(f"--map failed {self.explain(error)}") from None
-        for made in rows:
-            if not isinstance(made, Mapping | None):
-                raise MapError(f"--map must return a dict, a list of dicts or None, and {self.name} gave {shown(made)}")
-        return [_as_raw(made) for made in rows if made is not None]
+
+    def _as_row(self, made: object) -> RawRow:
+        if not isinstance(made, Mapping):
+            raise MapError(f"--map must return a dict, a list of dicts or None, and {self.name} gave {shown(made)}")
+        return _as_raw(made)
 
     def explain(self, error: BaseException) -> str:
         """Return the error with the line of the user's file at which it arose."""
@@ -116,14 +122,19 @@ class MapFunction:
         if isinstance(error, SyntaxError) and error.filename == self.file:
             return f"at {self.file}, line {error.lineno}: {error.msg}"
         frame = next((frame for frame in reversed(frames) if frame.filename == self.file), frames[-1])
-        line = self.code.decode(errors="replace").splitlines()[(frame.lineno or 1) - 1] if self.module else frame.line
-        return f"at {frame.filename}, line {frame.lineno} ({(line or '').strip()}): {type(error).__name__}: {error}"
+        cause, line = f"{type(error).__name__}: {error}", frame.line
+        if frame.filename == __file__:  # The call itself failed.
+            return f"in {self.name}, which must take one row: {cause}"
+        if self.module and frame.filename == self.file:
+            line = self.code.decode(errors="replace").split("\n")[(frame.lineno or 1) - 1]
+        return f"at {frame.filename}, line {frame.lineno} ({(line or '').strip()}): {cause}"
 
 
 @lru_cache(8)
-def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[str]]:
+def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[Stamp]]:
     """Run the function's file, once in each process. Return the function, and the user's files that it imported."""
-    before = set(sys.modules)
+    # Those that this process has imported before may have been edited since, so they are set aside.
+    earlier = {name: sys.modules.pop(name) for name in _own_modules(found.folder)} if found.module else {}
     try:
         with _importing_from(found.folder), redirect_stdout(sys.stderr):
             if found.module is None:
@@ -132,17 +143,30 @@ def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[str]]:
             module.__file__, module.__package__ = found.file, found.module.rpartition(".")[0]
             sys.modules.setdefault(found.module, module)  # A dataclass looks its module up.
             exec(compile(found.code, found.file or "", "exec", dont_inherit=True), vars(module))
+        imported = sorted(set(_own_modules(found.folder).values()))
     except (Exception, SystemExit) as error:
         raise UsageError(f"--map cannot be loaded. It failed {found.explain(error)}") from None
+    finally:
+        sys.modules.update(earlier)
     if not callable(function := vars(module).get(found.name)):
         known = [name for name, value in vars(module).items() if callable(value)]
         close = get_close_matches(found.name, known, 1, 0)
         raise UsageError(
             f"--map: {found.file} has no function {found.name}. " + (f"Try {close[0]}." if close else _FORM)
         )
-    files = (getattr(sys.modules[name], "__file__", None) or "" for name in sys.modules.keys() - before)
-    own = [file for file in files if file.startswith(found.folder + os.sep) and "site-packages" not in file]
-    return function, sorted(own)
+    return function, stamp_files(imported, {})
+
+
+def _own_modules(folder: str) -> dict[str, str]:
+    """Return the file of each loaded module that an import finds in the user's folder."""
+    files = {}
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        file = vars(module).get("__file__") if type(module) is types.ModuleType else None
+        start = os.path.join(folder, package)
+        if package != "vlmprep" and isinstance(file, str) and file.startswith((f"{start}.py", start + os.sep)):
+            files[name] = file
+    return files
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """What is done to a file's raw rows before its layout sees them: `--map`, `--where`, a split column, and `--keep`."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from vlmprep.config.sources import SourceSettings
@@ -10,8 +12,8 @@ from vlmprep.records import KeptValues
 from vlmprep.sources.finding import Source
 from vlmprep.sources.formats import SourceFile
 from vlmprep.sources.layouts import RawRow, folded
-from vlmprep.sources.layouts.columns import column_flag, dig
-from vlmprep.sources.layouts.values import blank
+from vlmprep.sources.layouts.columns import SPLIT_NAMES, column_flag, dig
+from vlmprep.sources.layouts.values import blank, structured
 from vlmprep.sources.mapping import MapError, MapFunction, with_floats
 from vlmprep.sources.names import split_in, usual_split
 from vlmprep.sources.where import Condition, WhereError
@@ -19,8 +21,8 @@ from vlmprep.sources.where import Condition, WhereError
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# A column of one of these names gives each row's split, if its values are such as `train` and `test`.
-_SPLIT_COLUMNS = ("split", "data_split", "dataset_split", "split_name", "partition", "set", "set_name", "subset")
+# The last four often hold a subject or a source, so they give each row's split only if all their values name one.
+_SPLIT_COLUMNS = (*SPLIT_NAMES, "partition", "set", "set_name", "subset")
 
 # In place of a split's name: `--map` or `--where` leaves the row out; `--split` does not ask for it.
 FILTERED, OTHER_SPLIT = NOT_READ = ("(filtered)", "(other split)")
@@ -49,6 +51,8 @@ class Shaper:
         self._named_split = file.named_split or file.split
         self._wanted_split = settings.split and usual_split(settings.split)
         self._splits_are_fixed = bool(settings.split or settings.as_split)
+        may_vary = self._named_split == "train" and bool(settings.split or not settings.as_split)
+        self._looks_for_split = may_vary and "split" not in settings.column
         self.columns: list[str] = []  # Those of the sampled rows.
         self.warnings: list[str] = []
 
@@ -68,13 +72,18 @@ class Shaper:
 
     @property
     def used_columns(self) -> set[str]:
+        """The columns that the layout need not remark on. A split column that is of no concern is one, even unseen."""
         names = [*self.kept.values(), *(self._where.columns if self._where else ()), self.split_column]
-        return {column for name in names if name and (column := self.column(name))}
+        used = {column for name in names if name and (column := self.column(name))}
+        return used if self._looks_for_split else used | (set(SPLIT_NAMES) - set(map(folded, self.columns)))
 
     def column(self, name: str) -> str | None:
         """Return the sampled column that the user calls `name`, in whichever letter case."""
         alike = [column for column in self.columns if folded(column) == folded(name)]
         return name if name in alike else next(iter(alike), None)
+
+    def wants(self, row: RawRow, number: int) -> bool:
+        return self.passes(row, number) and self.split_of(row) != OTHER_SPLIT
 
     def learn(self, rows: list[RawRow], settings: SourceSettings) -> None:
         """Take in some of the file's rows, after `--map`: check the columns that were named, and find its splits."""
@@ -83,21 +92,28 @@ class Shaper:
             if not self.column(name):
                 quote = f' If it is text, put it in quotes: "{name}".'
                 raise UsageError(f"{self._label}: {unknown_column('--where', name, self.columns)}{quote}")
+        for name, key in self._where.keys if self._where else ():
+            cells = [cell for row in rows if isinstance(cell := structured(dig(row, (name,))), dict)]
+            keys = dict.fromkeys(f"{name}.{found}" for cell in cells for found in cell)
+            if keys and folded(f"{name}.{key}") not in map(folded, keys):
+                raise UsageError(f"{self._label}: {unknown_column('--where', f'{name}.{key}', keys)}")
         if named := settings.column.get("split"):
             if not (self.column(named) or any(dig(row, named.split(".")) is not None for row in rows)):
                 raise UsageError(f"{self._label}: {unknown_column('--column split', named, self.columns)}")
             self.split_column = self.column(named) or named
-        elif named is None and self._named_split == "train" and (settings.split or not settings.as_split):
+        elif self._looks_for_split:
             self._detect_split_column(rows)
 
     def _detect_split_column(self, rows: list[RawRow]) -> None:
         """A file whose name holds it out is left so, whatever a column says."""
         for column in filter(None, map(self.column, _SPLIT_COLUMNS)):
-            values = {str(row[column]) for row in rows if not blank(row.get(column))}
-            if any(split_in(value) for value in values):
+            values = {str(row[column]) for row in rows if _split_named(row.get(column))}
+            is_sure, known = folded(column) in SPLIT_NAMES, list(map(split_in, values))
+            # One that is empty so far may mark only the held-out rows, further down.
+            if (any(known) or not values) if is_sure else (known and all(known)):
                 self.split_column = column
                 return
-            if values and folded(column).endswith("split"):
+            if is_sure or {"train", "test"} <= set(map(usual_split, values)):
                 self.warnings.append(
                     f"the column {column!r} looks like a split, but holds {min(values)[:40]!r}, so every row goes to "
                     f"`{self._split}`. Split by it with {column_flag('split', column)}, "
@@ -105,10 +121,15 @@ class Shaper:
                 )
 
     def mapped(self, row: RawRow, number: int) -> list[RawRow]:
+        """Return the rows that `--map` makes. One that names no split keeps its raw row's, and so stays held out."""
+        if not self.map:
+            return [row]
         try:
-            return self.map(row) if self.map else [row]
+            made = self.map(row)
         except MapError as error:
             raise DataError(f"{self._label} row {number}: {error}. Mend it, and run the same command again.") from None
+        marks = {name: row[name] for name in _split_columns(tuple(row))}
+        return [one if not marks or _split_columns(tuple(one)) else one | marks for one in made]
 
     def passes(self, row: RawRow, number: int) -> bool:
         try:
@@ -121,7 +142,7 @@ class Shaper:
         if not self.split_column:
             return self._split
         value = row[self.split_column] if self.split_column in row else dig(row, self.split_column.split("."))
-        own = usual_split(text) if not blank(value) and (text := str(value).strip()) else self._named_split
+        own = _split_named(value) or self._named_split
         if self._wanted_split not in (None, own):
             return OTHER_SPLIT
         return self._split if self._splits_are_fixed else own
@@ -134,6 +155,24 @@ class Shaper:
                 is_decimal = name in self.kept_types and str(self.kept_types[name]).startswith("decimal")
                 values[name] = str(value) if is_decimal else with_floats(value)
         return values
+
+
+@lru_cache(256)
+def _split_columns(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if folded(name) in _SPLIT_COLUMNS]
+
+
+def _split_named(cell: Any) -> str | None:
+    """Return the split that a cell names, such as `train` for `Training set`, or None if it is empty."""
+    return None if blank(cell) else _split_of_text(str(cell))
+
+
+@lru_cache(256)
+def _split_of_text(text: str) -> str | None:
+    if text.strip().lower() in ("", "nan", "none", "null", "n/a"):
+        return None
+    word = re.sub(r"(?i)[\s-]+set$", "", text.strip())
+    return usual_split(word if split_in(word) else text.strip())
 
 
 def unknown_column(flag: str, name: str, columns: Iterable[str]) -> str:

@@ -101,7 +101,11 @@ DOUBTS = {
     "LLaVA-Bench": ({"image": IMAGE, "text": "Q", "answer": "A"}, "--column prompt=text", VQA),
     "summaries": ({"text": "Q", "summary": "A"}, "--column prompt=text --column response=summary", QA),
     "a header with a space": ({"question": "Q", "best reply": "A"}, "--column 'response=best reply'", QA),
-    "MMLU": ({"question": "Q", "choices": ["B", "A"], "answer": 1}, "'{choices[answer]}'", QA),
+    "MMLU": (
+        {"question": "Q", "choices": ["B", "A"], "answer": 1},
+        "'{choices[answer]}'",
+        [("user", "Q\nA. B\nB. A"), ("assistant", "A")],
+    ),
     "a review flag": ({"messages": CHAT, "rejected": "no"}, "--column rejected=", QA),
     "WikiQA": ({"question": "Q", "answer": "A", "label": 0}, "--column kto_tag=", QA),
 }

@@ -146,11 +146,11 @@ def test_a_letter_that_names_no_option_is_warned_of():
     assert warned(row | {"options": ["x", "y"], "answer": "y"}) == []
 
 
-def test_a_template_that_uses_the_options_gets_no_more_of_them():
+def test_a_template_that_uses_the_options_shows_them_once():
     row = QA | {"options": ["oak", "elm"]}
     for settings, expected in [
         ({"prompt_template": "{options}\\n{question}"}, [("user", "oak\nelm\nWhich?"), ("assistant", "B")]),
-        ({"response_template": "{options[answer]}"}, [("user", "Which?"), ("assistant", "elm")]),
+        ({"response_template": "{options[answer]}"}, [("user", "Which?\nA. oak\nB. elm"), ("assistant", "elm")]),
     ]:
         assert (turns(convert(row, **settings).messages), layout_of(row, **settings).warnings) == (expected, [])
 

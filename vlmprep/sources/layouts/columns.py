@@ -40,6 +40,7 @@ NAMES: dict[str, tuple[str, ...]] = {
 CONTEXT_NAMES = frozenset(
     {"context", "contexts", "passage", "passages", "paragraph", "article", "story", "body", "table", "hint"}
 )
+SPLIT_NAMES = ("split", "data_split", "dataset_split", "split_name")  # Columns that say which split a row is in.
 MEDIA_FIELDS = {f"{kind}s": kind for kind in MEDIA_KINDS}
 
 _SEPARATORS = re.compile(r"[\s-]+")

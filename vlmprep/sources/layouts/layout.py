@@ -14,6 +14,7 @@ from vlmprep.sources.layouts.columns import (
     CONTEXT_NAMES,
     MEDIA_FIELDS,
     NAMES,
+    SPLIT_NAMES,
     ColumnPath,
     Columns,
     SeveralCells,
@@ -35,6 +36,11 @@ _CORE_FIELDS = ("messages", "prompt", "response", "text", "chosen", "rejected")
 _RARE_FIELDS = frozenset({"context", "options", "tools", "kto_tag", *MEDIA_FIELDS})
 _MAX_KEY_SETS = 1000  # How many different sets of keys a `_CellPicker` remembers.
 _UNUSED_COLUMN = Note("unused_column", "rows had the unused column")
+_LATE_SPLIT = Note(
+    "unread_split",
+    "rows went to their file's split, as the first rows lack their column",
+    "To split by it, add --column split=NAME. To ignore it, add --column split=",
+)
 _UNREAD_OPTIONS = Note(
     "unread_options",
     "rows had options that are not a list of up to 26 texts, and are not shown",
@@ -89,6 +95,7 @@ class _CellPicker:
         self._seen = set(map(folded, columns.names))
         self._takes_numbered = {field for field in MEDIA_FIELDS if field in self.chosen and field not in columns.named}
         self._takes_context = "context" in columns.chosen and "query" not in columns.settings.column
+        self._split_names = set(SPLIT_NAMES) - set(map(folded, columns.used))
         self._places: dict[tuple[Any, ...], _FieldPlaces] = {}
 
     def pick(self, row: RawRow, context: RowContext) -> FieldValues:
@@ -108,7 +115,7 @@ class _CellPicker:
                 cells[field] = values if blank(cells.get(field)) else SeveralCells([cells[field], *values])
         for key in new:
             if not blank(row[key]):
-                context.note_unused(_UNUSED_COLUMN, key)
+                context.note_unused(_LATE_SPLIT if folded(key) in self._split_names else _UNUSED_COLUMN, key)
         for field in self._encoded:
             if field in cells:
                 cells[field] = structured(cells[field])

@@ -40,11 +40,22 @@ def take_options(columns: Columns, *, by_default: bool) -> None:
     if "options" in columns.named:
         columns.take("options", columns.find_several("options"))
     elif by_default:
-        found = columns.find("options", fits=are_options)
+        found = columns.find("options", fits=are_options) or _indexed_by_the_answer(columns)
         if not found and (series := _series(columns)) and (_is_sure(series) or _answers_point_to(series, columns)):
             found = series
             columns.several.add("options")
         columns.take("options", found)
+
+
+def _indexed_by_the_answer(columns: Columns) -> list[ColumnPath]:
+    """Return `choices` for the response template `{choices[answer]}`: the question still needs them."""
+    template, usual = columns.templated.get("response", ""), " ".join(NAMES["options"]).split()
+    return [
+        path
+        for path in dict.fromkeys(columns.chosen.get("response", ()))
+        if len(path) == 1 and folded(path[0]) in usual and f"{folded(path[0])}[" in folded(template)
+        if any(map(are_options, columns.values([path])))
+    ]
 
 
 def doubtful_options(columns: Columns) -> list[list[str]]:
@@ -220,5 +231,8 @@ def check_answers_are_no_index(columns: Columns) -> None:
 
 def _are_indices(rows: list[tuple[str, Any]]) -> bool:
     """Return whether every answer is a number within its options' range, and not always one of the options."""
-    in_range = (isinstance(items, list) and items and text in map(str, range(len(items) + 1)) for text, items in rows)
-    return all(in_range) and not all(text in items or int(text) in items for text, items in rows)
+    in_range = (
+        isinstance(items, list) and items and text.removesuffix(".0") in map(str, range(len(items) + 1))
+        for text, items in rows
+    )
+    return all(in_range) and not all(text in items or float(text) in items for text, items in rows)

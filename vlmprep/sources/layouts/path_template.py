@@ -103,7 +103,7 @@ def _text(item: str | _Placeholder, value: Any) -> str:
 def _formatted(text: str, spec: str) -> str:
     """Apply a format specification. It decides whether `text` is a number, as a CSV file does not say."""
     if not spec:
-        return text
+        return text.removesuffix(".0") if _WHOLE_NUMBER.fullmatch(text) else text
     if spec[-1] in "eEfFgG":
         return format(float(text), spec)
     number = None if spec[-1] == "s" or "." in spec else _WHOLE_NUMBER.fullmatch(text)

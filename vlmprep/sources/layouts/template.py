@@ -24,6 +24,10 @@ def _plain(value: Any) -> str:
     return as_text(value)
 
 
+def _index(value: Any) -> str:
+    return as_text(value).removesuffix(".0")  # pandas writes 1.0 in a column that has gaps.
+
+
 def _letters(value: Any, first: int = 0) -> str:
     """Return options as `A. first`, one to a line, or an option's index, counted from `first`, as its letter."""
     value = structured(value)
@@ -32,7 +36,7 @@ def _letters(value: Any, first: int = 0) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{as_text(key)}. {as_text(item)}" for key, item in value.items() if item is not None)
     letters = [""] * first + list(ascii_uppercase)
-    if letter := dig(letters, [as_text(value).replace("-", "?")]):  # A negative index names no letter.
+    if letter := dig(letters, [_index(value).replace("-", "?")]):  # A negative index names no letter.
         return letter
     raise malformed(f"{shown(value)} is neither a list of up to 26 options nor the index of one")
 
@@ -56,7 +60,7 @@ class _Field(Struct, frozen=True):
             return value
         if blank(index := dig(row, self.index)):
             return None
-        key = as_text(index)
+        key = _index(index) if isinstance(structured(value), list) else as_text(index)
         if isinstance(structured(value), list) and len(key) == 1 and key in ascii_uppercase:
             key = str(ascii_uppercase.index(key))
         if key.startswith("-") or (item := dig(value, [key])) is None:
