@@ -16,6 +16,7 @@ os.environ.update(
     HF_DATASETS_CACHE=DATASETS_CACHE,
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
+    OMP_WAIT_POLICY="PASSIVE",  # Else torch's idle threads spin, and starve the other test process.
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
 )
