@@ -121,3 +121,16 @@ def test_a_number_with_a_comma_never_differs_from_itself_in_silence():
     for text, cell in (("score != 0.5", "0,5"), ("score in [1000]", "1,000")):
         with pytest.raises(WhereError, match="has a comma"):
             Condition(text)({"score": cell})
+
+
+def test_one_condition_judges_each_row_by_its_own_values():
+    condition = Condition('x == "1"')
+    assert [condition({"x": x}) for x in (1, True, 1.0, "1", 2, [1], 1)] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+        False,
+        True,
+    ]

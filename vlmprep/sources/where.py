@@ -22,6 +22,7 @@ _CONSTANTS = {"true": True, "false": False, "null": None}
 _METHODS = ("lower", "upper", "strip", "startswith", "endswith", "split", "count")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 _COMMA_NUMBER = re.compile(r"-?[0-9]+,[0-9]+")
+_MOST_VERDICTS = 4096
 _SYNTAX = 'Write it as in Python, with ==, and, or, not, in, and quotes around text: level >= 3 and subject != "logic"'
 
 
@@ -57,6 +58,7 @@ class Condition:
             self._tree = _ColumnsByName().visit(ast.parse(self._text, mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise self._bad(getattr(error, "msg", None) or "it cannot be parsed") from None
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
         self._evaluator = simpleeval.EvalWithCompoundTypes(_OPERATORS, dict(_FUNCTIONS))
         self._evaluator.nodes |= {ast.Attribute: self._attribute, ast.Subscript: self._subscript}
         nodes = list(ast.walk(self._tree))
@@ -77,8 +79,19 @@ class Condition:
         return Condition, (self._text,)
 
     def __call__(self, row: RawRow) -> bool:
-        values = {name: _as_cell(row[name] if name in row else dig(row, (name,))) for name in self.columns}
-        self._evaluator.names = _CONSTANTS | values
+        """Most conditions read a level or a subject, whose few values recur, so verdicts on short values are kept."""
+        cells = [row[name] if name in row else dig(row, (name,)) for name in self.columns]
+        for cell in cells:
+            if not (type(cell) is int or (isinstance(cell, str) and len(cell) < 100)):
+                return self._verdict(cells, row)
+        if (verdict := self._verdicts.get(key := tuple(cells))) is None:
+            verdict = self._verdict(cells, row)
+            if len(self._verdicts) < _MOST_VERDICTS:
+                self._verdicts[key] = verdict
+        return verdict
+
+    def _verdict(self, cells: list[Any], row: RawRow) -> bool:
+        self._evaluator.names = _CONSTANTS | dict(zip(self.columns, map(_as_cell, cells), strict=True))
         try:
             return bool(self._evaluator.eval(self._text, self._tree))
         except (simpleeval.InvalidExpression, ArithmeticError, TypeError, ValueError) as error:
