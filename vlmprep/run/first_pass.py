@@ -13,11 +13,12 @@ from vlmprep.dataset.manifest import Stage
 from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.engine.executors import tick
 from vlmprep.engine.resuming import mark_done, read_done
+from vlmprep.errors import RowError
 from vlmprep.notes import Notes
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import BatchStep, Context, Row, Step
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import StampLog, files_are_unchanged
 from vlmprep.targets import TargetOptions, make_target
@@ -100,12 +101,23 @@ def run_steps(steps: Iterable[Step], task: ReadTask, context: Context) -> Iterat
     """Yield the task's rows in order, rejected ones too, each once it has been through all the steps."""
     rows = task.read(context)
     for step in steps:
-        rows = _through(step, rows, context)
+        rows = _in_batches(step, rows, context) if isinstance(step, BatchStep) else _one_by_one(step, rows, context)
     return rows
 
 
-def _through(step: Step, rows: Iterator[Row], context: Context) -> Iterator[Row]:
-    """Give the step its batches of live rows. This is the one place where a step's `RowError` rejects a row.
+def _one_by_one(step: Step, rows: Iterator[Row], context: Context) -> Iterator[Row]:
+    """Give each live row to a step that needs no batch. Its `RowError` rejects the row."""
+    for row in rows:
+        if row.rejection is None:
+            try:
+                step.apply(row, context)
+            except RowError as error:
+                row.rejection = error.reason, error.message
+        yield row
+
+
+def _in_batches(step: BatchStep, rows: Iterator[Row], context: Context) -> Iterator[Row]:
+    """Give the step its batches of live rows, and reject those for which it yields an error.
 
     Rows are handed on as the step finishes them, so one that loads media never holds a whole batch of them.
     """

@@ -95,6 +95,11 @@ class Renderer:
         return self._dialect.render(list(map(join_texts, plain)), tools, prompt=True)
 
     def _spell_out(self, messages: list[Message], tools: str | None) -> tuple[list[Message], str | None]:
+        for message in messages:
+            if tools or message.tool_calls or message.role == "tool":
+                break
+        else:
+            return messages, tools  # Most chats have nothing to spell out.
         dialect = self._dialect
         return spell_out_tools(
             messages,

@@ -63,18 +63,16 @@ class Context:
 
 
 class Step:
-    """One thing that is done to rows. A subclass holds its settings, and overrides `apply` or `run`."""
+    """One thing that is done to rows. A subclass holds its settings, and overrides `apply`."""
 
     def apply(self, row: Row, context: Context) -> None:
         """Change the row, or raise `RowError` to reject it."""
         raise NotImplementedError
 
+
+class BatchStep(Step):
+    """A step that gains from seeing many rows at once. It overrides `run` in place of `apply`."""
+
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
         """Work on a batch of live rows, and yield for each in turn the error that rejects it, or None."""
-        for row in batch:
-            try:
-                self.apply(row, context)
-            except RowError as error:
-                yield error
-            else:
-                yield None
+        raise NotImplementedError

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.limit import LengthLimit
 from vlmprep.errors import RowError, UsageError
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import BatchStep, Context, Row
 from vlmprep.run.steps.fit import Fit
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _loaded: dict[int, tuple[str, "Encoder"]] = {}
 
 
 @dataclass(frozen=True)
-class Encode(Step):
+class Encode(BatchStep):
     """Renders the model's template, tokenizes the text, and labels what the assistant says."""
 
     settings: ModelSettings

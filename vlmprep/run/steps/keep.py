@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vlmprep.errors import DataError, RowError
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import BatchStep, Context, Row
 
 
 @dataclass(frozen=True)
-class TypeKeptColumns(Step):
+class TypeKeptColumns(BatchStep):
     """Widens each kept column's type to hold the rows' values. A value that no one type can hold ends the run."""
 
     names: tuple[str, ...]

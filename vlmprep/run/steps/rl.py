@@ -12,7 +12,7 @@ import msgspec
 from vlmprep.errors import DataError, RowError
 from vlmprep.notes import Note
 from vlmprep.records import Chat, Reason, RlFields
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import BatchStep, Context, Row, Step
 from vlmprep.sources.shaping import PASSED
 
 # verl picks a scorer by these names. Those of `_MATH` and Geometry3K compare a box's content with the ground truth.
@@ -128,7 +128,7 @@ def _is_bare(answer: str) -> bool:
 
 
 @dataclass(frozen=True)
-class TypeRlColumns(Step):
+class TypeRlColumns(BatchStep):
     """Widens the type of each of verl's columns to hold the rows' values. A clash of types ends the run."""
 
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
