@@ -11,6 +11,7 @@ from operator import methodcaller
 from typing import Any
 
 import fsspec
+from fsspec.spec import AbstractBufferedFile
 
 from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError
 from vlmprep.storage.drivers import connect, protocols_in
@@ -226,8 +227,7 @@ class _RemoteWriter:
                 finished = True
         finally:
             if not finished:
-                with best_effort():
-                    with_timeout(self._discard)
+                self._discard()
 
     def _send(self) -> None:
         data, self._pending = bytes(self._pending), bytearray()
@@ -247,8 +247,9 @@ class _RemoteWriter:
         raise self._failure
 
     def _discard(self) -> None:
-        from fsspec.spec import AbstractBufferedFile
-
         if isinstance(self._file, AbstractBufferedFile):
-            self._file.closed = True  # Else it would upload what it has, as if that were all, when it is collected.
-            self._file.discard()
+            # Else it would upload what it has when it is collected: as if that were all, or, at exit, waiting for ever.
+            # So this is not left to `with_timeout`, which makes no call once the process is ending.
+            self._file.closed = True
+            with best_effort():
+                with_timeout(self._file.discard)
