@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import Context, Row
 from vlmprep.run.steps.encode import Encode, load_encoder
 
 
@@ -17,7 +17,13 @@ class LimitPrompt(Encode):
     """
 
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
-        return Step.run(self, batch, context)
+        for row in batch:
+            try:
+                self.apply(row, context)
+            except RowError as error:
+                yield error
+            else:
+                yield None
 
     def apply(self, row: Row, context: Context) -> None:
         prompt, limit = context.target.prompt(row.chat), self.fit.max_length
