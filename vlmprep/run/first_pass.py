@@ -117,10 +117,7 @@ def _one_by_one(step: Step, rows: Iterator[Row], context: Context) -> Iterator[R
 
 
 def _in_batches(step: BatchStep, rows: Iterator[Row], context: Context) -> Iterator[Row]:
-    """Give the step its batches of live rows, and reject those for which it yields an error.
-
-    Rows are handed on as the step finishes them, so one that loads media never holds a whole batch of them.
-    """
+    """Give the step its batches of live rows, and reject those for which it yields an error."""
     for batch in _batches(rows):
         errors = step.run([row for row in batch if row.rejection is None], context)
         for row in batch:

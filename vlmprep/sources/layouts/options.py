@@ -14,6 +14,7 @@ Options = dict[str, str]  # The text of each option that is not empty, by its la
 _ONE_OPTION = re.compile(r"(?P<prefix>[a-z]*?_?)(?P<label>[a-z]|[0-9]{1,2})")
 _SURE_PREFIXES = ("option", "choice")
 _OTHER_PREFIXES = ("", "op", "opt", "answer", "ans", "ending", "sol")
+_USUAL_NAMES = " ".join(NAMES["options"]).split()
 _DOUBTFUL_NAME = re.compile(r"(.*_)?(options|choices|candidates)(_.*)?")
 
 _KEY = re.compile(r"\(?([A-Za-z]|[0-9]{1,2})[.)]?")  # A label by itself.
@@ -49,22 +50,21 @@ def take_options(columns: Columns, *, by_default: bool) -> None:
 
 def _indexed_by_the_answer(columns: Columns) -> list[ColumnPath]:
     """Return `choices` for the response template `{choices[answer]}`: the question still needs them."""
-    template, usual = columns.templated.get("response", ""), " ".join(NAMES["options"]).split()
+    template = columns.templated.get("response", "")
     return [
         path
         for path in dict.fromkeys(columns.chosen.get("response", ()))
-        if len(path) == 1 and folded(path[0]) in usual and f"{folded(path[0])}[" in folded(template)
+        if len(path) == 1 and folded(path[0]) in _USUAL_NAMES and f"{folded(path[0])}[" in folded(template)
         if any(map(are_options, columns.values([path])))
     ]
 
 
 def doubtful_options(columns: Columns) -> list[list[str]]:
     """Return each free column, or series of columns, that seems to hold options."""
-    usual = " ".join(NAMES["options"]).split()
     groups = [
         [name]
         for name in columns.free()
-        if (folded(name) in usual or _DOUBTFUL_NAME.fullmatch(folded(name)))
+        if (folded(name) in _USUAL_NAMES or _DOUBTFUL_NAME.fullmatch(folded(name)))
         and any(map(option_texts, columns.values([(name,)])))
     ]
     series = _series(columns)
@@ -208,7 +208,7 @@ def check_answers_are_no_index(columns: Columns) -> None:
     """Stop if the answer's column, which the user did not name, seems to hold an index into the options."""
     if columns.given("response") or columns.named.get("options") == "" or not columns.chosen.get("response"):
         return
-    lists = [*" ".join(NAMES["options"]).split(), "candidates"]
+    lists = [*_USUAL_NAMES, "candidates"]
     usual: list[ColumnPath] = [(x,) for x in columns.names if folded(x) in lists and columns.values([(x,)])]
     found, answer = columns.chosen.get("options") or usual, columns.name_of("response")
     several = "options" in columns.several

@@ -60,8 +60,9 @@ class _Field(Struct, frozen=True):
             return value
         if blank(index := dig(row, self.index)):
             return None
-        key = _index(index) if isinstance(structured(value), list) else as_text(index)
-        if isinstance(structured(value), list) and len(key) == 1 and key in ascii_uppercase:
+        is_list = isinstance(structured(value), list)
+        key = _index(index) if is_list else as_text(index)
+        if is_list and len(key) == 1 and key in ascii_uppercase:
             key = str(ascii_uppercase.index(key))
         if key.startswith("-") or (item := dig(value, [key])) is None:
             raise malformed(f"{self.index[0]} is {shown(index)}, which names no item of {self.path[0]}")
