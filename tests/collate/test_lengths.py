@@ -9,7 +9,7 @@ from tests.support.families import save_text_model
 from vlmprep import Collator
 from vlmprep.errors import UsageError
 from vlmprep.model.lengths import length_limits
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 DYNAMIC = {"rope_type": "dynamic", "factor": 8.0}

@@ -25,7 +25,7 @@ from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_inputs, reference_processor
 from vlmprep import Collator
 from vlmprep.model.families.base import MEDIA_MODELS, TEXT_MODELS
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 
 IMAGES = [["image"], [], ["image", "image"], ["image"], []]
 VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "image"]]

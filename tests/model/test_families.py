@@ -13,7 +13,7 @@ from tests.support.reference import reference_inputs, reference_processor
 from tests.support.rows import noise_image, png
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import RowError
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 from vlmprep.records import Chat, Media
 
 IMAGE_FAMILIES = [

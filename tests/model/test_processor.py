@@ -18,7 +18,7 @@ from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor
 from vlmprep.errors import UsageError
 from vlmprep.model.families import FAMILIES
-from vlmprep.model.processor import load_model, wrap_processor
+from vlmprep.model.loading import load_model, wrap_processor
 from vlmprep.records import Media
 from vlmprep.storage.stamps import stamp_files
 
@@ -27,7 +27,7 @@ import json, sys
 from vlmprep.process import own_process
 assert not {"numpy", "PIL", "transformers"} & set(sys.modules)
 own_process()
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 from vlmprep.errors import RowError
 from vlmprep.records import Media
 
@@ -150,7 +150,7 @@ def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, 
 @pytest.mark.slow
 def test_a_users_own_process_keeps_torch_and_its_logging():
     script = (
-        f"from vlmprep.model.processor import load_model; load_model({SMOLLM!r}, {{}}); import logging, transformers;"
+        f"from vlmprep.model.loading import load_model; load_model({SMOLLM!r}, {{}}); import logging, transformers;"
         "print(transformers.is_torch_available(), logging.getLogger('transformers').level)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -11,7 +11,7 @@ import vlmprep
 from tests.support.batches import build, write_chats
 from tests.support.families import save_text_model, shared_processor
 from vlmprep.errors import UsageError
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 
 TEXT = "This is the text."
 

@@ -8,7 +8,7 @@ from tests.support.rows import picture
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.encoder import Encoder
 from vlmprep.encoding.fast_paths import FastPaths
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 from vlmprep.records import Chat, Media, Message, Part
 
 FAST = FastPaths(skeletons=True, kernel=True, sized_media=["image"])

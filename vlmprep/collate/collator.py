@@ -18,7 +18,8 @@ from vlmprep.collate.rows import BatchSample, Sequences, split_rows
 from vlmprep.dataset.manifest import Manifest, read_manifest, target_of
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
-from vlmprep.model.processor import Model, load_model, wrap_processor
+from vlmprep.model.loading import load_model, wrap_processor
+from vlmprep.model.processor import Model
 from vlmprep.records import MASKED, ModelInfo
 from vlmprep.storage import Location
 

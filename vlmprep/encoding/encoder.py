@@ -22,7 +22,7 @@ from vlmprep.encoding.tokens.long_text import MOST_FOR_REFERENCE, WINDOW, LongTe
 from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 from vlmprep.errors import RowError, UsageError
 from vlmprep.model.families.base import Family
-from vlmprep.model.processor import load_model
+from vlmprep.model.loading import load_model
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Chat, Media, MediaKind, MediaSpan, Message, Reason, Sample, Tokens
 

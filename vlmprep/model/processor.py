@@ -1,6 +1,5 @@
-"""Loads a processor as a `Model`, which knows the text that the processor writes for each media item."""
+"""Defines `Model`: a loaded processor, with the text that it writes for each media item."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -9,22 +8,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vlmprep.errors import RowError, UsageError, VlmprepError
+from vlmprep.errors import RowError, VlmprepError
 from vlmprep.media.audio import count_samples
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
-from vlmprep.model.families import FAMILIES, family_of
-from vlmprep.model.files import ModelFiles, find_files, first_sentence
+from vlmprep.model.families import family_of
 from vlmprep.model.lengths import length_limits
 from vlmprep.model.settings import (
-    apply_arguments,
-    check_tokenizer_takes,
     fingerprint,
     settings_error,
-    tokenizer_arguments,
 )
-from vlmprep.model.torchless import Sidecar, has_torch, quiet, skip_torch, tokenizer_warnings
+from vlmprep.model.torchless import Sidecar
 from vlmprep.records import Chat, Media, MediaKind, ModelInfo, Reason
 
 _CACHED_SIZES = 2048
@@ -165,80 +160,3 @@ class Model:
             raise
         except Exception as error:
             raise settings_error(self.processor_args, error) from None
-
-
-def load_model(name: str, processor_args: dict[str, Any]) -> Model:
-    """Load a Hub id's or a folder's processor, with no weights and no remote code."""
-    files = find_files(name)
-    sets_video = any(word in key for key in processor_args for word in ("video", "frame", "fps"))
-    if files.is_text_only or (files.processor_class in FAMILIES and not sets_video):
-        skip_torch()
-    import transformers  # noqa: F401  (It sets up its logger on import, which must come before `quiet`.)
-
-    with tokenizer_warnings() as warnings:
-        processor = _load_processor(name, files, tokenizer_arguments(processor_args))
-    with quiet():
-        processor = apply_arguments(processor, processor_args)
-        model = Model(name, processor, processor_args, files.read("config.json"), files.paths())
-    model.warnings += map(_with_advice, warnings)
-    return model
-
-
-def _with_advice(warning: str) -> str:
-    advice = " Give --processor-arg fix_mistral_regex=true, or =false to keep these tokens."
-    return f"transformers warns: {warning}{advice if 'fix_mistral_regex' in warning else ''}"
-
-
-def wrap_processor(processor: Any, processor_args: dict[str, Any]) -> Model:
-    """Wrap a processor or tokenizer that the user loaded, and leave the user's object as it is."""
-    tokenizer = getattr(processor, "tokenizer", processor)
-    for part in (processor, tokenizer):
-        if type(part).__name__ == "MistralCommonBackend":  # It has no template to compare, so its folder is loaded.
-            return load_model(os.path.dirname(os.path.abspath(part._tokenizer_path)), processor_args)
-    name = tokenizer.name_or_path
-    try:
-        config = find_files(name).read("config.json")
-    except UsageError:
-        config = {}  # The processor was built in memory, or its folder is gone.
-    with quiet():
-        return Model(name, apply_arguments(processor, processor_args), processor_args, config, [])
-
-
-def _load_processor(name: str, files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
-    import transformers
-
-    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True, **tokenizer_args}
-    # Where mistral-common is installed, transformers would prefer its tokenizer, which has no chat template or offsets.
-    options["mistral_format"] = False
-    if files.commit:
-        options["revision"] = files.commit
-    try:
-        if files.is_text_only:
-            processor = transformers.AutoTokenizer.from_pretrained(name, **options)
-        elif has_torch():
-            processor = transformers.AutoProcessor.from_pretrained(name, **options)
-        else:
-            processor = _load_without_video(getattr(transformers, str(files.processor_class)), name, options)
-    except Exception as error:  # transformers raises all sorts on files that it cannot use.
-        raise UsageError(_load_error(name, error)) from None
-    tokenizer = getattr(processor, "tokenizer", processor)
-    if not hasattr(tokenizer, "get_vocab") or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise UsageError(f"{name} has no tokenizer. Give a chat model, or save its tokenizer in the same folder.")
-    check_tokenizer_takes(tokenizer, tokenizer_args)
-    return processor
-
-
-def _load_without_video(cls: Any, name: str, options: dict[str, Any]) -> Any:
-    """Load a processor without its video component, which is the only one that needs torch."""
-    kept = [part for part in cls.get_attributes() if part != "video_processor"]
-    if kept == cls.get_attributes():
-        return cls.from_pretrained(name, **options)
-    subclass: Any = type(cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: kept), "lacks_video": True})
-    return subclass.from_pretrained(name, video_processor=None, **options)
-
-
-def _load_error(name: str, error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return f"{name} needs code of its own, which vlmprep never runs. Use a version that transformers supports."
-    fix = "Install what it names" if isinstance(error, ImportError) else "Check its files, or upgrade transformers"
-    return f"Cannot load the processor of {name}: {first_sentence(error)}. {fix}."

@@ -115,7 +115,7 @@ def serve() -> None:
     os.dup2(2, 1)  # Whatever a library prints must not land among the answers.
     import torch  # noqa: F401  (`load_model` skips torch only if it is not yet imported.)
 
-    from vlmprep.model.processor import load_model
+    from vlmprep.model.loading import load_model
 
     own_process()
     model = None

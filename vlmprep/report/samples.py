@@ -118,7 +118,7 @@ def load_decoder(figures: Figures, model: str | None, warn: Callable[[str], None
     """Return the decoder of the dataset's model, or that of `model`, which then has to load. Chats need no model."""
     if not figures["model"]["name"]:
         return Decoder([])
-    from vlmprep.model.processor import load_model
+    from vlmprep.model.loading import load_model
 
     info = convert(figures["model"], ModelInfo)
     tokenizer = caveat = None
