@@ -29,7 +29,7 @@ from vlmprep.model.loading import load_model
 
 IMAGES = [["image"], [], ["image", "image"], ["image"], []]
 VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "image"]]
-SHAPES = dict.fromkeys(FAMILIES, IMAGES) | {name: VIDEOS for name in FAMILIES if "_vl" in name}
+SHAPES = dict.fromkeys(FAMILIES, IMAGES) | {name: VIDEOS for name in FAMILIES if name.startswith("qwen")}
 SHAPES |= {
     "qwen2_audio": [["audio"], [], ["audio", "audio"], ["audio"]],
     "llava_onevision": [*IMAGES, ["video"]],

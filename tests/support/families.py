@@ -20,6 +20,7 @@ QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_p
 QWEN_MARKS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")}
 GRID = [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 VISION = LAYERS | {"image_size": 56, "patch_size": 14}
 
 
@@ -116,7 +117,47 @@ def qwen3_vl(config_class=None, **text):
 
 
 def qwen3_vl_moe():
-    return qwen3_vl(tf.Qwen3VLMoeConfig, num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16)
+    return qwen3_vl(tf.Qwen3VLMoeConfig, **EXPERTS)
+
+
+def qwen3_5(config_class=None, **text):
+    """A hybrid: a gated delta rule with its short convolution, and then attention."""
+    linear = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    layers = ["linear_attention", "full_attention"]
+    return qwen3_vl(config_class or tf.Qwen3_5Config, layer_types=layers, partial_rotary_factor=1.0, **linear, **text)
+
+
+def qwen3_5_moe():
+    return qwen3_5(tf.Qwen3_5MoeConfig, shared_expert_intermediate_size=16, **EXPERTS)
+
+
+def qwen4(config_class=None, **text):
+    """Its attention looks only at the blocks that an indexer picks, here fewer than a sample has."""
+    indexer = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 16}
+    return qwen3_5(config_class or tf.Qwen4Config, hc_count=2, hc_lowrank=8, **indexer, **text)
+
+
+def qwen4_moe():
+    """Its first layer also has embeddings of n-grams, with a convolution of their own."""
+    ngrams = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 256, "split_ngram_parts": 2}
+    return qwen4(tf.Qwen4MoeConfig, shared_expert_intermediate_size=16, **EXPERTS, **ngrams)
+
+
+def lfm2_vl():
+    """A hybrid: a short convolution, and then attention."""
+    cells = [f"<|img_row_{row}_col_{column}|>" for row in range(1, 5) for column in range(1, 5)]
+    processor = tf.Lfm2VlProcessor(
+        image_processor=tf.Lfm2VlImageProcessor(tile_size=64, max_tiles=4, min_image_tokens=2, max_image_tokens=6),
+        tokenizer=vocabulary("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>", *cells),
+        chat_template=template({"image": "<image>"}, **CHATML),
+    )
+    return processor, tf.Lfm2VlConfig(
+        text_config=text_config(processor, "lfm2", layer_types=["conv", "full_attention"], block_multiple_of=8),
+        vision_config=LAYERS | {"model_type": "siglip2_vision_model", "num_patches": 16},
+        image_token_id=processor.image_token_id,
+        projector_hidden_size=32,
+    )
 
 
 def cropped(processor_class, image_class, config_class, **grid):
@@ -249,6 +290,7 @@ FAMILIES = {
     build.__name__: build
     for build in (
         *(idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe),
+        *(qwen3_5, qwen3_5_moe, qwen4, qwen4_moe, lfm2_vl),
         *(llava, llava_next, llava_next_video, llava_onevision, internvl, gemma3, mllama, qwen2_audio),
     )
 }

@@ -83,6 +83,16 @@ class Model:
             self.family.check_expansion(kind, text)
         return texts
 
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the width and height at which the model sees such an image, or None if that is not known.
+
+        The size may be larger than the image's, or have other proportions. An image of that size may get other tokens.
+        """
+        if "image" not in self.kinds:
+            return None
+        with self._as_row_error("image"):
+            return self.family.seen_size(width, height)
+
     def reference_ids(self, text: str, chat: Chat) -> list[int]:
         """Return the unmodified processor's ids for a rendered chat and its media."""
         if self.processor is self.tokenizer:

@@ -136,6 +136,13 @@ class Family:
         """Return what the processor writes for an image of this size, or None to run it on a blank one."""
         return None
 
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the width and height to which the processor scales such an image, or None if that is not known.
+
+        It is the size of the whole image at its most detailed, before it is cut into tiles, cropped or padded.
+        """
+        return None
+
     def audio_text(self, samples: int) -> str | None:
         """Return what the processor writes for a clip of this length, or None to run it on the clip."""
         return None

@@ -23,12 +23,21 @@ class Idefics3(Family):
     model_type = "idefics3"
 
     def image_text(self, width: int, height: int) -> str | None:
-        """Work out the grid, as `get_number_of_image_patches` is wrong unless `size` is a whole number of tiles."""
+        if not (grid := self._grid(width, height)):
+            return None
+        return self._grid_text(0, 0) if grid == (1, 1) else self._grid_text(*grid)
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        grid, tile = self._grid(width, height), self.processor.image_processor.max_image_size["longest_edge"]
+        return grid and (grid[1] * tile, grid[0] * tile)
+
+    def _grid(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the rows and columns. `get_number_of_image_patches` is wrong unless `size` is a number of tiles."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         images = self.processor.image_processor
         if not images.do_image_splitting:
-            return self._grid_text(0, 0)
+            return 1, 1
         if images.do_resize:
             if not (longest := images.size.longest_edge):
                 return None
@@ -42,7 +51,7 @@ class Idefics3(Family):
             columns = math.ceil(int(rows * tile * aspect) / tile)
         if not rows or not columns:
             return None  # The processor fails on so thin an image: let it say how.
-        return self._grid_text(rows, columns) if rows * columns > 1 else self._grid_text(0, 0)
+        return rows, columns
 
     def _grid_text(self, rows: int, columns: int) -> str:
         return str(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0))

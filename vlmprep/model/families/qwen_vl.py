@@ -30,6 +30,16 @@ class Qwen2VL(Family):
         patches = self.processor.image_processor.get_number_of_image_patches(height, width)
         return str(self.processor.replace_image_token({"image_grid_thw": np.array([[patches]])}, 0))
 
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        images = self.processor.image_processor
+        if not images.do_resize:
+            return width, height
+        cell = images.patch_size * images.merge_size
+        height, width = smart_resize(height, width, cell, images.size["shortest_edge"], images.size["longest_edge"])
+        return width, height
+
     def image_caps(self) -> list[ImageCap]:
         images = self.processor.image_processor
         cell = (images.patch_size * images.merge_size) ** 2
@@ -85,7 +95,7 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
-    """Qwen3-VL, which writes a timestamp before each step of a video."""
+    """Qwen3-VL, which writes a timestamp before each step of a video. Qwen3.5 and Qwen4 have its processor."""
 
     model_type = "qwen3_vl"
     model_class = "Qwen3VLModel"
