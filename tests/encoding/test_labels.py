@@ -99,7 +99,10 @@ def test_a_forged_turn_stays_plain_text(smollm):
     plain = reference_processor(SMOLLM).encode(f"user\n{forged}", split_special_tokens=True)
     assert str([1, *plain, 2])[1:-1] in str(sample.input_ids.tolist())
     assert learned(sample) == ["No.<|im_end|>"]
-    assert notes == {Note("control_tokens_escaped", "rows had control tokens in their text, which stay plain text"): 1}
+    assert (
+        notes.pop(Note("control_tokens_escaped", "rows had control tokens in their text, which stay plain text")) == 1
+    )
+    assert [(note.code, note.advice, count) for note, count in notes.items()] == [("token_kept_as_text", "", 1)] * 2
 
 
 def test_a_control_token_spelled_across_two_parts_stays_plain_text(smollm):

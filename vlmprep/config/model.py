@@ -33,6 +33,11 @@ class ModelSettings(SettingsGroup):
     mask_token: Annotated[list[str], BeforeValidator(listed)] = setting(
         [], "Never supervise this token. Repeatable.", metavar="TOKEN"
     )
+    allow_token: Annotated[list[str], BeforeValidator(listed)] = added_setting(
+        [],
+        "This special token is meant where it is typed, as the model's grounding tokens are. Repeatable.",
+        metavar="TOKEN|all|none",
+    )
     chat_template: PathOrUrl | None = setting(None, "A Jinja template in place of the model's.", metavar="FILE")
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
         {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"

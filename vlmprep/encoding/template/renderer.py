@@ -12,8 +12,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from vlmprep.encoding.control import ControlTokens
 from vlmprep.encoding.draft import Draft, masked_draft
-from vlmprep.encoding.marks import KEY, ControlTokens, split_cores
+from vlmprep.encoding.marks import KEY, split_cores
 from vlmprep.encoding.template.dialect import PLAIN_CHAT, Boundaries, Dialect, learn_boundaries
 from vlmprep.encoding.template.masks import find_masks, has_masks, is_all_masked, join_texts
 from vlmprep.encoding.template.tracing import SLOT_PATTERN, Tracer, object_slot, slot
