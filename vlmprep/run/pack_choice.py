@@ -1,0 +1,43 @@
+"""Decides whether a run's samples are packed, by `--pack` and the model, and words what the user is told of that."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import msgspec
+
+from vlmprep.model.packing_risks import training_needs
+from vlmprep.records import ModelInfo
+
+
+@dataclass(frozen=True)
+class PackChoice:
+    """Whether samples are packed. Without an obstacle, they are."""
+
+    obstacle: str | None = None
+    remedy: str = ""  # A sentence, with a space before it, on how to have them packed all the same.
+    caution: str | None = None  # What training needs, where only `--pack always` has them packed.
+
+    @property
+    def warning(self) -> str | None:
+        if self.obstacle:
+            return f"Not packing: {self.obstacle}. Each row holds one sample.{self.remedy}"
+        return self.caution
+
+
+def choose_packing(
+    kinds: Iterable[str], model: ModelInfo, max_length: int, longest_sample: int, always: bool, target: str = "parquet"
+) -> PackChoice:
+    """Decide for samples of these kinds. `always` overrules only a doubt about the architecture."""
+    if {"preference", "kto"} & set(kinds):
+        return PackChoice("preference and KTO trainers score each row on its own")
+    if not model.packing_risk:
+        return PackChoice(model.packing_obstacle(max_length, longest_sample))
+    if target != "parquet":  # Its trainer has its own collator, of which nothing is proven for these models.
+        return PackChoice(model.unpackable, " For vlmprep's Collator, leave out --target and give --pack always.")
+    if obstacle := msgspec.structs.replace(model, unpackable=None).packing_obstacle(max_length, longest_sample):
+        return PackChoice(obstacle if always else f"{model.unpackable}; and {obstacle}")
+    if not always:
+        return PackChoice(model.unpackable, " --pack always packs them, and says what training then needs.")
+    return PackChoice(
+        caution=f"Packing by --pack always, though {model.unpackable}. {training_needs(model.packing_risk)}"
+    )
