@@ -46,11 +46,11 @@ class LoadMedia(Step):
     def _load(self, kind: MediaKind, item: Media, context: Context) -> Media:
         url = None
         if item.data is None and item.path:
-            url, data = _read(item.path, context)
+            url, data = read_media(item.path, context)
         else:
             data = media_bytes(item)
         name = url or item.path
-        checked = _check(kind, data, name and _file_name(name), context)
+        checked = _check(kind, data, name and media_name(name), context)
         if self.link and url and checked.data is data:
             checked.path, checked.linked = url, True
             if holds_secret(url):
@@ -58,24 +58,31 @@ class LoadMedia(Step):
         return checked
 
 
-def _read(url: str, context: Context) -> tuple[str, bytes]:
-    """Return the file's URL, as it is really spelled, and its bytes."""
-    source, options = context.source, context.file.options
-    if is_url(url) and not source.fetch_media and not _is_on_named_store(url, context):
+def find_media(url: str, context: Context) -> tuple[str, Stamp | None]:
+    """Return the URL of a row's file as it is really spelled, and the stamp to log, if such a file is watched."""
+    if is_url(url) and not context.source.fetch_media and not _is_on_named_store(url, context):
         raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
     if is_web(url) or is_pinned(url):  # The web's files are not watched, and a commit's need not be.
-        return url, media_bytes(Media(path=url), source.max_media_size, options)
-    stamp = Stamp(url, Location(url, options).state())
+        return url, None
+    stamp = Stamp(url, Location(url, context.file.options).state())
     if stamp.state is None and not is_url(url) and (found := respelled(url)):
         context.inputs.add(stamp)
         context.notes[_RESPELLED] += 1
         stamp = Stamp(found, Location(found).state())
+    return stamp.url, stamp
+
+
+def read_media(url: str, context: Context) -> tuple[str, bytes]:
+    """Return the file's URL, as it is really spelled, and its bytes."""
+    url, stamp = find_media(url, context)
     try:
-        data = media_bytes(Media(path=stamp.url), source.max_media_size, options)
-        stamp.digest = None if is_url(url) else digest(data)
-        return stamp.url, data
+        data = media_bytes(Media(path=url), context.source.max_media_size, context.file.options)
+        if stamp and not is_url(url):
+            stamp.digest = digest(data)
+        return url, data
     finally:
-        context.inputs.add(stamp)  # A missing file too: the dataset is stale once it appears.
+        if stamp:
+            context.inputs.add(stamp)  # A missing file too: the dataset is stale once it appears.
 
 
 def _is_on_named_store(url: str, context: Context) -> bool:
@@ -101,7 +108,7 @@ def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> 
     return Media(data, name)
 
 
-def _file_name(url: str) -> str:
+def media_name(url: str) -> str:
     if is_web(url):
         return posixpath.basename(urlsplit(url).path)
     return posixpath.basename(redact(url).removesuffix("?***"))
