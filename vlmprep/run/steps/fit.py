@@ -15,39 +15,55 @@ from vlmprep.run.steps import Context, Row, Step
 
 _SPLIT = Note("text_split", "long texts were split into pieces")
 _TRUNCATED = Note("sample_truncated", "samples were truncated")
+_TURNS_LOST = Note("turns_too_long", "rows lost the samples of some turns, as those are too long")
 
 
 @dataclass(frozen=True)
 class Fit(Step):
-    """Splits a long text, and truncates or rejects any other sample that is too long."""
+    """Splits a long text, truncates or drops any other sample that is too long, and rejects a row with none left."""
 
     max_length: int | None
     truncate: bool
     max_images: int | None
+    shrink: bool = False  # Whether `ResizeImages` has tried to make the row fit.
 
     def apply(self, row: Row, context: Context) -> None:
-        [sample] = row.samples
-        length, limit = sample.length, self.max_length
-        if limit is not None and length > limit:
+        kept: list[Sample] = []
+        failure = None
+        for sample in row.samples:
+            try:
+                kept += self._fitted(sample, context)
+            except RowError as error:
+                failure = failure or (error, sample.length)
+        if failure and not kept:
+            if failure[0].reason == Reason.TOO_LONG:
+                row.rejected_length = failure[1]
+            raise failure[0]
+        if failure:
+            context.notes[_TURNS_LOST] += 1
+        row.samples = kept
+
+    def _fitted(self, sample: Sample, context: Context) -> list[Sample]:
+        limit = self.max_length
+        if limit is not None and sample.length > limit:
             if sample.kind == "text":
-                row.samples = _split_text(sample, limit)
                 context.notes[_SPLIT] += 1
-            elif self.truncate:
-                row.samples = [sample := _truncated(sample, limit)]
-                context.notes[_TRUNCATED] += 1
-            else:
-                row.rejected_length = length
-                raise RowError(Reason.TOO_LONG, _too_long(sample, limit, context.model))
+                return _split_text(sample, limit)
+            if not self.truncate:
+                raise RowError(Reason.TOO_LONG, _too_long(sample, limit, context.model, self.shrink))
+            sample = _truncated(sample, limit)
+            context.notes[_TRUNCATED] += 1
         if self.max_images and len(sample.images) > self.max_images:
-            row.rejected_length = length
             message = f"{len(sample.images)} images, over --max-images-per-pack {self.max_images}; raise that"
             raise RowError(Reason.TOO_LONG, message)
+        return [sample]
 
 
-def _too_long(sample: Sample, limit: int, model: ModelInfo | None) -> str:
+def _too_long(sample: Sample, limit: int, model: ModelInfo | None, shrink: bool) -> str:
     images = [span.end - span.start for span in sample.media_spans if span.kind == "image"]
     message = f"{sample.length} tokens" + (f", {sum(images)} of them for images" if images else "")
-    message += f", over --max-length {limit}; "
+    message += f", over --max-length {limit}"
+    message += ", and smaller images do not save enough; " if shrink and images else "; "
     for cap in model.image_caps if model and images else ():
         length = sample.length - sum(max(0, tokens - cap.image_tokens) for tokens in images)
         if length <= limit:
