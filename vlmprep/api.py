@@ -60,9 +60,16 @@ def tokenize(
 
 
 def pack(
-    dataset: AnyPath | None = None, out: AnyPath | None = None, *, config: AnyPath | None = None, **settings: Any
+    dataset: AnyPath | Sequence[AnyPath | Mapping[str, Any]] | None = None,
+    out: AnyPath | None = None,
+    *,
+    config: AnyPath | None = None,
+    **settings: Any,
 ) -> Manifest:
-    """Pack a dataset that `tokenize` wrote. Needs no model."""
+    """Pack a dataset that `tokenize` wrote, or several. Needs no model.
+
+    In a list, a dataset may be a mapping with `path`, and a `name`, `weight` or `proportion`.
+    """
     return _run(PackSettings, config, dataset=dataset, out=out, **settings)
 
 

@@ -19,6 +19,9 @@ MEDIA_KINDS: tuple[MediaKind, ...] = ("image", "audio", "video")
 # What a row teaches. It decides the columns of a tokenized dataset, and whether the row can be packed.
 Kind = Literal["chat", "text", "preference", "kto"]
 
+# Why a model is packed only by `--pack always`. vlmprep/model/packing_risks.py says what each kind needs.
+PackingRisk = Literal["hybrid", "unproven", "unproven_hybrid"]
+
 # A one-dimensional int32 NumPy array. Not spelled so, as start-up must not import NumPy.
 Tokens = Any
 
@@ -32,6 +35,7 @@ class Reason(StrEnum):
     MEDIA_MISMATCH = "media_mismatch"
     MISSING_MEDIA = "missing_media"
     BAD_MEDIA = "bad_media"
+    BAD_BOX = "bad_box"
     UNSUPPORTED_CONTENT = "unsupported_content"
     TOO_LONG = "too_long"
     NO_LABELS = "no_labels"
@@ -48,6 +52,15 @@ class Rejection(Struct, gc=False):
     message: str
 
 
+class VideoSpec(Struct, gc=False):
+    """How a row wants a video made: cut to a span of time, joined from frames, or both."""
+
+    start: float | None = None  # In seconds.
+    end: float | None = None
+    frames: "list[Media] | None" = None
+    fps: float | None = None  # The rate of `frames`, or of the frames in a folder.
+
+
 class Media(Struct, gc=False):
     """An encoded image, clip or video. Without `data`, `path` is an absolute path or a URL; with it, only a name."""
 
@@ -55,6 +68,11 @@ class Media(Struct, gc=False):
     path: str | None = None
     size: tuple[int, int] | None = None  # An image's upright width and height, once it is checked. Never stored.
     linked: bool = False  # `data` was read from `path` only to be checked and counted, and is not to be stored.
+    # The EXIF orientation that an image had in its source: 1 is upright, and 5 to 8 swap the sides. Never stored.
+    orientation: int = 1
+    original: bytes | None = None  # The source's bytes of an image that is corrected already and is yet to be resized.
+    spec: VideoSpec | UnsetType = UNSET  # Set only until the video is made.
+    origin: str | UnsetType = UNSET  # Once loaded, the same for a video and all clips of it. It has no column.
 
 
 class Part(Struct, gc=False):
@@ -97,6 +115,32 @@ class RlFields(Struct, gc=False):
     ground_truth: str | None = None  # For a row with no `columns`, whose ground truth is text but not its whole answer.
 
 
+class Box(Struct, gc=False):
+    """A box `[x1, y1, x2, y2]` or a point `[x, y]` on one of a chat's images."""
+
+    coordinates: list[float]
+    image: int = 0  # A position in the chat's `images`.
+    label: str | None = None
+    bare: bool = False  # It stands where JSON has a value, so it is written as a plain list in every style.
+
+
+class BoxScale(Struct, gc=False):
+    """What a source's coordinates count."""
+
+    unit: Literal["pixels", "norm1", "norm1000"]
+    image_size: tuple[float, float] | None = None  # The width and height that the source states for its image.
+
+
+class Grounding(Struct, gc=False):
+    """A chat's boxes and the phrases that name them. Its texts hold the marks `<bbox_N>` and `<ref_N>` for these."""
+
+    boxes: list[Box] = []
+    refs: list[str] = []
+    written_as: str | None = None  # The style in which `convert` has made text of them. Then the lists are empty.
+    # Unset once the images are loaded, when coordinates become fractions of the upright image. Never stored.
+    scale: BoxScale | UnsetType = UNSET
+
+
 class Chat(Struct, gc=False):
     """One source row. The media lists hold exactly one item for each media part of `messages`, in order.
 
@@ -115,6 +159,8 @@ class Chat(Struct, gc=False):
     rejected: list[Message] | None = None
     label: bool | None = None
     text: str | None = None
+    grounding: Grounding | UnsetType | None = UNSET
+    template_args: str | UnsetType | None = UNSET  # JSON text: the row's own variables for the chat template.
     kept: KeptValues = field(default=UNSET, name="_kept")
     rl: RlFields | UnsetType = field(default=UNSET, name="_rl")
 
@@ -183,15 +229,25 @@ class ModelInfo(Struct, kw_only=True):
     """The manifest's `model`, which is what `pack`, `inspect` and the collator know without loading it."""
 
     name: str
+    revision: str | UnsetType = UNSET  # A Hub model's commit.
     fingerprint: str
     processor: str  # The class's name.
     pad_token_id: int
     media_token_ids: list[int] = []
     image_caps: list[ImageCap] = field(default_factory=list, name="savers")  # The mildest first.
     unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.
+    packing_risk: PackingRisk | UnsetType = UNSET  # Set where `--pack always` overrules `unpackable`.
     max_positions: int | None = None  # The longest sequence that the model's config allows, where that is known.
     max_packed_sample: int | None = None  # A longer sample changes the rope frequencies of all that run with it.
     max_pack_length: int | None = None  # Past this place in a row, attention is scaled, whatever the positions say.
+    # Both are set only where `--add-token` was given. The dataset then holds the processor.
+    added_tokens: list[str] | UnsetType = UNSET
+    vocab_size: int | UnsetType = UNSET  # The embeddings that the model needs, those of the added tokens included.
+
+    @property
+    def pinned_name(self) -> str:
+        """The name that loads this very model: for one from the Hub, NAME@COMMIT."""
+        return self.name if self.revision is UNSET else f"{self.name}@{self.revision}"
 
     def packing_obstacle(self, max_length: int, longest_sample: int) -> str | None:
         """Say why samples of up to `longest_sample` tokens cannot share packs of `max_length`, if they cannot."""

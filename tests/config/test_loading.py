@@ -40,7 +40,7 @@ def test_flag_text_is_read_as_values(load):
         (BASE + "max_lenght: 5", "Did you mean 'max_length'"),
         ("out: o\nmodel: m\nsources: [{path: a, wieght: 2}]", "Did you mean 'weight'"),
         ("out: o\nmodel: m\nsources: [a, {path: b, weight: -1}]", "source 2: weight -1"),
-        (BASE + "too_long: cut", "--too-long 'cut': it should be 'drop' or 'truncate'"),
+        (BASE + "too_long: cut", "--too-long 'cut': it should be 'drop', 'truncate' or 'shrink'"),
         (BASE + "shard_size: big", "such as 256MB"),
         (BASE + "val_size: 2.5", "whole number"),
         (BASE + "column: {question: q}", "--column 'question'"),

@@ -1,4 +1,4 @@
-"""A loopback server that answers as the Hub does for dataset repositories."""
+"""A loopback server that answers as the Hub does for dataset and model repositories."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import yaml
 
 _ROUTE = re.compile(
-    r"(?:/api)?/datasets/(?P<name>[^/]+/[^/]+)"
+    r"(?:/api)?(?:/datasets|/models)?/(?P<name>[^/]+/[^/]+)"
     r"(?:/(?P<action>revision|tree|paths-info|resolve)/(?P<revision>[^/]+)/?(?P<path>.*)|/(?P<check>auth-check))?"
 )
 
@@ -44,9 +44,11 @@ class _Handler(BaseHTTPRequestHandler):
         if gated and (route["check"] or route["path"] not in (None, "", "README.md")):
             return self._send(401, b"", {"X-Error-Code": "GatedRepo"})
         name, revisions = route["name"], self.server.repositories[route["name"]]
-        known = (each for each in revisions if (route["revision"] or "main") in (each, commit_of(name, each)))
+        known = (each for each in revisions if unquote(route["revision"] or "main") in (each, commit_of(name, each)))
         if (revision := next(known, None)) is None:
             return self._missing("RevisionNotFound")
+        if isinstance(revisions[revision], str):
+            revision = revisions[revision]
         files, path, self.commit = revisions[revision], unquote(route["path"] or ""), commit_of(name, revision)
         if route["action"] == "resolve":
             return self._file(files[path]) if path in files else self._missing("EntryNotFound")
@@ -100,6 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
 def serve_hub(repositories, requests=None):
     """`repositories` maps a name to its revisions, and a revision to its files. Gives the server's address.
 
+    A revision may instead map to another's name, as a branch that can be moved to a new commit.
     Each request is added to `requests`, as its repository and action. A repository with `gated` in its name is gated.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:

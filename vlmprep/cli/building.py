@@ -23,7 +23,9 @@ _SOURCES = Annotated[
         show_default=False,
     ),
 ]
-_DATASET = Annotated[str | None, typer.Argument(metavar="DATASET", help="What `tokenize` wrote.", show_default=False)]
+_DATASET = Annotated[
+    list[str] | None, typer.Argument(metavar="DATASET...", help="What `tokenize` wrote.", show_default=False)
+]
 _CONFIG = Annotated[
     str | None, typer.Option("-c", "--config", metavar="FILE", help="YAML with any of these settings. Flags win.")
 ]
@@ -54,11 +56,12 @@ _TOKENIZE = """Write one sample a row, with labels.
 Example:
   vlmprep tokenize chats -o tokens -m HuggingFaceTB/SmolLM2-135M-Instruct --train-on last
 """
-_PACK = """Pack a tokenized dataset. Needs no model.
+_PACK = """Pack one tokenized dataset, or mix several. Needs no model.
 
 \b
-Example:
+Examples:
   vlmprep pack tokens -o packed --max-length 8192 --too-long truncate
+  vlmprep pack tokens/chats tokens/charts -o packed --total-tokens 200M
 """
 
 

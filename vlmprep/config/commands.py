@@ -5,9 +5,10 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from vlmprep.config.fields import PathOrUrl, setting
+from vlmprep.config.fields import added_setting, setting
 from vlmprep.config.model import MEASURING_MODEL, ModelSettings, PromptLengthSettings
 from vlmprep.config.run import (
+    BudgetSettings,
     ConvertTargetSettings,
     LengthSettings,
     OutputSettings,
@@ -16,10 +17,11 @@ from vlmprep.config.run import (
     RowSettings,
     RunSettings,
 )
-from vlmprep.config.sources import ReadSettings, RlSourceSettings, SourceSettings
+from vlmprep.config.sources import MixEntry, ReadSettings, RlSourceSettings, SourceSettings
 from vlmprep.errors import UsageError
 from vlmprep.storage import redact
 
+SHARED = ReadSettings.model_fields | RlSourceSettings.model_fields  # A source takes these from the run.
 _LOCATIONS = ("path", "name", "dataset", "media_root", "dataset_info", "model", "chat_template")
 
 
@@ -31,12 +33,13 @@ class Settings(RunSettings, OutputSettings):
     def stored(self) -> dict[str, object]:
         """Return the settings that decide the dataset, as a config file would give them, with no secrets."""
         values = self.model_dump(mode="json", exclude=set(RunSettings.model_fields))
-        if "sources" in values:  # Each source lists only what sets it apart.
-            usual = {name: field.default for name, field in SourceSettings.model_fields.items()} | values
-            own = [
-                {name: value for name, value in source.items() if value != usual[name]} for source in values["sources"]
-            ]
-            values["sources"] = list(map(_redacted, own))
+        usual = {name: field.default for name, field in SourceSettings.model_fields.items()}
+        if "sources" in values:
+            shared = {name: values[name] for name in SHARED if name in values}
+            values["sources"] = _own_settings(values["sources"], usual | shared)
+        if "dataset" in values:
+            own = _own_settings(values["dataset"], usual)
+            values["dataset"] = own[0]["path"] if [list(entry) for entry in own] == [["path"]] else own
         for name, field in type(self).model_fields.items():
             if (
                 isinstance(field.json_schema_extra, dict)
@@ -45,6 +48,11 @@ class Settings(RunSettings, OutputSettings):
             ):
                 del values[name]
         return _redacted(values)
+
+
+def _own_settings(entries: list[dict[str, object]], usual: dict[str, object]) -> list[dict[str, object]]:
+    """Return for each entry only the settings that set it apart."""
+    return [_redacted({name: value for name, value in own.items() if value != usual[name]}) for own in entries]
 
 
 def _redacted(values: dict[str, object]) -> dict[str, object]:
@@ -68,31 +76,50 @@ class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings
     def _check_together(self) -> Self:
         if self.max_prompt_length and not self.model:
             raise UsageError("--max-prompt-length counts a model's tokens. Name the model with -m MODEL.")
-        if not self.max_prompt_length and (given := [name for name in MEASURING_MODEL if getattr(self, name)]):
+        resizes = any(source.resize == "model" for source in self.sources)
+        if resizes and not self.model:
+            raise UsageError("--resize model needs the model: name it with -m MODEL, or give a longest side in pixels.")
+        given = [name for name in MEASURING_MODEL if getattr(self, name)]
+        if given and not (self.max_prompt_length or resizes):
             raise UsageError(
-                f"`convert` uses --{given[0].replace('_', '-')} only to measure prompts. Add --max-prompt-length N, "
-                "or write tokens with `vlmprep prepare`."
+                f"`convert` uses --{given[0].replace('_', '-')} only to measure prompts or to resize. Add "
+                "--max-prompt-length N or --resize model, or write tokens with `vlmprep prepare`."
+            )
+        if any(source.proportion for source in self.sources):
+            raise UsageError(
+                "`convert` counts no tokens, so it cannot meet a proportion. Give the sources a weight, or use "
+                "`vlmprep prepare` or `vlmprep tokenize`."
             )
         if self.target != "verl-rl" and any(source.ground_truth for source in self.sources):
             raise UsageError("only --target verl-rl takes --ground-truth")
         return self
 
     def measuring_model(self) -> ModelSettings | None:
-        """Return the model by which prompts are measured, if they are."""
+        """Return the model by which prompts are measured or media resized, if there is one."""
         return ModelSettings(**{name: getattr(self, name) for name in MEASURING_MODEL}) if self.model else None
 
 
-class TokenizeSettings(SourceListSettings, LengthSettings, ModelSettings, PrepareTargetSettings):
+class TokenizeSettings(SourceListSettings, BudgetSettings, LengthSettings, ModelSettings, PrepareTargetSettings):
     command = "tokenize"
 
 
-class PrepareSettings(SourceListSettings, PackingSettings, ModelSettings, PrepareTargetSettings):
+class PrepareSettings(SourceListSettings, BudgetSettings, PackingSettings, ModelSettings, PrepareTargetSettings):
     command = "prepare"
 
 
-class PackSettings(Settings, PackingSettings):
+class PackSettings(Settings, BudgetSettings, PackingSettings):
     command = "pack"
-    dataset: PathOrUrl = setting(..., "A dataset that `vlmprep tokenize` wrote.")
+    dataset: list[MixEntry] = setting(..., "The datasets that `vlmprep tokenize` wrote.", min_length=1)
+    pack: Literal["auto", "always"] = added_setting("auto", "always also packs hybrids and models that are not proven.")
+
+    @model_validator(mode="after")
+    def _refuse_shrinking(self) -> Self:
+        if self.too_long == "shrink":
+            raise UsageError(
+                "`pack` cannot shrink images, as it loads no model to count their tokens again. Give --too-long shrink "
+                "and this --max-length to `tokenize` or `prepare`, and --too-long drop to `pack`."
+            )
+        return self
 
 
 COMMANDS: tuple[type[Settings], ...] = (PrepareSettings, ConvertSettings, TokenizeSettings, PackSettings)

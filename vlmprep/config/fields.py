@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -40,6 +40,27 @@ def _size(value: Any) -> Any:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
+def _count(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?(?:e\d\d?)?)\s*([kmbgt]?)", re.sub(r"[,_](?=\d{3})", "", value.strip().lower())
+    )
+    if not match:
+        raise ValueError("give a number such as 500000, 200M or 1.5B")
+    return round(float(match[1]) * _UNITS[match[2].replace("b", "g")])
+
+
+def _percent(value: Any) -> Any:
+    return float(value.strip()[:-1]) / 100 if isinstance(value, str) and value.strip().endswith("%") else value
+
+
+def _fraction_or_count(size: float) -> float:
+    if size < 0 or (size > 1 and size != int(size)):
+        raise ValueError("give a fraction below 1, or a whole number of rows")
+    return size
+
+
 def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -64,4 +85,7 @@ def pairs(value: Any) -> Any:
 
 
 Size = Annotated[int, BeforeValidator(_size)]
+Count = Annotated[int, BeforeValidator(_count)]
+Share = Annotated[float, BeforeValidator(_percent)]
+FractionOrCount = Annotated[Share, AfterValidator(_fraction_or_count)]
 PathOrUrl = Annotated[str, BeforeValidator(_path)]

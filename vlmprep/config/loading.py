@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from vlmprep.config.commands import COMMANDS, ConvertSettings, Settings
+from vlmprep.config.commands import COMMANDS, SHARED, ConvertSettings, PackSettings, Settings
 from vlmprep.config.fields import listed
 from vlmprep.config.model import MEASURING_MODEL
-from vlmprep.config.sources import ReadSettings, RlSourceSettings, SourceSettings
+from vlmprep.config.sources import EVERY_ENTRY, SourceSettings
 from vlmprep.errors import UsageError
 from vlmprep.storage import StorageOptions, redact
 
@@ -24,6 +24,7 @@ _MISSING = {
     "model": "name a model with -m MODEL: a Hub id or a folder",
 }
 
+_ENTRIES = {"sources": "source", "dataset": "dataset"}  # What an entry of each list is called.
 _STORAGE_OPTIONS = "storage_options: give a mapping for each protocol, such as `s3: {endpoint_url: ...}`"
 
 
@@ -35,9 +36,13 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     given = _known(flags, kind.model_fields, f"`{kind.command}`")
     given = {name: value for name, value in given.items() if value is not None}
     values = read_config(config, takes_map="map" in kind.model_fields and "map" not in given)
-    if kind is ConvertSettings and (values | given).get("max_prompt_length") is None:
+    if kind is ConvertSettings and not _converts_with_model(values | given):
         values = {name: value for name, value in values.items() if name not in MEASURING_MODEL}  # They are `prepare`'s.
+    if kind is PackSettings:
+        given["dataset"] = _datasets(given.get("dataset"), values)
     values = {name: value for name, value in values.items() if name in kind.model_fields} | given
+    if values.get("dataset_info") and not values.get("sources"):
+        values["sources"] = [EVERY_ENTRY]
     if values.get("sources"):
         values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
     if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
@@ -47,6 +52,14 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
         return kind.model_validate(values)
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
+
+
+def _converts_with_model(values: Mapping[str, Any]) -> bool:
+    """Tell whether these settings give `convert` a use for a model."""
+    sources = listed(values.get("sources") or [])
+    entries = [values, *(sources if isinstance(sources, list | tuple) else [])]
+    resizes = any(isinstance(entry, Mapping) and entry.get("resize") == "model" for entry in entries)
+    return resizes or values.get("max_prompt_length") is not None
 
 
 def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) -> dict[str, Any]:
@@ -72,7 +85,8 @@ def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) 
         values = values.get("settings")
         if takes_map and isinstance(values, dict):
             _refuse_map(values, config)
-    return _known(values or {}, {name for command in COMMANDS for name in command.model_fields}, str(config))
+    names = {name for command in COMMANDS for name in command.model_fields}
+    return _known(values or {}, {*names, "datasets"}, str(config))
 
 
 def _refuse_map(settings: dict[str, Any], manifest: object) -> None:
@@ -106,10 +120,25 @@ def _known(values: Mapping[Any, Any], names: Collection[str], where: str) -> dic
 
 def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     own = _known(entry, SourceSettings.model_fields, "a source") if isinstance(entry, Mapping) else {"path": entry}
-    shared = {
-        name: values[name] for name in ReadSettings.model_fields | RlSourceSettings.model_fields if name in values
-    }
+    if "val_size" in flags:
+        own.pop("val_size", None)
+    shared = {name: values[name] for name in SHARED if name in values}
     return shared | own | {name: flags[name] for name in shared if name in flags}
+
+
+def _datasets(given: Any, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return what `pack` reads. A dataset that is named by its path alone takes its settings from the config file."""
+
+    def entry(one: Any) -> dict[str, Any]:
+        return _known(one, SourceSettings.model_fields, "a dataset") if isinstance(one, Mapping) else {"path": one}
+
+    def place(own: dict[str, Any]) -> str:
+        return os.path.abspath(os.path.expanduser(str(own.get("path"))))
+
+    listing: Any = next((config[key] for key in ("dataset", "datasets", "sources") if config.get(key)), [])
+    configured = list(map(entry, listed(listing)))
+    by_place = {place(own): own for own in configured}
+    return [by_place.get(place(own), {}) | own for own in map(entry, listed(given))] if given else configured
 
 
 def _explain(error: ValidationError) -> str:
@@ -121,7 +150,9 @@ def _explain(error: ValidationError) -> str:
     if name == "storage_options":
         return _STORAGE_OPTIONS
     place = "--" + str(name).replace("_", "-")
-    if name == "sources" and inner:
-        place = " ".join([f"source {int(inner[0]) + 1}:", *map(str, inner[1:2])])
+    if name in _ENTRIES and inner:
+        place = " ".join([f"{_ENTRIES[str(name)]} {int(inner[0]) + 1}:", *map(str, inner[1:2])])
+    if len(inner) == 1 and name in _ENTRIES:
+        return redact(f"{place} {cause}")
     shown = "" if problem["type"] == "missing" else f" {problem['input']!r}"
     return redact(f"{place}{shown}: {cause}")

@@ -4,15 +4,22 @@ from typing import Any, Literal
 
 from pydantic import ValidationInfo, field_validator
 
-from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, setting
+from vlmprep.config.fields import Count, FractionOrCount, PathOrUrl, SettingsGroup, Size, added_setting, setting
 from vlmprep.storage import StorageOptions
+
+BoxStyleName = Literal[
+    "qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl", "glm-v", "gemma4", "norm1000", "norm1", "pixels"
+]
 
 
 class RowSettings(SettingsGroup):
     media: Literal["embed", "link"] = setting("embed", "Store the media's bytes, or their absolute paths and URLs.")
-    val_size: float = setting(0, "A fraction or a count of rows to hold out as `validation`.", metavar="X", ge=0)
+    val_size: FractionOrCount = setting(0, "A fraction or a count of rows to hold out as `validation`.", metavar="X")
     dedup: Literal["off", "exact", "normalized"] = setting(
         "off", "Drop repeated rows. normalized ignores case, punctuation, articles and extra spaces."
+    )
+    box_style: BoxStyleName | None = added_setting(
+        None, "How boxes are written. Else as the model writes them; `convert` keeps them as data."
     )
 
     @field_validator("dedup", mode="before")
@@ -21,12 +28,14 @@ class RowSettings(SettingsGroup):
         """YAML reads a bare `off` as false."""
         return "off" if value is False else value
 
-    @field_validator("val_size")
-    @classmethod
-    def _fraction_or_count(cls, size: float) -> float:
-        if size > 1 and size != int(size):
-            raise ValueError("give a fraction below 1, or a whole number of rows")
-        return size
+
+class BudgetSettings(SettingsGroup):
+    total_tokens: Count | None = added_setting(
+        None, "Draw or repeat the training rows to reach this many tokens, such as 200M.", metavar="N", gt=0
+    )
+    proportion_of: Literal["tokens", "supervised", "samples"] = added_setting(
+        "tokens", "What a source's `proportion` in the YAML is a share of."
+    )
 
 
 def max_length_setting(default: int | None) -> Any:
@@ -35,12 +44,20 @@ def max_length_setting(default: int | None) -> Any:
 
 class LengthSettings(SettingsGroup):
     max_length: int | None = max_length_setting(None)
-    too_long: Literal["drop", "truncate"] = setting("drop", "What to do with a longer sample.")
+    too_long: Literal["drop", "truncate", "shrink"] = setting(
+        "drop", "What to do with a longer sample. shrink makes its images smaller, and else drops it."
+    )
 
 
 class PackingSettings(LengthSettings):
     max_length: int = max_length_setting(4096)
     max_images_per_pack: int | None = setting(None, "The most images in a pack.", metavar="N", gt=0)
+    packs_multiple_of: int = added_setting(
+        1, "Make each split's number of packs a multiple of N, so that no rank repeats or drops one.", metavar="N", gt=0
+    )
+    pack: Literal["auto", "always", "never"] = added_setting(
+        "auto", "auto packs the models that are proven safe. always also packs hybrids, such as Qwen3.5, and the rest."
+    )
 
 
 class ConvertTargetSettings(SettingsGroup):
@@ -75,6 +92,9 @@ class PrepareTargetSettings(SettingsGroup):
 class OutputSettings(SettingsGroup):
     seed: int = setting(0, "The seed of splitting, mixing and shuffling.", metavar="N", ge=0, lt=2**63)
     shard_size: Size = setting("128MB", "The most data in a file.", metavar="SIZE", gt=0, validate_default=True)
+    min_shards: int = added_setting(
+        1, "Write each split as N files of equally many rows, or a multiple of N, for streaming.", metavar="N", gt=0
+    )
 
 
 class RunSettings(SettingsGroup):

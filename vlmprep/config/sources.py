@@ -1,15 +1,31 @@
 """Settings for reading. Each can be given for the whole run, or for one source in the YAML."""
 
+import re
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, field_serializer
+from pydantic import AfterValidator, BeforeValidator, field_serializer, model_validator
 
-from vlmprep.config.fields import PathOrUrl, SettingsGroup, Size, added_setting, listed, pairs, setting
+from vlmprep.config.fields import (
+    FractionOrCount,
+    PathOrUrl,
+    SettingsGroup,
+    Share,
+    Size,
+    added_setting,
+    listed,
+    pairs,
+    setting,
+)
+from vlmprep.storage import redact
+
+MOST_WEIGHT = 1000
+EVERY_ENTRY = "(all of --dataset-info)"  # The path of the source that stands in where none is named.
 
 ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
-    "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text", "options", "split",
+    "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text", "options", "split", "objects",
+    "video_start", "video_end", "sample_fps",
 ]  # fmt: skip
 
 FormatName = Literal["json", "jsonl", "csv", "tsv", "excel", "parquet", "arrow", "text", "webdataset"]
@@ -30,6 +46,21 @@ def _delimiter(text: str) -> str:
     return text
 
 
+def _resize(value: object) -> object:
+    if value == "model":
+        return value
+    if not re.fullmatch("[0-9]+", str(value)) or not int(str(value)):
+        raise ValueError("give the word model, or the longest side in pixels, such as 1024")
+    return int(str(value))
+
+
+def _image_format(text: str) -> str:
+    text = text.lower().replace("jpg", "jpeg")
+    if not re.fullmatch(r"png|(jpeg|webp)(:([1-9][0-9]?|100))?", text):
+        raise ValueError("give png, jpeg or webp; the last two take a quality from 1 to 100, as in jpeg:85")
+    return text
+
+
 class ReadSettings(SettingsGroup):
     column: Annotated[dict[ColumnField, str], BeforeValidator(pairs)] = setting(
         {}, "Which column holds a field, such as prompt=question. Repeatable. Else detected.", metavar="FIELD=NAME"
@@ -43,13 +74,19 @@ class ReadSettings(SettingsGroup):
     keep: Annotated[list[str], BeforeValidator(listed)] = added_setting(
         [], "Carry this column to the output; NEW=NAME renames it. Repeatable.", metavar="NAME"
     )
+    val_by: str = added_setting(
+        "media",
+        "What --val-size keeps on one side: rows that share a media item, only equal rows, or a column's value.",
+        metavar="media|row|COLUMN",
+        min_length=1,
+    )
     prompt_template: str | None = setting(
         None, 'Build the user turn from columns: "{question}\\nOptions: {options}".', metavar="TEXT"
     )
     response_template: str | None = setting(None, "Build the assistant turn from columns.", metavar="TEXT")
     system: str | None = setting(None, "System prompt for chats that have none.", metavar="TEXT")
     dataset_info: PathOrUrl | None = setting(
-        None, "LLaMA-Factory's dataset_info.json, whose names then work as sources.", metavar="FILE"
+        None, "LLaMA-Factory's dataset_info.json or InternVL's meta file, whose names work as sources.", metavar="FILE"
     )
     limit: int | None = setting(None, "Read the first N rows of each source and split.", metavar="N", gt=0)
     subset: str | None = setting(None, "The configuration of a Hub dataset.", metavar="NAME")
@@ -72,6 +109,23 @@ class ReadSettings(SettingsGroup):
         None, "Where relative media paths start. Else the source file's folder.", metavar="DIR"
     )
     fetch_media: bool = setting(False, "Download the media that rows name by http(s) URL.")
+    resize: Annotated[Literal["model"] | int, BeforeValidator(_resize)] | None = added_setting(
+        None, "Shrink images and videos to what the model sees, or to a longest side of N.", metavar="model|N"
+    )
+    image_format: Annotated[str, AfterValidator(_image_format)] | None = added_setting(
+        None,
+        "For images that are rewritten: png, jpeg or webp. Else png, and with --resize jpeg for a JPEG.",
+        metavar="NAME[:QUALITY]",
+    )
+    boxes: Literal["pixels", "norm1", "norm1000", "as-typed"] | None = added_setting(
+        None, "The scale of the bbox_2d and point_2d values in the text, which are then rewritten for the model."
+    )
+    box_frame: Literal["stored", "upright"] | None = added_setting(
+        None, "Whether boxes are on the pixels as stored (the default), or on the image as its EXIF data turn it."
+    )
+    sample_fps: float | None = added_setting(
+        None, "Frames a second in lists and folders of frames whose row gives no rate. Else 2.", metavar="FPS", gt=0
+    )
     max_row_size: Size = setting(256 * 10**6, "Refuse a larger row.", metavar="SIZE", gt=0)
     max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0, le=400)
     max_media_size: Size = setting(10**9, "Refuse a larger media file or download.", metavar="SIZE", gt=0)
@@ -92,10 +146,30 @@ class RlSourceSettings(SettingsGroup):
     )
 
 
-class SourceSettings(ReadSettings, RlSourceSettings):
-    """One source, with the run's reading settings filled in where it has none of its own."""
+class MixEntry(SettingsGroup):
+    """A source or a tokenized dataset, with its part in the mix."""
 
     path: PathOrUrl
     name: str | None = setting(None, "What the `source` column says. Else the path.")
-    weight: float = setting(1.0, "How often each training row is used: 2 is twice, 0.5 a seeded half.", gt=0, le=1000)
+    weight: float = setting(
+        1.0, "How often each training row is used: 2 is twice, 0.5 a seeded half.", gt=0, le=MOST_WEIGHT
+    )
+    proportion: Share | None = added_setting(None, "Its share of the training split.", gt=0)
+
+    @model_validator(mode="after")
+    def _weight_or_proportion(self) -> Self:
+        if self.proportion and self.weight != 1:
+            raise ValueError("give a weight or a proportion, not both")
+        return self
+
+    @property
+    def label(self) -> str:
+        """What it is called in messages."""
+        return redact(self.name or self.path)
+
+
+class SourceSettings(MixEntry, ReadSettings, RlSourceSettings):
+    """One source, with the run's reading settings filled in where it has none of its own."""
+
+    val_size: FractionOrCount | None = added_setting(None, "Its own rows to hold out. Else it shares in --val-size.")
     tags: dict[str, str] = setting({}, "LLaMA-Factory's `tags`: the keys and role names inside a conversation.")

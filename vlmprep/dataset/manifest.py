@@ -39,7 +39,10 @@ class StoredSettings(TypedDict, total=False):
     data_source: str | None
     max_length: int | None
     max_images_per_pack: int | None
+    model: str
+    pack: str
     train_on: str
+    proportion_of: str
     processor_arg: dict[str, object]
 
 
@@ -47,10 +50,12 @@ class ModelEntry(TypedDict):
     """A `ModelInfo`. In a `chat` dataset it has only a null name and fingerprint."""
 
     name: str | None
+    revision: NotRequired[str]
     fingerprint: str | None
     processor: NotRequired[str]
     media_token_ids: NotRequired[list[int]]
     unpackable: NotRequired[str | None]
+    packing_risk: NotRequired[str]
 
 
 class Counts(TypedDict):
@@ -77,6 +82,16 @@ class PackingEntry(TypedDict):
     fill: float
     packs: int
     lower_bound: int
+
+
+class SourceUse(TypedDict):
+    """A source's part of the training split, and how often each of its rows is used there, on average."""
+
+    source: str
+    samples: int
+    tokens: int
+    supervised_tokens: int
+    repeats: float
 
 
 class RejectionEntry(TypedDict):
@@ -150,6 +165,7 @@ class Figures(TypedDict):
     kept_columns: NotRequired[list[str]]
     statistics: Statistics
     packing: NotRequired[PackingEntry]
+    mix: NotRequired[list[SourceUse]]
 
 
 class Manifest(Figures):
@@ -238,6 +254,11 @@ def stray_files(folder: Location, manifest: Manifest, replaced: Manifest | None 
         paths = (posixpath.join(parent, name) for name in (folder / parent).names() if not name.startswith("."))
         strays += [path for path in paths if parent and path.endswith(suffix) and path not in listed]
     return strays
+
+
+def named_commit(manifest: Manifest) -> str | None:
+    """Return the model's commit if the user named a revision, in which case training must name it too."""
+    return manifest["model"].get("revision") if manifest["settings"].get("model") != manifest["model"]["name"] else None
 
 
 def target_of(figures: Figures) -> str:

@@ -13,7 +13,7 @@ from vlmprep.targets import loading_lines
 _MOST_NOTES = 5
 _MOST_BARS = 12
 _MESSAGE_LENGTH = 400
-_NUMBERS_WIDTH = 50  # The columns that the table of sources needs for all but the names.
+_NUMBERS_WIDTH = 62  # The columns that the table of sources needs for all but the names.
 
 
 def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
@@ -27,6 +27,7 @@ def overview(manifest: Manifest, place: str, screen: Screen) -> list[str]:
         rows + _packs(manifest, screen) + screen.section("notes", measures.note_texts(manifest)),
         _splits(manifest, screen),
         _sources(statistics, screen),
+        *filter(None, [_mix(manifest, screen)]),
     ]
     if statistics["tokens"]:
         sections += [_tokens(statistics, screen), _lengths(statistics["lengths"], screen)]
@@ -89,7 +90,7 @@ def _totals(figures: Figures, screen: Screen) -> list[str]:
     notes = measures.note_texts(figures)
     if len(notes) > _MOST_NOTES:
         notes[_MOST_NOTES - 1 :] = [f"and {len(notes) - _MOST_NOTES + 1} more, which `vlmprep inspect` lists"]
-    return lines + _packs(figures, screen) + screen.section("notes", notes)
+    return lines + _mix(figures, screen) + _packs(figures, screen) + screen.section("notes", notes)
 
 
 def _rows(figures: Figures, reasons: dict[str, int], screen: Screen) -> list[str]:
@@ -134,20 +135,45 @@ def _splits(manifest: Manifest, screen: Screen) -> list[str]:
     return screen.table("splits", ["name", *counts, "size"], rows)
 
 
+def _mix(figures: Figures, screen: Screen) -> list[str]:
+    """Return the table of each source's part of the training split, if the run was a mix."""
+    if not (mix := figures.get("mix")):
+        return []
+    counts = {"samples": [use["samples"] for use in mix]}
+    if figures["statistics"]["tokens"]:
+        counts |= {"tokens": [use["tokens"] for use in mix], "supervised": [use["supervised_tokens"] for use in mix]}
+    measure = figures["settings"].get("proportion_of", "tokens" if "tokens" in counts else "samples")
+    short = short_names([use["source"] for use in mix])
+    rows = [
+        [
+            _fitted(short[use["source"]], screen),
+            *(f"{column[at]:,}" for name, column in counts.items() if name in (measure, "tokens")),
+            percent(counts[measure][at], sum(counts[measure])),
+            f"{use['repeats']:g}",
+        ]
+        for at, use in enumerate(mix)
+    ]
+    header = ["name", *(name for name in counts if name in (measure, "tokens")), f"share of {measure}", "repeats"]
+    return screen.table("mix", header, rows)
+
+
+def _fitted(name: str, screen: Screen) -> str:
+    """Return a source's name, cut to leave room for the numbers beside it. Paths differ at their end."""
+    name, room = one_line(name), screen.width and max(12, screen.width - _NUMBERS_WIDTH)
+    return "..." + name[3 - room :] if room and len(name) > room else name
+
+
 def _sources(statistics: Statistics, screen: Screen) -> list[str]:
-    room = screen.width and max(12, screen.width - _NUMBERS_WIDTH)
     short = short_names(statistics["sources"])
     rows = []
     for name, counts in measures.ranked_sources(statistics):
-        name = one_line(short.get(name, name))
-        if room and len(name) > room:
-            name = "..." + name[3 - room :]  # Paths differ at their end.
+        name = _fitted(short.get(name, name), screen)
         row = [name, f"{counts['samples']:,}", percent(counts["samples"], statistics["samples"])]
         if statistics["tokens"]:
             supervised = counts["supervised_tokens"]
-            row += [f"{supervised:,}", percent(supervised, statistics["supervised_tokens"])]
+            row += [f"{counts['tokens']:,}", f"{supervised:,}", percent(supervised, statistics["supervised_tokens"])]
         rows.append(row)
-    header = ["name", "samples", "share"] + (["supervised", "share"] if statistics["tokens"] else [])
+    header = ["name", "samples", "share"] + (["tokens", "supervised", "share"] if statistics["tokens"] else [])
     return screen.table("sources", header, rows)
 
 

@@ -20,7 +20,8 @@ from vlmprep.engine.resuming import finish_tasks, resume_or_clear
 from vlmprep.errors import DataError
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key
-from vlmprep.run.inputs import ReadTask, packing_obstacle
+from vlmprep.run.inputs import ReadTask
+from vlmprep.run.pack_choice import PackChoice, choose_packing
 from vlmprep.run.plan import plan_split
 from vlmprep.run.probe import probe_model
 from vlmprep.run.recipe import Recipe
@@ -84,16 +85,20 @@ def build(
         raise DataError(redact(f"{changed.url} changed while it was read. Run again once nothing writes to it."))
 
     index = Index(tasks, spills)
-    selection = select(index, recipe.selection)
+    selection = select(index, recipe, reporter.warn)
     rejections = RejectionsTask.of(work, [task.label for task in tasks], index, selection)
     judge(selection, rejections)
 
     _warn_of_untrained_sources(tasks, spills, reporter)
-    if obstacle := _packing_obstacle(recipe, job, index):
-        reporter.warn(f"Not packing: {obstacle}. Each row holds one sample.")
+    choice = _choose_packing(recipe, job, index)
+    if choice.warning:
+        reporter.warn(choice.warning)
+    if choice.obstacle:
         recipe, job = replace(recipe, packing=None), replace(job, stage="tokenized")
     job.target().check_contents(index.contents)
-    plan = [task for split, rows in selection.splits.items() for task in plan_split(recipe, index, split, rows)]
+    plan = []
+    for split, rows in selection.splits.items():
+        plan += plan_split(recipe, index, split, rows, reporter.warn)
 
     resuming = resume_or_clear(staged, digest("".join(spill.attempt for spill in spills).encode()))
     earlier_shards = partial(earlier_shard, staged) if resuming else None
@@ -129,7 +134,8 @@ def _start_job(
     job = Job(
         run_id=uuid.uuid4().hex,
         steps=recipe.steps,
-        has_digests=recipe.selection.dedup or recipe.selection.val_size > 0 or recipe.input.has_digests,
+        has_digests=recipe.selection.dedup or recipe.holds_out or recipe.input.has_digests,
+        has_amounts=recipe.is_mix,
         target_options=recipe.target,
         stage=recipe.stage,
         model=recipe.input.model,
@@ -151,12 +157,14 @@ def _start_job(
     return job, stamps
 
 
-def _packing_obstacle(recipe: Recipe, job: Job, index: Index) -> str | None:
-    if not (recipe.packing and job.model):
-        return None
+def _choose_packing(recipe: Recipe, job: Job, index: Index) -> PackChoice:
+    if not ((packing := recipe.packing) and job.model):
+        return PackChoice()
     kept = index.records_of(np.flatnonzero(index.rows["fate"] == KEPT))
     longest = int(index.records["length"][kept].max(initial=0))
-    return packing_obstacle(index.contents.kinds, job.model, recipe.packing.max_length, longest)
+    return choose_packing(
+        index.contents.kinds, job.model, packing.max_length, longest, packing.always, recipe.target.name
+    )
 
 
 def _work_key(recipe: Recipe, job: Job, stamps: list[Stamp]) -> str:

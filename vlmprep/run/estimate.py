@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -13,17 +13,18 @@ from loky import cpu_count
 from msgspec import structs
 
 from vlmprep.config.run import RunSettings
-from vlmprep.dataset.manifest import Counts, DryRun, Estimate, Split
+from vlmprep.dataset.manifest import Counts, DryRun, Estimate, SourceUse, Split
 from vlmprep.dataset.rows import token_row
 from vlmprep.engine.executors import LocalExecutor
-from vlmprep.engine.progress import Reporter
+from vlmprep.engine.progress import Reporter, WarningLog
 from vlmprep.notes import Notes
 from vlmprep.packing import plan_bins
+from vlmprep.run import budget
 from vlmprep.run.build import Build, build
 from vlmprep.run.first_pass import Job, spill_task
 from vlmprep.run.freshness import refusal
 from vlmprep.run.inputs import ReadTask
-from vlmprep.run.recipe import Recipe, SelectionRules
+from vlmprep.run.recipe import Evenness, Recipe, SelectionRules
 from vlmprep.run.source_input import ChunkTask
 from vlmprep.run.spill import KEPT, fetch_samples
 from vlmprep.run.summary import make_figures, make_split
@@ -69,6 +70,7 @@ class _Stratum:
 class _Scaled:
     """What the build shows of one of a stratum's splits, scaled up to all of its rows."""
 
+    source: int
     split: str
     row_scale: float  # The rows that each sampled row stands for. A row that a weight repeats is read once.
     sample_scale: float  # The same, with the repeats.
@@ -76,6 +78,16 @@ class _Scaled:
     tally: Tally
     bytes: float
     seconds: float  # Those of the second pass.
+
+    def amounts(self) -> list[int]:
+        totals = self.tally.totals()
+        return [totals["samples"], totals["tokens"], totals["supervised_tokens"]]
+
+    def used(self, times: float) -> "_Scaled":
+        """Return the figures for when a budget uses these rows so many times."""
+        samples = self.sample_scale * times
+        sizes = self.tally.scaled(times), self.bytes * times, self.seconds * times
+        return _Scaled(self.source, self.split, min(self.row_scale, samples), samples, self.records, *sizes)
 
 
 def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estimate:
@@ -89,7 +101,9 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
         strata.extend(_sample(job, tasks))
         return [task for stratum in strata for task in stratum.sampled]
 
-    trial = replace(recipe, selection=SelectionRules(recipe.selection.seed), phases=("Sampling", "Measuring"))
+    # The mix is worked out afterwards, from the scaled figures.
+    unmixed = replace(recipe, input=replace(recipe.input, settings=[]), selection=SelectionRules(recipe.selection.seed))
+    trial = replace(unmixed, evenness=Evenness(), phases=("Sampling", "Measuring"))
     memory = Location(f"memory://vlmprep-{uuid.uuid4().hex}", recipe.input.options)
     try:
         with closing(LocalExecutor(1, lambda: None)) as executor:
@@ -105,6 +119,8 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
         for name in built.index.split_names
         if name.startswith(stratum.name)
     }
+    mix_warnings = WarningLog(reporter)
+    mix = _mix(recipe, scaled, mix_warnings.warn) if recipe.is_mix else []
     parts = list(scaled.values())
     scales = np.array([scaled[name].row_scale if name in scaled else 0 for name in built.index.split_names])
     scales = scales[built.index.splits]
@@ -115,6 +131,9 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
     if recipe.input.filters:
         counts[0]["filtered"] = filtered
     figures = make_figures(built, counts, splits, Tally.merged(part.tally for part in parts), notes, scales)
+    if mix:
+        figures["mix"] = mix
+        figures["warnings"] += mix_warnings.warnings
 
     size = sum(part.bytes for part in parts)
     workers = min(settings.workers or cpu_count(), sum(len(stratum.tasks) for stratum in strata))
@@ -189,6 +208,7 @@ def _scale(built: Build, stratum: _Stratum, name: str) -> _Scaled:
     split, shards = name.removeprefix(stratum.name), [shard for shard in built.shards if shard.split == name]
     sample_scale = stratum.scale * stratum.weight(split)
     return _Scaled(
+        source=stratum.tasks[0].source,
         split=split,
         row_scale=min(stratum.scale, sample_scale),
         sample_scale=sample_scale,
@@ -197,6 +217,23 @@ def _scale(built: Build, stratum: _Stratum, name: str) -> _Scaled:
         bytes=sum(file["bytes"] for shard in shards for file in shard.files) * sample_scale,
         seconds=sum(shard.seconds for shard in shards) * sample_scale,
     )
+
+
+def _mix(recipe: Recipe, scaled: dict[str, _Scaled], warn: Callable[[str], None]) -> list[SourceUse]:
+    """Return how much each source is used. A budget's drawing and repeating is applied to `scaled`."""
+    sources = recipe.input.settings
+    training = {name: part for name, part in scaled.items() if part.split == "train"}
+    available, times = np.zeros((len(sources), len(budget.MEASURES))), np.ones(len(sources))
+    for part in training.values():
+        available[part.source] += part.amounts()
+    if recipe.selection.budget and available.any():
+        times = budget.scales(recipe.selection.budget, sources, available)
+        scaled |= {name: part.used(times[part.source]) for name, part in training.items()}
+    return [
+        budget.source_use(source, amounts * scale, source.weight * scale, warn)
+        for source, amounts, scale in zip(sources, available, times, strict=True)
+        if amounts.any()
+    ]
 
 
 def _scale_first_pass(built: Build, strata: list[_Stratum]) -> tuple[Notes, int, float]:
@@ -251,5 +288,5 @@ def _caveats(recipe: Recipe, settings: RunSettings, strata: list[_Stratum], coun
             break
     if recipe.selection.dedup:
         yield "A sample cannot tell how many rows --dedup drops, so they are counted in."
-    if recipe.selection.val_size:
+    if recipe.holds_out:
         yield "The rows that --val-size holds out are counted in train."

@@ -35,6 +35,7 @@ class Job:
     run_id: str
     steps: tuple[Step, ...]
     has_digests: bool
+    has_amounts: bool
     target_options: TargetOptions
     stage: Stage
     model: ModelInfo | None
@@ -56,7 +57,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     started, context = time.perf_counter(), job.context(task)
     spill_file(job.work, number, "done").remove()
     with spill_file(job.work, number).create(scratch=True) as sink:
-        writer = SpillWriter(sink, task.label, job.has_digests)
+        writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts)
         unseen = task.rows
         for batch in _batches(run_steps(job.steps, task, context)):
             writer.write(batch)
@@ -74,6 +75,8 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
         row_stats=bytes(writer.rows),
         record_stats=bytes(writer.records),
         digests=bytes(writer.digests),
+        links=bytes(writer.links),
+        amounts=bytes(writer.amounts),
         contents=context.contents,
         notes=context.notes,
         has_inputs=context.inputs.count > 0,

@@ -65,6 +65,8 @@ def recipe_key(recipe: Recipe) -> str:
     watched = list(map(redact, recipe.input.watched))
     template = recipe.model and recipe.model.chat_template and absolute(recipe.model.chat_template)
     parts = [VERSION, recipe.command, recipe.stored_settings, watched, recipe.input.listing, template]
+    if recipe.model and recipe.model.model != recipe.settings.get("model"):
+        parts.append(recipe.model.model)  # It has the commit that a branch or tag stands for now.
     return digest(json.dumps(parts, sort_keys=True).encode())
 
 

@@ -1,25 +1,17 @@
-"""What a run reads, as tasks of the first pass: the two base types, and the input of `pack`.
+"""What a run reads, as tasks of the first pass. `source_input.py` and `tokenized_input.py` have the two kinds.
 
-Finding an input reads no row and imports nothing heavy, so that "up to date" is quick. `source_input.py` has the input
-of the other commands.
+Finding an input reads no row and imports nothing heavy, so that "up to date" is quick.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 
-import msgspec
-import xxhash
-
-from vlmprep.config.model import ModelSettings
 from vlmprep.config.sources import SourceSettings
-from vlmprep.dataset.files import open_shard
-from vlmprep.dataset.manifest import MANIFEST, FileEntry, Manifest, read_manifest, target_of
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
-from vlmprep.errors import UsageError
 from vlmprep.records import ModelInfo
-from vlmprep.run.steps import NO_CHAT, Context, Row
-from vlmprep.run.steps.digest import DIGEST_WORDS
+from vlmprep.run.steps import Context, Row
 from vlmprep.storage import Location, StorageOptions
 
 
@@ -33,10 +25,27 @@ class ReadTask:
     label: str  # The file's name in messages.
     split: str  # That of its rows, unless a column gives each row its own.
     rows: int
+    first: int  # The position of its first row in its source's split.
+    weight: float
+    seed: int
 
     def read(self, context: Context) -> Iterator[Row]:
         """Yield the task's rows. What else reading finds goes into the context."""
         raise NotImplementedError
+
+    def drawn(self) -> int:
+        """Return how many of the rows the weight's fraction draws. Over a source these add up to that fraction."""
+        share = self.weight % 1
+        return round(share * (self.first + self.rows)) - round(share * self.first)
+
+    def copies(self) -> Iterator[int]:
+        """Return how often the weight uses each row."""
+        if not self.weight % 1:
+            return repeat(int(self.weight), self.rows)
+        import numpy as np
+
+        order = np.random.default_rng([self.seed, self.source, self.first]).permutation(self.rows)
+        return map(int, int(self.weight) + (order < self.drawn()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +54,7 @@ class Input:
 
     options: StorageOptions
     watched: list[str]  # The files whose content decides the rows.
+    settings: list[SourceSettings] = field(default_factory=list)  # Each source's, in order.
     listing: list[object] = field(default_factory=list)  # Whatever else decides them, as JSON values.
     roots: list[str] = field(default_factory=list)  # The paths and media roots that the user named.
     kept: list[str] = field(default_factory=list)  # The names of the columns that are carried to the output.
@@ -57,83 +67,3 @@ class Input:
     def tasks(self, executor: Executor, reporter: Reporter) -> list[ReadTask]:
         """Cut the input into tasks. They depend on the input alone, never on the number of workers."""
         raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class RowGroupTask(ReadTask):
-    """Reads one row group of a tokenized dataset, as samples."""
-
-    dataset: Location
-    shard: FileEntry
-    row_group: int
-    first: int  # The position of its first row in the shard.
-    kept: list[str]
-
-    def read(self, context: Context) -> Iterator[Row]:
-        from vlmprep.dataset.rows import read_samples
-
-        with open_shard(self.dataset, self.shard) as parquet:
-            table = parquet.read_row_group(self.row_group, use_threads=False)
-        context.declared_types.update({name: table.schema.field(name).type for name in self.kept})
-        samples = (sample for batch in table.to_batches() for sample in read_samples(batch, self.kept))
-        for number, sample in enumerate(samples, self.first):
-            # A weight may have repeated the sample, and the plan keeps such copies apart.
-            key = xxhash.xxh3_64_digest(f"{sample.source}\0{sample.id}\0".encode() + sample.input_ids.tobytes())
-            yield Row(number, sample.id, self.split, NO_CHAT, [sample], digests=key * DIGEST_WORDS, selectable=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenizedInput(Input):
-    """A dataset that `tokenize` wrote."""
-
-    dataset: Location
-    manifest: Manifest
-
-    @classmethod
-    def find(cls, dataset: Location, max_length: int) -> "TokenizedInput":
-        manifest = read_manifest(dataset)
-        if manifest["stage"] == "chat":
-            raise UsageError(
-                f"{dataset} is not tokenized. Run `vlmprep tokenize` on it first, or `vlmprep prepare` for both."
-            )
-        if manifest["stage"] == "packed" or target_of(manifest) != "parquet":
-            raise UsageError(
-                f"{dataset} is packed or laid out for a trainer already. `pack` reads what `tokenize` writes."
-            )
-        model = msgspec.convert(manifest["model"], ModelInfo)
-        longest = min(max_length, manifest["statistics"]["lengths"]["max"])
-        if obstacle := packing_obstacle(manifest["kinds"], model, max_length, longest):
-            raise UsageError(f"{dataset} cannot be packed: {obstacle}. Train on it as it is.")
-        settings = manifest["settings"].items()
-        return cls(
-            options=dataset.options,
-            watched=[(dataset / MANIFEST).url],  # It has the checksums of the rest.
-            roots=[dataset.url],
-            kept=manifest.get("kept_columns", []),
-            has_digests=True,
-            model=model,
-            inherited_settings={name: value for name, value in settings if name in ModelSettings.model_fields},
-            dataset=dataset,
-            manifest=manifest,
-        )
-
-    def tasks(self, executor: Executor, reporter: Reporter) -> list[ReadTask]:
-        tasks: list[ReadTask] = []
-        settings = SourceSettings(path=self.dataset.url)
-        for name, split in self.manifest["splits"].items():
-            for shard in split["files"]:
-                file, first = self.dataset / shard["path"], 0
-                with open_shard(self.dataset, shard) as parquet:
-                    for group in range(parquet.num_row_groups):
-                        rows = parquet.metadata.row_group(group).num_rows
-                        common = (0, settings, file, str(file), name, rows)
-                        tasks.append(RowGroupTask(*common, self.dataset, shard, group, first, self.kept))
-                        first += rows
-        return tasks
-
-
-def packing_obstacle(kinds: Iterable[str], model: ModelInfo, max_length: int, longest_sample: int) -> str | None:
-    """Say why samples of these kinds cannot share a row on this model, if they cannot."""
-    if {"preference", "kto"} & set(kinds):
-        return "preference and KTO trainers score each row on its own"
-    return model.packing_obstacle(max_length, longest_sample)

@@ -1,5 +1,7 @@
 """The plan: which records go into which pack, row group and shard. It sees only their lengths and sizes."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -25,16 +27,26 @@ class ShardTask:
     groups: list[int]  # The rows at which row groups start, and the end.
 
 
-def plan_split(recipe: Recipe, index: Index, split: str, rows: np.ndarray) -> list[ShardTask]:
+def plan_split(
+    recipe: Recipe, index: Index, split: str, rows: np.ndarray, warn: Callable[[str], None]
+) -> list[ShardTask]:
     """Cut a split into shards of about equal size, none above `--shard-size` unless a single row is."""
     records = index.records_of(rows)
     counts = np.ones(len(records), np.int32)
     if recipe.packing:
-        records, counts = _packs(index, records, recipe.packing, recipe.input.has_digests)
-    offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-    sizes = np.add.reduceat(index.records["size"][records], offsets[:-1], dtype=np.int64)
-    total, most = int(sizes.sum()), recipe.target.shard_size
-    even_share = total // -(-total // most)
+        has_copies = len(np.unique(rows)) < len(rows) if recipe.is_mix else False
+        records, counts = _packs(index, records, recipe.packing, recipe.input.has_digests, has_copies)
+        counts = _to_multiple(counts, recipe.evenness.packs_multiple_of)
+    record_sizes = index.records["size"][records]
+    if recipe.evenness.min_shards > 1:
+        counts, cuts = _equal_shards(recipe, counts, record_sizes)
+    offsets = _offsets(counts)
+    sizes = np.add.reduceat(record_sizes, offsets[:-1], dtype=np.int64)
+    if recipe.evenness.min_shards == 1:
+        total, most = int(sizes.sum()), recipe.target.shard_size
+        even_share = total // -(-total // most)
+        cuts = _cuts(sizes, min(most, even_share + int(sizes.max())))
+    _warn_if_uneven(recipe, split, len(counts), len(cuts) - 1, warn)
     return [
         ShardTask(
             Shard(split, number, index.contents),
@@ -43,7 +55,7 @@ def plan_split(recipe: Recipe, index: Index, split: str, rows: np.ndarray) -> li
             counts[first:end],
             _cuts(sizes[first:end], recipe.row_groups.bytes, recipe.row_groups.rows),
         )
-        for number, (first, end) in enumerate(pairwise(_cuts(sizes, min(most, even_share + int(sizes.max())))))
+        for number, (first, end) in enumerate(pairwise(cuts))
     ]
 
 
@@ -52,14 +64,57 @@ def batches(addresses: Addresses) -> list[slice]:
     return [slice(*ends) for ends in pairwise(_cuts(addresses.sizes, RowGroupLimits.bytes, RowGroupLimits.rows))]
 
 
-def _packs(index: Index, records: np.ndarray, packing: Packing, keyed: bool) -> tuple[np.ndarray, np.ndarray]:
+def _to_multiple(counts: np.ndarray, multiple: int) -> np.ndarray:
+    """Halve the packs with the most samples until the packs' number is a multiple, if there are samples enough."""
+    wanted = len(counts) + -len(counts) % multiple
+    while len(counts) < wanted <= counts.sum():
+        fullest = np.argsort(-counts.astype(np.int64), kind="stable")[: wanted - len(counts)]
+        halved, offsets = fullest[counts[fullest] > 1], _offsets(counts)
+        counts = np.diff(np.union1d(offsets, offsets[halved] + counts[halved] // 2))
+    return counts
+
+
+def _equal_shards(recipe: Recipe, counts: np.ndarray, record_sizes: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """Return the rows' counts of records, and the cuts into a multiple of `--min-shards` shards of equally many rows.
+
+    Streaming ranks each take whole shards. So with `--packs-multiple-of`, not even a single pack is left over.
+    """
+    step, multiple = recipe.evenness.min_shards, recipe.evenness.packs_multiple_of
+    ends = np.concatenate([[0], np.cumsum(record_sizes, dtype=np.int64)])
+    shards, largest = 1, int(ends[-1])
+    while True:
+        shards = step * math.ceil(shards * largest / recipe.target.shard_size / step)
+        own = _to_multiple(counts, math.lcm(shards, multiple)) if recipe.packing and multiple > 1 else counts
+        shards = min(shards, len(own))
+        cuts = [at * (len(own) // shards) + min(at, len(own) % shards) for at in range(shards + 1)]
+        largest = int(np.diff(ends[_offsets(own)[cuts]]).max())
+        if largest <= recipe.target.shard_size or shards == len(own):
+            return own, cuts
+
+
+def _warn_if_uneven(recipe: Recipe, split: str, rows: int, shards: int, warn: Callable[[str], None]) -> None:
+    multiple, min_shards = recipe.evenness.packs_multiple_of, recipe.evenness.min_shards
+    if rows % multiple:
+        cause = "it has too few samples to make more packs" if recipe.packing else "its rows are not packs"
+        warn(f"`{split}` has {rows:,} rows, which misses --packs-multiple-of {multiple}: {cause}.")
+    if shards % min_shards:
+        warn(f"`{split}` has {shards:,} shards, which misses --min-shards {min_shards}: it has only {rows:,} rows.")
+
+
+def _offsets(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+
+
+def _packs(
+    index: Index, records: np.ndarray, packing: Packing, keyed: bool, has_copies: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the records in pack order, and how many each pack has.
 
     Copies of a sample are one record named several times, unless the input is `keyed`: then its digests tell them.
     """
     random = np.random.default_rng([packing.seed, 2])
     records = random.permutation(records)  # Else samples of one length would share packs in the source's order.
-    keys = index.copy_keys(records) if keyed else records if index.rows["copies"].max() > 1 else None
+    keys = index.copy_keys(records) if keyed else records if has_copies else None
     if keys is not None and len(np.unique(keys)) < len(keys):
         records, offsets = _bins_of_distinct(index, records, keys, packing, random)
     else:

@@ -5,14 +5,23 @@ from typing import cast
 
 from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
 from vlmprep.config.model import ModelSettings
-from vlmprep.config.run import LengthSettings, PackingSettings
+from vlmprep.config.run import BudgetSettings, LengthSettings, PackingSettings
 from vlmprep.config.sources import SourceSettings
 from vlmprep.dataset.manifest import Stage, StoredSettings
-from vlmprep.run.inputs import Input, TokenizedInput
+from vlmprep.model.files import pin_revision
+from vlmprep.run.inputs import Input
 from vlmprep.run.source_input import SourceInput
 from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media, prompt_length, rl, tool_numbers
-from vlmprep.storage import Location
+from vlmprep.run.tokenized_input import TokenizedInput
 from vlmprep.targets import TargetOptions
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The size of the training split, if one is given, and what the sources' proportions are shares of."""
+
+    total_tokens: int | None
+    proportion_of: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class SelectionRules:
     seed: int = 0
     dedup: bool = False
     val_size: float = 0
+    budget: Budget | None = None
     most_rows: dict[str, int] = field(default_factory=dict)  # For some splits: keep only so many, the first ones.
 
 
@@ -32,6 +42,15 @@ class Packing:
     max_length: int
     max_images: int | None
     seed: int
+    always: bool = False  # Whether to pack a model that is not packed by default.
+
+
+@dataclass(frozen=True)
+class Evenness:
+    """What lets a split be shared evenly among ranks."""
+
+    packs_multiple_of: int = 1
+    min_shards: int = 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +74,7 @@ class Recipe:
     model: ModelSettings | None = None  # Set where the steps need the model loaded.
     packing: Packing | None = None
     keeps_tokens: bool = True  # If not, the model only measures prompts.
+    evenness: Evenness = Evenness()
     row_groups: RowGroupLimits = RowGroupLimits()
     phases: tuple[str, str] = ("Converting", "Writing")  # What the progress lines call the two passes.
 
@@ -63,6 +83,18 @@ class Recipe:
         if self.packing:
             return "packed"
         return "tokenized" if self.model and self.keeps_tokens else "chat"
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether some training rows are to be moved to `validation`."""
+        return _holds_out(self.selection.val_size, self.input)
+
+    @property
+    def is_mix(self) -> bool:
+        """Whether training rows are drawn or repeated, or several datasets are packed together."""
+        sources = self.input.settings
+        is_weighted = any(source.weight != 1 for source in sources)
+        return bool(self.selection.budget or is_weighted or (self.input.model and len(sources) > 1))
 
     @property
     def stored_settings(self) -> StoredSettings:
@@ -77,16 +109,20 @@ def make_recipe(settings: Settings) -> Recipe:
     assert isinstance(settings, ConvertSettings | TokenizeSettings | PrepareSettings)
     tokenizes = isinstance(settings, ModelSettings)
     input = SourceInput.find(_sources(settings), settings.storage_options, settings.seed)
+    stored = settings.stored()
+    if settings.model:  # The steps get a commit in place of a branch or tag, so that every worker loads the same.
+        settings = settings.model_copy(update={"model": pin_revision(settings.model)})
     return Recipe(
         settings.command,
-        settings.stored(),
+        stored,
         input,
         _steps(settings, input),
-        SelectionRules(settings.seed, settings.dedup != "off", settings.val_size),
+        SelectionRules(settings.seed, settings.dedup != "off", settings.val_size, _budget(settings, input)),
         _target(settings),
         settings.measuring_model() if isinstance(settings, ConvertSettings) else _model(settings),
-        _packing(settings) if isinstance(settings, PrepareSettings) else None,
+        _packing(settings) if isinstance(settings, PrepareSettings) and settings.pack != "never" else None,
         keeps_tokens=tokenizes,
+        evenness=_evenness(settings),
         phases=("Tokenizing" if tokenizes else "Converting", "Writing"),
     )
 
@@ -103,12 +139,13 @@ def _sources(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> 
 def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input: Input) -> tuple[Step, ...]:
     """Return the steps of the first pass, in order. Those before `Encode` work on chats, and those after on samples."""
     steps: list[Step] = [*_keep(input), media.LoadMedia(link=settings.media == "link")]
-    if settings.dedup != "off" or settings.val_size:
-        steps.append(digest.Digest(settings.dedup, for_validation=settings.val_size > 0))
+    holds_out = _holds_out(settings.val_size, input)
+    if settings.dedup != "off" or holds_out:
+        steps.append(digest.Digest(settings.dedup, for_validation=holds_out))
     if not isinstance(settings, ConvertSettings):
         steps += [encode.Encode(_model(settings), _fit(settings)), _fit(settings)]
         return (*steps, accept.Accept())
-    if model := settings.measuring_model():
+    if settings.max_prompt_length and (model := settings.measuring_model()):
         steps.append(prompt_length.LimitPrompt(model, fit.Fit(settings.max_prompt_length, False, None)))
     if settings.target == "verl-rl":
         return (*steps, rl.FindGroundTruth(settings.data_source), accept.Accept(), rl.TypeRlColumns())
@@ -131,15 +168,16 @@ def _target(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> T
 
 
 def _pack_recipe(settings: PackSettings) -> Recipe:
-    input = TokenizedInput.find(Location(settings.dataset, settings.storage_options), settings.max_length)
+    input = TokenizedInput.find(settings)
     return Recipe(
         settings.command,
         settings.stored(),
         input,
         (*_keep(input), _fit(settings), accept.Accept()),
-        SelectionRules(settings.seed),
+        SelectionRules(settings.seed, budget=_budget(settings, input)),
         TargetOptions("parquet", settings.shard_size, settings.max_length),
         packing=_packing(settings),
+        evenness=_evenness(settings),
         phases=("Reading", "Writing"),
     )
 
@@ -147,6 +185,20 @@ def _pack_recipe(settings: PackSettings) -> Recipe:
 def _model(settings: ModelSettings) -> ModelSettings:
     """Return the model's settings alone. They go to workers with every task, so the list of sources must not."""
     return ModelSettings(**{name: getattr(settings, name) for name in ModelSettings.model_fields})
+
+
+def _holds_out(val_size: float, input: Input) -> bool:
+    return bool(val_size or any(source.val_size for source in input.settings))
+
+
+def _budget(settings: Settings, input: Input) -> Budget | None:
+    if isinstance(settings, BudgetSettings) and (settings.total_tokens or any(x.proportion for x in input.settings)):
+        return Budget(settings.total_tokens, settings.proportion_of)
+    return None
+
+
+def _evenness(settings: Settings) -> Evenness:
+    return Evenness(settings.packs_multiple_of if isinstance(settings, PackingSettings) else 1, settings.min_shards)
 
 
 def _keep(input: Input) -> list[Step]:
@@ -159,4 +211,4 @@ def _fit(settings: LengthSettings) -> fit.Fit:
 
 
 def _packing(settings: PrepareSettings | PackSettings) -> Packing:
-    return Packing(settings.max_length, settings.max_images_per_pack, settings.seed)
+    return Packing(settings.max_length, settings.max_images_per_pack, settings.seed, settings.pack == "always")

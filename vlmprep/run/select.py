@@ -1,19 +1,20 @@
 """Which rows go to which split, and in what order: deduplication, the validation split and mixing.
 
-All three look at every row that selectable, even one that tokenizing then rejected. That is what makes `prepare`
-choose the same rows as `convert`, `tokenize` and `pack` run apart.
+All three look at every selectable row, even one that tokenizing then rejected. That is what makes `prepare` choose the
+same rows as `convert`, `tokenize` and `pack` run apart. Only a budget, which counts tokens, looks at the others alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from vlmprep.dataset.manifest import Counts
+from vlmprep.dataset.manifest import Counts, SourceUse
 from vlmprep.errors import UsageError
 from vlmprep.records import Reason
-from vlmprep.run.recipe import SelectionRules
+from vlmprep.run import budget, validation
+from vlmprep.run.recipe import Recipe
 from vlmprep.run.spill import KEPT, REASONS, SURPLUS, Index
-from vlmprep.run.steps.digest import SPLIT_WORD
 from vlmprep.sources.names import split_in
 
 DUPLICATE = REASONS.index(Reason.DUPLICATE)
@@ -27,6 +28,7 @@ class Selection:
     fates: np.ndarray  # For each row: `KEPT`, `SURPLUS`, or the position of its reason in `REASONS`.
     originals: np.ndarray  # For each duplicate, in order: the row that it repeats.
     splits: dict[str, np.ndarray]  # The rows to write, with their repeats. No split is empty.
+    mix: list[SourceUse]
 
     def left_out(self) -> np.ndarray:
         """Return the rows that are rejected or duplicates."""
@@ -43,21 +45,17 @@ class Selection:
         return Counts(read=read, written=written, rejected=read - written - duplicates, duplicates=duplicates), rejected
 
 
-def select(index: Index, rules: SelectionRules) -> Selection:
+def select(index: Index, recipe: Recipe, warn: Callable[[str], None]) -> Selection:
+    rules = recipe.selection
     fates = index.rows["fate"].copy()
     live = index.rows["selectable"].copy()
     originals = np.zeros(0, np.int64)
     if rules.dedup:
         duplicates, originals = _duplicates(index, np.flatnonzero(live))
         fates[duplicates], live[duplicates] = DUPLICATE, False
-    if rules.val_size:
-        train = np.flatnonzero(live & (index.splits == _TRAIN))
-        if live.any() and not len(train):
-            raise UsageError(
-                "--val-size takes rows from `train`, and the sources have none; leave it out, or add --as-split train"
-            )
-        index.splits[train[_held_out(index.digests[train, SPLIT_WORD], rules.val_size, rules.seed)]] = _VALIDATION
-    splits = {}
+    if recipe.holds_out:
+        _hold_out(index, live, recipe, warn)
+    splits, mix = {}, list[SourceUse]()
     for number, name in enumerate(index.split_names):
         if most := rules.most_rows.get(name):
             rows = np.flatnonzero(index.splits == number)
@@ -65,10 +63,10 @@ def select(index: Index, rules: SelectionRules) -> Selection:
             fates[rows[np.cumsum(kept) - kept >= most]] = SURPLUS
         rows = np.flatnonzero(live & (index.splits == number))
         if number == _TRAIN:
-            rows = _mixed(rows, index, rules.seed)
+            rows, mix = _mixed(rows, fates, index, recipe, warn)
         if len(rows := rows[fates[rows] == KEPT]):
             splits[name] = rows
-    return Selection(fates, originals, splits)
+    return Selection(fates, originals, splits, mix)
 
 
 def _duplicates(index: Index, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -89,39 +87,48 @@ def _duplicates(index: Index, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return duplicates[order], originals[order]
 
 
-def _held_out(keys: np.ndarray, val_size: float, seed: int) -> np.ndarray:
-    """Return a mask of whole groups of equal keys. It meets the size exactly unless the groups make that impossible."""
-    if not len(keys):
-        return np.zeros(0, bool)
-    wanted = int(val_size) if val_size >= 1 else max(1, round(val_size * len(keys)))
-    ranks = _scrambled(keys, seed)
-    groups, sizes = np.unique(ranks, return_counts=True)
-    taken = np.cumsum(sizes) <= wanted
-    missing = wanted - sizes[taken].sum()
-    while (fitting := ~taken & (sizes <= missing)).any():
-        candidates = np.flatnonzero(fitting)
-        more = candidates[np.cumsum(sizes[candidates]) <= missing]
-        taken[more] = True
-        missing -= sizes[more].sum()
-    if not taken.any():
-        taken[sizes.argmin()] = True
-    if taken.all():
-        raise UsageError(f"--val-size {val_size:g} leaves none of the {len(keys):,} training rows; lower it")
-    return taken[np.searchsorted(groups, ranks)]
+def _hold_out(index: Index, live: np.ndarray, recipe: Recipe, warn: Callable[[str], None]) -> None:
+    """Move training rows to `validation`, in the index."""
+    train, given = (np.flatnonzero(live & (index.splits == split)) for split in (_TRAIN, _VALIDATION))
+    if live.any() and not len(train):
+        raise UsageError(
+            "--val-size takes rows from `train`, and the sources have none; leave it out, or add --as-split train"
+        )
+    rules = recipe.selection
+    is_held = validation.held_out(index, train, recipe.input.settings, rules.val_size, rules.seed, warn)
+    index.splits[train[is_held]] = _VALIDATION
+    if shared := validation.shared_with_training(index, given, train[~is_held]):
+        warn(
+            f"{shared:,} of the rows that the sources put in `validation` share a media item or a --val-by value with "
+            "a training row. To split all rows anew, read them with --as-split train; to accept it, give --val-by row."
+        )
 
 
-def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
-    """Map the keys one to one, by the seed, so that a row's side hardly depends on which other rows there are."""
-    first, second = np.random.SeedSequence(seed).generate_state(2, np.uint64)
-    return (keys ^ first) * (second | np.uint64(1))
+def _mixed(
+    rows: np.ndarray, fates: np.ndarray, index: Index, recipe: Recipe, warn: Callable[[str], None]
+) -> tuple[np.ndarray, list[SourceUse]]:
+    """Return the training rows, repeated and shuffled, and how much each source is used if the run is a mix.
 
-
-def _mixed(rows: np.ndarray, index: Index, seed: int) -> np.ndarray:
-    """Repeat the rows by their weights and shuffle them. A single source with no repeats keeps its order."""
-    copies = index.rows["copies"][rows]
-    repeated = bool((copies > 1).any())
-    if repeated:
-        rows = np.repeat(rows, copies)
-    if repeated or index.sources > 1:
-        np.random.default_rng([seed, 1]).shuffle(rows)
-    return rows
+    A single source with no repeats keeps its order. A row that a budget does not draw gets the fate `SURPLUS`.
+    """
+    rules, sources = recipe.selection, recipe.input.settings
+    weighted = np.repeat(rows, copies) if ((copies := index.rows["copies"][rows]) > 1).any() else rows
+    mixed, uses = weighted, []
+    if recipe.is_mix:
+        usable = weighted[fates[weighted] == KEPT]
+        by_source = np.split(usable, np.searchsorted(index.source_of(usable), range(1, len(sources))))
+        drawn = by_source
+        if rules.budget and (fates == KEPT).any():
+            times = budget.draw(rules.budget, sources, [index.amounts[own] for own in by_source], rules.seed, warn)
+            drawn = [np.repeat(own, count) for own, count in zip(by_source, times, strict=True)]
+            mixed = np.concatenate(drawn)
+            fates[np.setdiff1d(usable, mixed)] = SURPLUS
+        for source, available, own in zip(sources, by_source, drawn, strict=True):
+            if len(own):
+                # In a tokenized dataset, the copies that an earlier weight made are rows of their own.
+                keys = index.digests[available, 0] if recipe.input.has_digests else available
+                repeats = len(own) / len(np.unique(keys)) * min(1, source.weight)
+                uses.append(budget.source_use(source, index.amounts[own].sum(axis=0, dtype=np.int64), repeats, warn))
+    if index.sources > 1 or (mixed[1:] == mixed[:-1]).any():
+        np.random.default_rng([rules.seed, 1]).shuffle(mixed)
+    return mixed, uses

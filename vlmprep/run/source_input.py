@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice, repeat
+from itertools import islice
 
 from msgspec import structs
 
@@ -18,6 +18,7 @@ from vlmprep.run.inputs import Input, ReadTask
 from vlmprep.run.steps import NO_CHAT, Context, Row
 from vlmprep.sources import Chunk, Source, SourceFile, chat_maker, cut, resolve, shaped_rows
 from vlmprep.sources.finding import no_such_split
+from vlmprep.sources.finding.dataset_info import expanded
 from vlmprep.sources.mapping import MapFunction
 from vlmprep.sources.shaping import FILTERED, NOT_READ, kept_names, unknown_column
 from vlmprep.storage import StorageOptions, absolute, redact
@@ -30,9 +31,6 @@ class ChunkTask(ReadTask):
     """Reads the first `rows` raw rows of a source's chunk, as chats."""
 
     chunk: Chunk
-    first: int  # The position of its first raw row in the source's split.
-    weight: float
-    seed: int
     # For each split in which `--limit` is reached: its last row, as a raw row's position and which of its shaped rows.
     last_rows: dict[str, tuple[int, int]] = field(default_factory=dict)
     # In a dry run, this goes before each split's name, and the weight thins out the rows of every split.
@@ -45,7 +43,7 @@ class ChunkTask(ReadTask):
             context.inputs.add(stamp)
         row_notes = Notes()  # Those of one raw row, which may turn out not to be used.
         make, last_rows, stratum = chat_maker(self.chunk, row_notes), self.last_rows, self.stratum
-        raw_rows = zip(shaped_rows(self.chunk, row_notes), self._copies(), strict=False)
+        raw_rows = zip(shaped_rows(self.chunk, row_notes), self.copies(), strict=False)
         for position, ((number, shaped), weighted) in enumerate(islice(raw_rows, self.rows), self.first):
             rows = []
             for at, (split, raw) in enumerate(shaped):
@@ -55,26 +53,14 @@ class ChunkTask(ReadTask):
                 elif copies and not (split in last_rows and (position, at) > last_rows[split]):
                     for chat in make(raw, position):
                         rows.append(_row(number, stratum + split, chat, copies))
+                        if shaper.group_column:
+                            rows[-1].group = shaper.group_of(raw)
             if len(rows) > 1:
                 _number_ids(rows, str(position))
             if row_notes:
                 context.notes.update(row_notes if rows else ())
                 row_notes.clear()
             yield from rows
-
-    def drawn(self) -> int:
-        """Return how many of the raw rows the weight's fraction draws. Over a source these add up to that fraction."""
-        share = self.weight % 1
-        return round(share * (self.first + self.rows)) - round(share * self.first)
-
-    def _copies(self) -> Iterator[int]:
-        """Return how often each raw row is used for training."""
-        if not self.weight % 1:
-            return repeat(int(self.weight), self.rows)
-        import numpy as np
-
-        order = np.random.default_rng([self.seed, self.source, self.first]).permutation(self.rows)
-        return map(int, int(self.weight) + (order < self.drawn()))
 
 
 def _row(number: int, split: str, chat: Chat | RowError, copies: int) -> Row:
@@ -109,12 +95,14 @@ class SourceInput(Input):
 
     @classmethod
     def find(cls, settings: list[SourceSettings], options: StorageOptions, seed: int) -> "SourceInput":
+        settings = [own for source in settings for own in expanded(source, options)]
         functions = [MapFunction.find(source.map) if source.map else None for source in settings]
         # A function is sent to workers as a `MapFunction`, and never as it was given.
         found = [resolve(source.model_copy(update={"map": None}), options) for source in settings]
         return cls(
             options=options,
             watched=[url for source in found for url in source.watched],
+            settings=[source.settings for source in found],
             listing=[_listing(source, function) for source, function in zip(found, functions, strict=True)],
             roots=[url for source in found for url in (source.settings.path, source.settings.media_root) if url],
             kept=list(dict.fromkeys(name for source in found for name in kept_names(source))),
@@ -137,6 +125,7 @@ class SourceInput(Input):
             _explain(source, [task.chunk for task in own], reporter)
             tasks += own
         _check_kept(self.sources, tasks)
+        _check_val_by(self.sources, tasks, reporter)
         return list(tasks)
 
     def _scan(self, executor: Executor, reporter: Reporter) -> list[list[Chunk]]:
@@ -159,7 +148,7 @@ class SourceInput(Input):
         positions, tasks = Counter() if positions is None else positions, []
         for chunk in chunks:
             common = (number, chunk.settings, chunk.file.location, chunk.label, chunk.split, chunk.rows)
-            tasks.append(ChunkTask(*common, chunk, positions[chunk.split], chunk.settings.weight, self.seed))
+            tasks.append(ChunkTask(*common, positions[chunk.split], chunk.settings.weight, self.seed, chunk))
             positions[chunk.split] += chunk.rows
         return tasks
 
@@ -228,6 +217,18 @@ def _check_kept(sources: list[Source], tasks: list[ChunkTask]) -> None:
         if columns and name not in inherited and not any(shaper.column(name) for shaper in shapers):
             advice = " Give --keep once for each column." if "," in name else ""
             raise UsageError(unknown_column("--keep", name, columns) + advice)
+
+
+def _check_val_by(sources: list[Source], tasks: list[ChunkTask], reporter: Reporter) -> None:
+    """A source that lacks the column of `--val-by` is grouped by its media, but a column that all lack is a mistake."""
+    shapers = {(task.source, id(task.chunk.shaper)): task.chunk.shaper for task in tasks}
+    for name in dict.fromkeys(shaper.group_column for shaper in shapers.values() if shaper.group_column):
+        own = [(number, shaper) for (number, _), shaper in shapers.items() if shaper.group_column == name]
+        having = {number for number, shaper in own if shaper.has_group_column}
+        if not having and (columns := dict.fromkeys(column for _, shaper in own for column in shaper.columns)):
+            raise UsageError(f"{unknown_column('--val-by', name, columns)} It also takes `media` and `row`.")
+        for number in sorted({number for number, _ in own} - having):
+            reporter.say(f"{sources[number].name} has no column {name!r}, so --val-size groups its rows by media.")
 
 
 def _explain(source: Source, chunks: list[Chunk], reporter: Reporter) -> None:

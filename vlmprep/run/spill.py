@@ -17,7 +17,7 @@ import xxhash
 
 from vlmprep.errors import DataError
 from vlmprep.notes import Note, Notes
-from vlmprep.records import Reason, Rejection, Sample
+from vlmprep.records import MASKED, Reason, Rejection, Sample
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.steps import Row
 from vlmprep.run.steps.digest import DIGEST_WORDS
@@ -29,12 +29,15 @@ T = TypeVar("T")
 # A row's fate is its reason's position in `REASONS`, or one of these two.
 REASONS = list(Reason)
 KEPT = 255
-SURPLUS = 254  # Past the rows that were asked for, and so not counted as read.
+SURPLUS = 254  # Past the rows that were asked for, or not drawn for a budget, and so not counted as read.
 
 _ROW = np.dtype([("fate", "u1"), ("selectable", "?"), ("copies", "u2"), ("records", "u4"), ("split", "u1")])
 _RECORD = np.dtype([("size", "u4"), ("length", "u4"), ("images", "u4")])
+_LINK = np.dtype([("row", "i8"), ("key", "u8")])
 _pack_row = struct.Struct("=B?HIB").pack
 _pack_record = struct.Struct("=III").pack
+_pack_link = struct.Struct("=qQ").pack
+_pack_amounts = struct.Struct("=III").pack
 
 _LARGEST_RECORD = 1500 * 10**6  # Arrow's offsets have 32 bits.
 _MOST_SPLITS = 100
@@ -42,7 +45,7 @@ _NO_DIGESTS = bytes(8 * DIGEST_WORDS)
 
 
 class Spill(msgspec.Struct):
-    """The result of a first-pass task. Its three byte strings are the arrays that its `SpillWriter` kept."""
+    """The result of a first-pass task. Its byte strings are the arrays that its `SpillWriter` kept."""
 
     attempt: str  # Differs each time that the task is done, so that what was built on an older spill is not reused.
     size: int
@@ -52,6 +55,8 @@ class Spill(msgspec.Struct):
     row_stats: bytes
     record_stats: bytes
     digests: bytes
+    links: bytes
+    amounts: bytes
     contents: Contents
     notes: dict[Note, int]
     has_inputs: bool  # Whether it has a log of the media files that it read.
@@ -65,16 +70,19 @@ def spill_file(work: Location, task: int, suffix: str = "spill") -> Location:
 class SpillWriter:
     """Writes each row's records, and keeps the few numbers that the driver needs of it."""
 
-    def __init__(self, file: Sink, label: str, has_digests: bool) -> None:
+    def __init__(self, file: Sink, label: str, has_digests: bool, has_amounts: bool) -> None:
         self._file = file
         self._label = label
         self._has_digests = has_digests
+        self._has_amounts = has_amounts
         self._encode = msgspec.msgpack.Encoder(enc_hook=_token_bytes).encode
         self.checksum = xxhash.xxh3_128()
         self.splits: dict[str, int] = {}
         self.rows = bytearray()
         self.records = bytearray()
         self.digests = bytearray()
+        self.links = bytearray()
+        self.amounts = bytearray()
 
     def write(self, batch: list[Row]) -> None:
         blocks: list[bytes] = []
@@ -87,6 +95,10 @@ class SpillWriter:
                 self._add(row, blocks)
             if self._has_digests:
                 self.digests += row.digests or _NO_DIGESTS
+                for key in row.links:
+                    self.links += _pack_link(len(self.rows) // _ROW.itemsize - 1, key)
+            if self._has_amounts:
+                self.amounts += _amounts(row.samples)
             row.release()
         self._file.write(data := b"".join(blocks))
         self.checksum.update(data)
@@ -101,9 +113,11 @@ class SpillWriter:
 
     def _add(self, row: Row, blocks: list[bytes]) -> None:
         records = row.samples or (row.chat,)
+        sizes = len(blocks), len(self.records)
         for record in records:
             block = self._encode((row.number, record))
-            if len(block) > _LARGEST_RECORD:  # Only media get this large, and a row with media is one record.
+            if len(block) > _LARGEST_RECORD:  # Only media get this large.
+                del blocks[sizes[0] :], self.records[sizes[1] :]  # The row's earlier samples go with it.
                 message = "its media take over 1.5 GB; pass --media link"
                 return self._add_rejection(row, Reason.BAD_MEDIA, message, blocks)
             blocks.append(block)
@@ -116,6 +130,13 @@ class SpillWriter:
         blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message))))
         self.records += _pack_record(len(blocks[-1]), row.rejected_length, 0)
         self.rows += _pack_row(REASONS.index(reason), row.selectable, row.copies, 1, self.splits[row.split])
+
+
+def _amounts(samples: list[Sample]) -> bytes:
+    """Return a row's samples, tokens and supervised tokens. Both sides of a pair count, and a chat is one sample."""
+    sides = [labels for sample in samples for labels in (sample.labels, sample.rejected_labels) if labels is not None]
+    supervised = sum(np.count_nonzero(labels != MASKED) for labels in sides)
+    return _pack_amounts(len(samples) or 1, sum(map(len, sides)), supervised)
 
 
 def _token_bytes(tokens: np.ndarray) -> bytes:
@@ -171,14 +192,18 @@ class Index:
         rows_each = [len(spill.row_stats) // _ROW.itemsize for spill in spills]
         self._task_records = np.cumsum([0, *(len(spill.record_stats) // _RECORD.itemsize for spill in spills)])
         self._task_bytes = np.cumsum([0, *(spill.size for spill in spills)])
-        rows, records, digests = bytearray(), bytearray(), bytearray()
+        rows, records, digests, links, amounts = (bytearray() for _ in range(5))
         self.notes = Notes()
         self.contents = Contents()
         for task, spill in zip(tasks, spills, strict=True):
+            own_links = np.frombuffer(spill.links, _LINK).copy()
+            own_links["row"] += len(rows) // _ROW.itemsize
+            links += own_links.tobytes()
             rows += spill.row_stats
             records += spill.record_stats
             digests += spill.digests
-            spill.row_stats = spill.record_stats = spill.digests = b""
+            amounts += spill.amounts
+            spill.row_stats = spill.record_stats = spill.digests = spill.links = spill.amounts = b""
             self.notes.update(spill.notes)
             try:
                 self.contents.merge(spill.contents)
@@ -187,6 +212,8 @@ class Index:
         self.rows = np.frombuffer(rows, _ROW)
         self.records = np.frombuffer(records, _RECORD)
         self.digests = np.frombuffer(digests, np.uint64).reshape(-1, DIGEST_WORDS)
+        self.links = np.frombuffer(links, _LINK)
+        self.amounts = np.frombuffer(amounts, np.uint32).reshape(-1, 3)  # Only a mix has them: see `budget.MEASURES`.
         self.filtered = sum(spill.filtered for spill in spills)
         names = ["train", "validation", *(name for spill in spills for name in spill.splits)]
         self.split_names = list(dict.fromkeys(names))
@@ -194,6 +221,11 @@ class Index:
         for spill, own in zip(spills, np.split(self.splits, np.cumsum(rows_each)[:-1]), strict=True):
             own[:] = np.array([self.split_names.index(name) for name in spill.splits], np.uint16)[own]
         self.sources = len({task.source for task in tasks})
+        self._source_ends = np.cumsum(np.bincount([task.source for task in tasks], rows_each))
+
+    def source_of(self, rows: np.ndarray) -> np.ndarray:
+        """Return the position of each row's source."""
+        return np.searchsorted(self._source_ends, rows, side="right")
 
     def first_records(self, rows: np.ndarray) -> np.ndarray:
         if len(self.records) == len(self.rows):
@@ -201,7 +233,7 @@ class Index:
         return (np.cumsum(self.rows["records"], dtype=np.int64) - self.rows["records"])[rows]
 
     def records_of(self, rows: np.ndarray) -> np.ndarray:
-        """Return the records of these rows, in order. Only a long text has more than one."""
+        """Return the records of these rows, in order. Only a long text or a chat that is split by turn has several."""
         firsts = self.first_records(rows)
         if firsts is rows:
             return rows

@@ -42,6 +42,8 @@ def make_manifest(built: Build) -> Manifest:
         splits[name]["files"] = files
     tally = Tally.merged(shard.tally for shard in built.shards)
     figures = make_figures(built, built.selection.counts(), splits, tally, built.index.notes)
+    if built.selection.mix:
+        figures["mix"] = built.selection.mix
     if built.job.model:
         records = np.concatenate([built.index.records_of(rows) for rows in built.selection.splits.values()])
         figures["statistics"]["lengths"] = _lengths(built.index.records["length"][records])

@@ -8,7 +8,7 @@ from vlmprep.records import MediaKind
 from vlmprep.storage import base_name
 
 _MEDIA: dict[MediaKind, str] = {
-    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic ppm pgm jp2 img image",
+    "image": "jpg jpeg jfif png webp gif bmp tif tiff avif heic heif ppm pgm jp2 img image",
     "audio": "wav flac mp3 ogg oga opus m4a m4b weba mka aac aif aiff audio",
     "video": "mp4 avi mov mkv webm m4v mpg mpeg flv wmv video",
 }

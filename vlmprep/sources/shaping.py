@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from vlmprep.config.sources import SourceSettings
-from vlmprep.errors import DataError, UsageError
+from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.records import KeptValues
 from vlmprep.sources.finding import Source
 from vlmprep.sources.formats import SourceFile
@@ -47,6 +47,7 @@ class Shaper:
         self.kept = kept_names(source)
         self.kept_types: dict[str, pa.DataType] = {}  # Those that the file's schema declares.
         self.split_column: str | None = None
+        self.group_column = None if settings.val_by in ("media", "row") else settings.val_by
         self._split = file.split
         self._named_split = file.named_split or file.split
         self._wanted_split = settings.split and usual_split(settings.split)
@@ -71,9 +72,14 @@ class Shaper:
         return bool(self.split_column) or self._wanted_split in (None, self._named_split)
 
     @property
+    def has_group_column(self) -> bool:
+        return any(self.column(name) for name in self._group_names())
+
+    @property
     def used_columns(self) -> set[str]:
         """The columns that the layout need not remark on. A split column that is of no concern is one, even unseen."""
         names = [*self.kept.values(), *(self._where.columns if self._where else ()), self.split_column]
+        names += self._group_names()
         used = {column for name in names if name and (column := self.column(name))}
         return used if self._looks_for_split else used | (set(SPLIT_NAMES) - set(map(folded, self.columns)))
 
@@ -146,6 +152,17 @@ class Shaper:
         if self._wanted_split not in (None, own):
             return OTHER_SPLIT
         return self._split if self._splits_are_fixed else own
+
+    def group_of(self, row: RawRow | RowError) -> str | None:
+        """Return the row's value in the column of `--val-by`, as text, or None if it has none."""
+        if isinstance(row, RowError) or not (name := self.group_column):
+            return None
+        value = row[name] if name in row else dig(row, name.split("."))
+        return None if blank(value) else str(value).strip().removesuffix(".0") or None
+
+    def _group_names(self) -> list[str]:
+        """Return the columns that `--val-by` may mean: `a.b` is a column's name, or a key inside the column `a`."""
+        return [self.group_column, self.group_column.partition(".")[0]] if self.group_column else []
 
     def kept_values(self, row: RawRow) -> KeptValues:
         values: dict[str, Any] = {}

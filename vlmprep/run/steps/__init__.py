@@ -31,14 +31,17 @@ class Row(Struct, gc=False):
     id: str
     split: str
     chat: Chat
-    samples: list[Sample] = []  # Only a long text has more than one.
+    samples: list[Sample] = []  # A long text has several, and so may a chat with `--train-on each`.
     rejection: tuple[Reason, str] | None = None  # Set by the runner. No later step sees the row.
     copies: int = 1  # How often its source's weight uses it.
     size: int = 0  # About how many bytes it holds. A step that adds many adds them here, which keeps batches small.
     digests: bytes = b""
+    group: str | None = None  # Its value in the column of `--val-by`.
+    links: tuple[int, ...] = ()  # Rows that share one of these numbers stay on one side of the validation split.
     # Whether `convert` would write it, even if encoding then rejects it. Deduplication and splitting look at such rows.
     selectable: bool = False
     rejected_length: int = 0  # Its tokens, if it is rejected as too long.
+    source_sizes: list[tuple[int, int]] | None = None  # Of its images before any resize, where boxes stay as typed.
 
     def release(self) -> None:
         """Drop the content of a row that has been spilled, since an earlier step's batch may still hold the row."""

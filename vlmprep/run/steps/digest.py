@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import msgspec
 import xxhash
@@ -28,6 +29,15 @@ class Digest(Step):
     def apply(self, row: Row, context: Context) -> None:
         chat = row.chat
         media = [[xxhash.xxh3_128_digest(item.data or b"") for item in items] for items in chat.media.values()]
+        if self.for_validation and row.group is not None:
+            row.links = (_link(row.group),)
+        elif self.for_validation and context.source.val_by != "row":
+            keys = zip(chain(*chat.media.values()), chain(*media), strict=True)
+            row.links = tuple(_link(item.origin) if item.origin else int.from_bytes(key[:8]) for item, key in keys)
+        if chat.grounding:  # The text has only marks for the boxes.
+            media.append([_digest(chat.grounding)])
+        if chat.template_args:  # The same turns with other variables give other tokens.
+            media.append([chat.template_args.encode()])
         turns = [chat.messages, chat.chosen, chat.rejected]
         split_key = bytes(16)
         if self.for_validation or self.dedup == "normalized":
@@ -55,6 +65,10 @@ def _normalized_turn(turn: Message) -> list[object]:
     parts = [normalize(part.text or "") if part.type == "text" else [part.type] for part in turn.content]
     calls = [(call.name, call.arguments) for call in turn.tool_calls or ()]
     return [turn.role, [part for part in parts if part], normalize(turn.reasoning_content or ""), calls]
+
+
+def _link(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
 
 def _digest(value: object) -> bytes:

@@ -20,7 +20,7 @@ from vlmprep.storage import StorageOptions, base_name, parent, redact
 def resolve(settings: SourceSettings, options: StorageOptions | None = None) -> Source:
     """List the source's files, with the format and split of each. No row is read yet."""
     _check_as_split(settings.as_split)
-    source = Source(redact(settings.name or settings.path), settings, [], [], options=options or {})
+    source = Source(settings.label, settings, [], [], options=options or {})
     if settings.dataset_info:
         index = dataset_info.locate_index(settings.dataset_info, options)
         if entry := dataset_info.lookup(settings, index):

@@ -1,11 +1,11 @@
-"""Reads LLaMA-Factory's `dataset_info.json`, which gives datasets names and says how to read each."""
+"""Reads LLaMA-Factory's `dataset_info.json` and InternVL's meta file, which name datasets and say how to read each."""
 
 import json
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from vlmprep.config.sources import ColumnField, SourceSettings
+from vlmprep.config.sources import EVERY_ENTRY, ColumnField, SourceSettings
 from vlmprep.errors import MissingFileError, UsageError
 from vlmprep.storage import Location, StorageOptions, is_url, join, parent
 
@@ -26,6 +26,48 @@ def lookup(settings: SourceSettings, index: Location) -> SourceSettings | None:
     entry, where = entries[settings.path], f"{settings.path!r} in {index}"
     if not isinstance(entry, dict) or not all(isinstance(entry.get(key) or {}, dict) for key in ("columns", "tags")):
         raise UsageError(f"{where} must be an object, and so must its columns and tags")
+    read = _internvl_entry if _is_internvl(entry) else _llama_factory_entry
+    try:
+        return SourceSettings.model_validate(read(entry, settings, index, where) | {"dataset_info": None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{where} cannot be used: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def expanded(settings: SourceSettings, options: StorageOptions) -> list[SourceSettings]:
+    """Return the source, or if the user named none, a source for each entry of InternVL's meta file."""
+    if settings.path != EVERY_ENTRY or not settings.dataset_info:
+        return [settings]
+    entries = _load(index := locate_index(settings.dataset_info, options))
+    if not entries or not all(map(_is_internvl, entries.values())):
+        raise UsageError(f"name at least one SOURCE. {index} has these: {', '.join(list(entries)[:20]) or 'none'}.")
+    # InternVL switches a dataset off with a `repeat_time` of 0.
+    names = [name for name, entry in entries.items() if entry.get("repeat_time") != 0] or list(entries)
+    return [settings.model_copy(update={"path": name}) for name in names]
+
+
+def _is_internvl(entry: Any) -> bool:
+    return isinstance(entry, dict) and "annotation" in entry and "file_name" not in entry
+
+
+def _internvl_entry(entry: dict[str, Any], settings: SourceSettings, index: Location, where: str) -> dict[str, Any]:
+    """InternVL's paths start where its training is run: here, beside the meta file, or else in the current folder."""
+
+    def found(path: str) -> str:
+        beside = path if is_url(path) or path.startswith("/") else join(parent(index.url), path)
+        return beside if Location(beside, index.options).kind() or not Location(path).kind() else path
+
+    values = dict(settings) | {"path": found(str(entry["annotation"])), "name": settings.name or settings.path}
+    if root := entry.get("root"):
+        values["media_root"] = settings.media_root or found(str(root))
+    if "weight" not in settings.model_fields_set and not settings.proportion:
+        values["weight"] = entry.get("repeat_time", 1)
+    return values
+
+
+def _llama_factory_entry(
+    entry: dict[str, Any], settings: SourceSettings, index: Location, where: str
+) -> dict[str, Any]:
     formatting = entry.get("formatting", "alpaca")
     if formatting not in _FORMATTINGS:
         raise UsageError(f"{where} has the formatting {formatting!r}; vlmprep reads {', '.join(_FORMATTINGS)}")
@@ -40,12 +82,7 @@ def lookup(settings: SourceSettings, index: Location) -> SourceSettings | None:
     values["path"] = _path(entry, folder, where)
     values["column"] = _columns(entry, settings, where) | settings.column
     values["tags"] = {"formatting": formatting} | _filled(entry.get("tags")) | settings.tags
-    values["dataset_info"] = None
-    try:
-        return SourceSettings(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UsageError(f"{where} cannot be used: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return values
 
 
 def locate_index(path: str, options: StorageOptions | None) -> Location:
