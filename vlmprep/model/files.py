@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -143,10 +142,13 @@ def _download(repository: str, revision: str) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
-    no_bar: Any = partial(tqdm, disable=True)
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
     try:
         with quiet("huggingface_hub"):
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=_PATTERNS, tqdm_class=no_bar))
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=_PATTERNS, tqdm_class=NoBar))
     except errors.GatedRepoError:
         raise UsageError(
             f"The model {repository} is gated. Accept its terms on the Hub; run `hf auth login`."
