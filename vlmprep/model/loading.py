@@ -1,6 +1,7 @@
 """Loads a model's processor from its files, or takes one that the user loaded."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from vlmprep.errors import UsageError
@@ -9,10 +10,11 @@ from vlmprep.model.files import ModelFiles, find_files, first_sentence
 from vlmprep.model.processor import Model
 from vlmprep.model.settings import apply_arguments, check_tokenizer_takes, tokenizer_arguments
 from vlmprep.model.torchless import has_torch, quiet, skip_torch, tokenizer_warnings
+from vlmprep.records import ModelInfo
 
 
 def load_model(name: str, processor_args: dict[str, Any]) -> Model:
-    """Load a Hub id's or a folder's processor, with no weights and no remote code."""
+    """Load the processor of a folder, a Hub id or ID@REVISION, with no weights and no remote code."""
     files = find_files(name)
     sets_video = any(word in key for key in processor_args for word in ("video", "frame", "fps"))
     if files.is_text_only or (files.processor_class in FAMILIES and not sets_video):
@@ -20,12 +22,30 @@ def load_model(name: str, processor_args: dict[str, Any]) -> Model:
     import transformers  # noqa: F401  (It sets up its logger on import, which must come before `quiet`.)
 
     with tokenizer_warnings() as warnings:
-        processor = _load_processor(name, files, tokenizer_arguments(processor_args))
+        processor = _load_processor(files, tokenizer_arguments(processor_args))
     with quiet():
         processor = apply_arguments(processor, processor_args)
-        model = Model(name, processor, processor_args, files.read("config.json"), files.paths())
+        model = Model(files.name, processor, processor_args, files.read("config.json"), files.paths())
+    if files.commit:
+        model.info.revision = files.commit
     model.warnings += map(_with_advice, warnings)
     return model
+
+
+def load_recorded_model(recorded: ModelInfo, processor_args: dict[str, Any]) -> Model:
+    """Load the model that made a dataset, at the commit that made it.
+
+    A machine may lack that commit and a network, and the Hub forgets commits whose history is squashed. The main
+    branch then stands in, but only if it has the same fingerprint.
+    """
+    try:
+        return load_model(recorded.pinned_name, processor_args)
+    except UsageError:
+        if recorded.revision:
+            with suppress(UsageError):
+                if (model := load_model(recorded.name, processor_args)).info.fingerprint == recorded.fingerprint:
+                    return model
+        raise
 
 
 def _with_advice(warning: str) -> str:
@@ -33,24 +53,28 @@ def _with_advice(warning: str) -> str:
     return f"transformers warns: {warning}{advice if 'fix_mistral_regex' in warning else ''}"
 
 
-def wrap_processor(processor: Any, processor_args: dict[str, Any]) -> Model:
-    """Wrap a processor or tokenizer that the user loaded, and leave the user's object as it is."""
+def wrap_processor(processor: Any, processor_args: dict[str, Any], recorded: ModelInfo | None = None) -> Model:
+    """Wrap a processor or tokenizer that the user loaded, and leave the user's object as it is.
+
+    A processor does not say which commit it came from. If it has the `recorded` model's name, the config is that one's.
+    """
     tokenizer = getattr(processor, "tokenizer", processor)
     for part in (processor, tokenizer):
         if type(part).__name__ == "MistralCommonBackend":  # It has no template to compare, so its folder is loaded.
             return load_model(os.path.dirname(os.path.abspath(part._tokenizer_path)), processor_args)
     name = tokenizer.name_or_path
     try:
-        config = find_files(name).read("config.json")
+        config = find_files(recorded.pinned_name if recorded and recorded.name == name else name).read("config.json")
     except UsageError:
         config = {}  # The processor was built in memory, or its folder is gone.
     with quiet():
         return Model(name, apply_arguments(processor, processor_args), processor_args, config, [])
 
 
-def _load_processor(name: str, files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
+def _load_processor(files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
     import transformers
 
+    name = files.name
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True, **tokenizer_args}
     # Where mistral-common is installed, transformers would prefer its tokenizer, which has no chat template or offsets.
     options["mistral_format"] = False
