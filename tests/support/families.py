@@ -134,7 +134,7 @@ def qwen3_5_moe():
 
 def qwen4(config_class=None, **text):
     """Its attention looks only at the blocks that an indexer picks, here fewer than a sample has."""
-    indexer = {"indexer_n_heads": 2, "indexer_head_dim": 16, "indexer_budget": 16}
+    indexer = {"indexer_n_heads": 32, "indexer_head_dim": 16, "indexer_budget": 16}
     return qwen3_5(config_class or tf.Qwen4Config, hc_count=2, hc_lowrank=8, **indexer, **text)
 
 

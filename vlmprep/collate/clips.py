@@ -61,4 +61,5 @@ def _pad_sample(sample: BatchSample, longest: int, token: int, per_frame: int, p
         np.insert(sample.labels, before, MASKED),
         np.insert(sample.is_real, before, False),
         sample.media | {"video": padded},
+        sample.source,
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from tokenizers import AddedToken
 
 from vlmprep.errors import RowError, VlmprepError
 from vlmprep.media.audio import count_samples
@@ -15,6 +16,7 @@ from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
 from vlmprep.model.families import family_of
 from vlmprep.model.lengths import length_limits
+from vlmprep.model.packing_risks import packing_rules
 from vlmprep.model.settings import (
     fingerprint,
     settings_error,
@@ -41,6 +43,7 @@ class Model:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         template = processor.chat_template or self.tokenizer.chat_template
         template = template.get("default") if isinstance(template, dict) else template
+        self._own_template = template
         self.family = family_of(processor)(processor, config)
         self.chat_template = self.family.chat_template(template)
         self.placeholders = self.family.placeholders()
@@ -62,12 +65,20 @@ class Model:
             pad_token_id=next(token for token in pad_ids if token is not None),
             media_token_ids=self.family.media_token_ids(),
             image_caps=image_caps,
-            unpackable=self.family.unpackable(),
+            **packing_rules(self.family),
             **length_limits(config),
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, self._arguments
+
+    def add_tokens(self, tokens: list[str]) -> None:
+        """Make each of these one token. They are not special, so decoding never skips them."""
+        known = self.tokenizer.get_added_vocab()
+        self.tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+        self.info.added_tokens = list(dict.fromkeys(tokens))
+        self.info.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
+        self.info.fingerprint = fingerprint(self.processor, self.tokenizer, self._own_template)
 
     def expand(self, kind: MediaKind, items: list[Media], fast: bool) -> list[str]:
         """Return the text that the processor puts in place of each placeholder of one chat.
@@ -108,7 +119,12 @@ class Model:
 
     @cached_property
     def _sidecar(self) -> Sidecar | None:
-        return Sidecar(self.info.name, self.processor_args) if hasattr(self.processor, "lacks_video") else None
+        if not hasattr(self.processor, "lacks_video"):
+            return None
+        sidecar = Sidecar(self.info.pinned_name, self.processor_args)
+        if self.info.added_tokens:
+            sidecar.call("add_tokens", self.info.added_tokens)
+        return sidecar
 
     def _decode(self, kind: MediaKind, items: list[Media]) -> list[Any]:
         return [reference.decode(self.processor, kind, item) for item in items]
