@@ -92,6 +92,8 @@ def tiny_text_model(model_type, **settings):
     )
     where_known |= dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_rope_head_dim", "v_head_dim"], 16)
     where_known |= {"n_group": 1, "topk_group": 1, "sliding_window": 9, "attention_chunk_size": 7}
+    where_known |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "hc_lowrank"], 8)
+    where_known |= dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2)
     default = tf.AutoConfig.for_model(model_type)
     small |= {key: value for key, value in where_known.items() if getattr(default, key, None)}
     torch.manual_seed(0)
@@ -114,3 +116,14 @@ def text_inputs(rows):
 
 def in_small_vocabulary(rows):
     return [row | {"input_ids": [token % 97 for token in row["input_ids"]]} for row in rows]
+
+
+def without(batch, *prefixes):
+    return {key: value for key, value in batch.items() if not key.startswith(prefixes)}
+
+
+def gradients(model, loss):
+    """The gradient of a loss for each of the model's weights that has one, by name."""
+    model.zero_grad()
+    loss.backward()
+    return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}

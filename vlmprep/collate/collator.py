@@ -4,24 +4,38 @@ import os
 import warnings
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 import torch
+from transformers import PreTrainedModel
 from transformers.modeling_flash_attention_utils import is_flash_attn_available
 from transformers.utils import is_kernels_available
 
+from vlmprep.collate import hybrids
+from vlmprep.collate.batch import (
+    WEIGHT_POWERS,
+    Batch,
+    LossWeights,
+    flash_lengths,
+    per_token,
+    token_sources,
+    token_weights,
+)
 from vlmprep.collate.clips import pad_clips
+from vlmprep.collate.dummy import add_dummies, dummy_samples
+from vlmprep.collate.matching import matching_model
 from vlmprep.collate.media import MediaInputs, decode_media
 from vlmprep.collate.rows import BatchSample, Sequences, split_rows
-from vlmprep.dataset.manifest import Manifest, read_manifest, target_of
+from vlmprep.dataset.manifest import read_manifest, target_of
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
-from vlmprep.model.loading import load_model, wrap_processor
+from vlmprep.model.packing_risks import hybrid_risk
 from vlmprep.model.processor import Model
-from vlmprep.records import MASKED, ModelInfo
+from vlmprep.records import MASKED, ModelInfo, PackingRisk
 from vlmprep.storage import Location
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
 
 _JOINED_FOR_GPUS = (
     "This process sees several GPUs, and torch.nn.DataParallel would cut up flash attention's sequence lengths. So the "
@@ -32,20 +46,19 @@ _MIXED_ROPE = (
     "A batch has samples on both sides of {:,} tokens, and this model gives them all the rope scaling of the longest. "
     "A batch size of 1 gives each its own."
 )
-
-
-class Batch(dict[str, Any]):
-    """The keyword arguments for one call of the model."""
-
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        """Move the tensors to a device."""
-        return Batch({key: _moved(value, device, non_blocking) for key, value in self.items()})
-
-
-def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
-    if isinstance(value, dict):
-        return dict(Batch(value).to(device, non_blocking))
-    return value.to(device, non_blocking=non_blocking) if torch.is_tensor(value) else value
+_UNPROVEN_HYBRID = (
+    "These rows are packed, and the model has recurrent or convolutional layers that vlmprep cannot restart at each "
+    "sample. Prepare the dataset with --pack never."
+)
+_HYBRID_ON_GPUS = (
+    "This process sees several GPUs, and torch.nn.DataParallel would cut up the boundaries of a hybrid's samples. "
+    "Launch with torchrun, or show the process one GPU with CUDA_VISIBLE_DEVICES. If device_map spreads the model "
+    "over the GPUs, call collator.adapt(model) first."
+)
+_NOT_ADAPTED = (
+    "With this version of transformers, a hybrid's packed samples may leak into each other with no error. Call "
+    "collator.adapt(model) before the first batch."
+)
 
 
 class Collator:
@@ -60,20 +73,30 @@ class Collator:
             A batch is right on every attention without it.
         keep_rows: Keep a row for each pack even where flash attention needs them joined. It is for a model on
             eager, SDPA or flex attention, as samples may then see each other on flash attention.
+        dummy_media: Add a blank image, clip or video with no labels to a batch that lacks a kind which the dataset has,
+            so that all ranks run the same towers.
+        loss_weights: Add `loss_weights`, in which each of a sample's n labels weighs 1/n ("sample") or 1/sqrt(n)
+            ("sqrt"). The model and the plain `Trainer` ignore them: use `vlmprep.collate.trainer.WeightedTrainer`.
+        source_ids: Add `source_ids`, the place in `sources` of each token's source, or -1 if it has none.
     """
 
     def __init__(
         self,
-        dataset: str | os.PathLike[str],
+        dataset: str | os.PathLike[str] | Location,
         processor: Any = None,
         *,
         dtype: torch.dtype | str | None = None,
         flash_attention: bool = False,
         keep_rows: bool = False,
+        dummy_media: bool = False,
+        loss_weights: LossWeights | None = None,
+        source_ids: bool = False,
     ) -> None:
         if flash_attention and keep_rows:
             raise UsageError("flash_attention joins a batch's rows, and keep_rows keeps them. Give only one of them.")
-        manifest = read_manifest(Location(dataset))
+        if loss_weights not in (None, *WEIGHT_POWERS):
+            raise UsageError(f'loss_weights must be "sample", "sqrt" or None, not {loss_weights!r}.')
+        manifest = read_manifest(dataset if isinstance(dataset, Location) else Location(dataset))
         if manifest["stage"] not in ("tokenized", "packed"):
             raise UsageError(f"{dataset} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
         if (target := target_of(manifest)) != "parquet":
@@ -82,18 +105,63 @@ class Collator:
         self._flash_attention = flash_attention
         self._keep_rows = keep_rows
         self._may_be_split = _drives_several_gpus()
-        self._is_kto = "kto" in manifest["kinds"]
+        self.kinds = manifest["kinds"]  # What the rows teach, such as "chat" or "preference".
+        self._is_kto = "kto" in self.kinds
         self._packed = manifest["stage"] == "packed"
-        self._model = _matching_model(manifest, processor, dataset)
+        self._model = matching_model(manifest, processor, dataset)
         # Without a config, the model that is loaded here knows less than the one that made the dataset.
         stored = msgspec.convert(manifest["model"], ModelInfo)
         known_here = self._model.info if self._model.family.config else stored
-        self._limits = msgspec.structs.replace(known_here, unpackable=known_here.unpackable or stored.unpackable)
+        strictest = known_here if known_here.unpackable else stored
+        self._risk: PackingRisk | None = None  # Set where `--pack always` has overruled the model's `unpackable`.
+        if self._packed and manifest["settings"].get("pack") == "always":
+            self._risk = strictest.packing_risk or None
+        self._limits = msgspec.structs.replace(known_here, unpackable=None if self._risk else strictest.unpackable)
+        self._has_adapted = False
+        self._dummies = dummy_samples(self._model, manifest["statistics"]) if dummy_media else {}
+        self._loss_weights = loss_weights
+        self._gives_sources = source_ids
+        self._source_numbers = {name: number for number, name in enumerate(manifest["statistics"]["sources"])}
 
     @property
     def processor(self) -> Any:
         """The processor with the dataset's settings: the one to save beside the trained model."""
         return self._model.processor
+
+    @property
+    def loaded(self) -> Model:
+        """The processor with its family's rules, for vlmprep's own use."""
+        return self._model
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether the batches are a hybrid's packs, which need its kernels or `adapt`."""
+        return self._risk == "hybrid"
+
+    @property
+    def sources(self) -> list[str]:
+        """The names of the dataset's sources, in all its splits. A batch's `source_ids` are places in this list."""
+        return list(self._source_numbers)
+
+    def adapt(self, model: _Module) -> _Module:
+        """Make a hybrid's recurrent and convolutional layers keep packed samples apart where their kernels are absent.
+
+        It changes the model in place, also inside wrappers such as PEFT's and DDP, and returns it. Any other model is
+        left as it is, and so is every model if the dataset is not packed.
+        """
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        inner = next((part for part in parts if isinstance(part, PreTrainedModel)), None)
+        if inner is None:
+            raise UsageError(f"adapt takes a transformers model or a wrapper of one, not a {type(model).__name__}.")
+        risk = hybrid_risk(inner.config.to_dict()) if self._packed else None
+        if risk == "unproven_hybrid":
+            raise UsageError(_UNPROVEN_HYBRID)
+        if risk == "hybrid":
+            hybrids.adapt_hybrid(model)
+            self._risk, self._has_adapted = risk, True  # The dataset may have been made with no config to tell.
+            if len(set(getattr(inner, "hf_device_map", {}).values()) - {"cpu", "disk"}) > 1:
+                self._may_be_split = False  # `Trainer` puts no `DataParallel` around such a model.
+        return model
 
     def __call__(self, rows: Sequence[StoredRow]) -> Batch:
         sequences = split_rows(rows, self._packed, bool(self._model.kinds))
@@ -101,10 +169,12 @@ class Collator:
         # Preference losses need a row for each answer.
         is_preference = self._is_kto or len(sequences) > len(rows)
         decoded = [[decode_media(self._model, sample) for sample in samples] for samples in sequences]
-        sequences = pad_clips(self._model, decoded)
+        sequences = pad_clips(self._model, add_dummies(decoded, self._dummies))
         samples = list(chain.from_iterable(sequences))
         if any(map(_has_padding_inside, samples)):  # Only a mask can hide it, and a mask allows one sample a row.
             batch = self._masked([[sample] for sample in samples])
+        elif self._risk and not self._limits.unpackable:
+            batch = self._at_risk(sequences)
         elif self._flash_attention and not is_preference and self._can_share_a_row(samples):
             batch = self._separated([samples])
         elif self._packed and not self._limits.unpackable:
@@ -130,12 +200,33 @@ class Collator:
         return not self._limits.packing_obstacle(sum(lengths), max(lengths))
 
     def _masked(self, sequences: Sequences) -> Batch:
-        """Return a batch of one sample a row, with a mask for the padding. Every attention reads that."""
+        """Return a batch of one sample a row, dummies apart, with a mask for the padding, which every model reads."""
         batch = self._inputs(sequences)
-        mask = torch.from_numpy(_stack([[sample.is_real for sample in samples] for samples in sequences], 0))
+        mask = per_token(sequences, lambda sample: sample.is_real, 0)
         batch["attention_mask"] = mask
         if not all(sample.is_real.all() for samples in sequences for sample in samples):
             batch["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        return batch
+
+    def _at_risk(self, sequences: Sequences) -> Batch:
+        """Return a batch for a model that only `--pack always` packs. A hybrid's kernels take just one row."""
+        if self._risk == "unproven_hybrid":
+            raise UsageError(_UNPROVEN_HYBRID)
+        samples = list(chain.from_iterable(sequences))
+        if self._risk == "unproven":
+            joins = self._flash_attention and self._can_share_a_row(samples)
+            return self._separated([samples] if joins else sequences)
+        if self._keep_rows:
+            raise UsageError("A hybrid keeps packed samples apart only in a batch of one row. Leave out keep_rows.")
+        if self._may_be_split:
+            raise UsageError(_HYBRID_ON_GPUS)
+        if hybrids.must_be_adapted() and not self._has_adapted:
+            raise UsageError(_NOT_ADAPTED)
+        if not self._can_share_a_row(samples):
+            return self._masked([[sample] for sample in samples])
+        batch, lengths = self._inputs([samples]), [len(sample.input_ids) for sample in samples]
+        batch |= self._model.family.separation(batch, [lengths])
+        batch |= hybrids.boundary_inputs(lengths) | hybrids.lock_inputs()
         return batch
 
     def _separated(self, sequences: Sequences) -> Batch:
@@ -147,7 +238,7 @@ class Collator:
         """
         samples = list(chain.from_iterable(sequences))
         has_media = any(any(sample.media.values()) for sample in samples)
-        gives_lengths = not self._may_be_split and self._model.family.takes_lengths(has_media)
+        gives_lengths = not (self._may_be_split or self._risk) and self._model.family.takes_lengths(has_media)
         if not gives_lengths and len(sequences) > 1 and not self._keep_rows and self._can_share_a_row(samples):
             if not self._may_be_split:
                 sequences = [samples]
@@ -158,9 +249,7 @@ class Collator:
         lengths = [self._run_lengths(samples, batch["input_ids"].shape[1]) for samples in sequences]
         batch |= self._model.family.separation(batch, lengths)
         if gives_lengths:
-            flat = list(chain.from_iterable(lengths))  # Flash attention lays the rows end to end.
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor([0, *flat]).cumsum(0).int()
-            batch["max_length_q"] = batch["max_length_k"] = max(flat)
+            batch |= flash_lengths(list(chain.from_iterable(lengths)))  # Flash attention lays the rows end to end.
         return batch
 
     def _run_lengths(self, samples: list[BatchSample], width: int) -> list[int]:
@@ -177,10 +266,15 @@ class Collator:
         return [min(most, length - start) for start in range(0, length, most)]
 
     def _inputs(self, sequences: Sequences) -> Batch:
-        """Return the tokens, the labels and the media's features."""
-        ids = _stack([[sample.input_ids for sample in samples] for samples in sequences], self._model.info.pad_token_id)
-        labels = _stack([[sample.labels for sample in samples] for samples in sequences], MASKED)
-        batch = Batch(input_ids=torch.from_numpy(ids), labels=torch.from_numpy(labels))
+        """Return the tokens, their labels, weights and sources, and the media's features."""
+        batch = Batch(
+            input_ids=per_token(sequences, lambda sample: sample.input_ids, self._model.info.pad_token_id),
+            labels=per_token(sequences, lambda sample: sample.labels, MASKED),
+        )
+        if self._loss_weights:
+            batch["loss_weights"] = token_weights(sequences, self._loss_weights)
+        if self._gives_sources:
+            batch["source_ids"] = token_sources(sequences, self._source_numbers)
         batch |= self._cast(MediaInputs(self._model, batch["input_ids"]).build(sequences))
         return batch
 
@@ -191,13 +285,6 @@ class Collator:
             for key, value in inputs.items()
             if self._dtype and torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1
         }
-
-
-def _stack(rows: list[list[np.ndarray]], padding: int) -> np.ndarray:
-    """Join each row's arrays, and pad the rows on the right to one length."""
-    joined = [np.concatenate(row, dtype=np.int64) for row in rows]
-    width = max(map(len, joined))
-    return np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in joined])
 
 
 def _has_padding_inside(sample: BatchSample) -> bool:
@@ -215,26 +302,3 @@ def _float_type(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if found is not None and not (isinstance(found, torch.dtype) and found.is_floating_point):
         raise UsageError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}.")
     return found
-
-
-def _matching_model(manifest: Manifest, processor: Any, dataset: object) -> Model:
-    stored = manifest["model"]
-    args = manifest["settings"].get("processor_arg") or {}
-    if processor is None:
-        try:
-            model = load_model(str(stored["name"]), args)
-        except UsageError as error:
-            raise UsageError(f"{error} If the model has moved, pass it: Collator(dataset, processor).") from None
-    elif isinstance(processor, str | os.PathLike):
-        model = load_model(os.fspath(processor), args)
-    else:
-        # A tokenizer given for a processor is refused for its fingerprint, and not for the settings that it lacks.
-        model = wrap_processor(processor, args if hasattr(processor, "tokenizer") else {})
-    if model.info.fingerprint != stored["fingerprint"]:
-        raise UsageError(
-            f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "
-            f"{stored['fingerprint']}), and the {model.info.processor} of {model.info.name} has fingerprint "
-            f"{model.info.fingerprint}: its class, vocabulary, chat template or settings differ. "
-            "Give the collator that processor unchanged, or its folder, or prepare the dataset again with this one."
-        )
-    return model

@@ -1,4 +1,4 @@
-"""Checking the rows that a trainer hands to the collator, and taking their samples out."""
+"""Checks the rows that a trainer hands to the collator, and takes their samples out."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ class BatchSample(NamedTuple):
     labels: np.ndarray
     is_real: np.ndarray  # For each token. It is False for those that stand for a clip's padding frames.
     media: dict[MediaKind, list[Any]]
+    source: str | None = None  # A dummy sample has none.
 
 
 # The samples of each row of a batch.
@@ -59,4 +60,4 @@ def _sample(row: StoredRow, side: str) -> BatchSample:
         raise DataError(f"Row {id} has {len(ids)} tokens and {len(labels)} labels. Pass rows as they are stored.")
     labels = np.where(np.arange(len(ids)) == 0, MASKED, labels)  # Nothing is predicted from the sample before.
     media = {kind: list(row.get(f"{kind}s", ())) for kind in MEDIA_KINDS}
-    return BatchSample(id, ids, labels, np.ones(len(ids), bool), media)
+    return BatchSample(id, ids, labels, np.ones(len(ids), bool), media, str(row.get("source", "")))

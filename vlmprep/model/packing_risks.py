@@ -22,7 +22,7 @@ HYBRID_MEDIA_MODELS = frozenset({"lfm2_vl", "qwen3_5", "qwen3_5_moe", "qwen4", "
 
 # What such layers are called in a config's keys and layer types.
 _HYBRID_WORDS = re.compile(
-    r"(?<![a-z])(conv|conv1d|mamba\d?|ssm|lru|rwkv|xlstm|recurrent|cca|linear_(attn|attention|num)|state_size)(?![a-z])"
+    r"(?<![a-z])(conv|conv1d|mamba\d?|ssm|lru|rwkv|xlstm|cca|linear_(attn|attention|num)|state_size)(?![a-z])"
 )
 
 _TRAINING_NEEDS: dict[PackingRisk, str] = {

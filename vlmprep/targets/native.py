@@ -51,17 +51,10 @@ from torch.utils.data import DataLoader
 from vlmprep import Collator
 
 rows = {training_rows(manifest, place)}
-batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn=Collator({place!r}))"""
-        if has_processor(manifest):
-            return f"""\
-from datasets import load_dataset
-from transformers import AutoModelForMultimodalLM, Trainer, TrainingArguments
-from vlmprep import Collator
-
-rows = {training_rows(manifest, place)}
-model = AutoModelForMultimodalLM.from_pretrained({model["name"]!r})
-arguments = TrainingArguments('checkpoints', per_device_train_batch_size=1, remove_unused_columns=False)
-Trainer(model, arguments, train_dataset=rows, data_collator=Collator({place!r})).train()"""
+batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_call(manifest, place)})"""
+        # TRL's collator marks a pack's samples by their positions alone, which is proven only for some models.
+        if has_processor(manifest) or (manifest["stage"] == "packed" and model.get("packing_risk")):
+            return _trainer_lines(manifest, place)
         columns = ["input_ids", "labels", "seq_lengths"] if manifest["stage"] == "packed" else ["input_ids", "labels"]
         return trl_lines("SFT", repr(model["name"]), f"{training_rows(manifest, place)}.select_columns({columns!r})")
 
@@ -74,6 +67,39 @@ class PackedTarget(TokenizedTarget):
 
     def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
         return pack_table(group.records, group.counts)
+
+
+def _trainer_lines(manifest: Manifest, place: str) -> str:
+    """Return the lines that train with the collator and `Trainer`, on one GPU or on several.
+
+    Started without torchrun on several GPUs, `Trainer` would use DataParallel, which cuts each tensor of a batch on its
+    first axis. Towers have weights that no batch uses, such as CLIP's last layer, so DDP must look for those.
+    """
+    auto = "AutoModelForMultimodalLM" if has_processor(manifest) else "AutoModelForCausalLM"
+    model = f"{auto}.from_pretrained({manifest['model']['name']!r})"
+    if manifest["stage"] == "packed" and manifest["model"].get("packing_risk"):
+        model = f"collator.adapt({model})"
+    return f"""\
+from datasets import load_dataset
+from transformers import {auto}, Trainer, TrainingArguments
+from vlmprep import Collator
+
+rows = {training_rows(manifest, place)}
+collator = {_collator_call(manifest, place)}
+model = {model}
+arguments = TrainingArguments(
+    'checkpoints', per_device_train_batch_size=1, remove_unused_columns=False, ddp_find_unused_parameters=True
+)
+assert arguments.n_gpu <= 1, 'On several GPUs, launch with: torchrun --nproc-per-node gpu train.py'
+Trainer(model, arguments, train_dataset=rows, data_collator=collator).train()"""
+
+
+def _collator_call(manifest: Manifest, place: str) -> str:
+    """Ask for dummy media where a rank could otherwise skip a tower that the others run. Mllama takes none."""
+    statistics = manifest["statistics"]
+    has_media = statistics["images"] or statistics["audios"] or statistics["videos"]
+    takes_dummies = has_media and manifest["model"].get("processor") != "MllamaProcessor"
+    return f"Collator({place!r}{', dummy_media=True' if takes_dummies else ''})"
 
 
 def trl_lines(method: str, model: str, rows: str) -> str:

@@ -1,0 +1,33 @@
+"""Loads the processor with which a dataset was made, or checks that the user's is the same."""
+
+import os
+from typing import Any
+
+from vlmprep.dataset.manifest import Manifest
+from vlmprep.errors import UsageError
+from vlmprep.model.loading import load_model, wrap_processor
+from vlmprep.model.processor import Model
+
+
+def matching_model(manifest: Manifest, processor: Any, dataset: object) -> Model:
+    """Return the dataset's model with its settings. `processor` is the collator's argument of that name."""
+    stored = manifest["model"]
+    args = manifest["settings"].get("processor_arg") or {}
+    if processor is None:
+        try:
+            model = load_model(str(stored["name"]), args)
+        except UsageError as error:
+            raise UsageError(f"{error} If the model has moved, pass it: Collator(dataset, processor).") from None
+    elif isinstance(processor, str | os.PathLike):
+        model = load_model(os.fspath(processor), args)
+    else:
+        # A tokenizer given for a processor is refused for its fingerprint, and not for the settings that it lacks.
+        model = wrap_processor(processor, args if hasattr(processor, "tokenizer") else {})
+    if model.info.fingerprint != stored["fingerprint"]:
+        raise UsageError(
+            f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "
+            f"{stored['fingerprint']}), and the {model.info.processor} of {model.info.name} has fingerprint "
+            f"{model.info.fingerprint}: its class, vocabulary, chat template or settings differ. "
+            "Give the collator that processor unchanged, or its folder, or prepare the dataset again with this one."
+        )
+    return model
