@@ -3,26 +3,30 @@
 import os
 from typing import Any
 
+import msgspec
+
 from vlmprep.dataset.manifest import Manifest
 from vlmprep.errors import UsageError
-from vlmprep.model.loading import load_model, wrap_processor
+from vlmprep.model.loading import load_model, load_recorded_model, wrap_processor
 from vlmprep.model.processor import Model
+from vlmprep.records import ModelInfo
 
 
 def matching_model(manifest: Manifest, processor: Any, dataset: object) -> Model:
     """Return the dataset's model with its settings. `processor` is the collator's argument of that name."""
     stored = manifest["model"]
+    recorded = msgspec.convert(stored, ModelInfo)
     args = manifest["settings"].get("processor_arg") or {}
     if processor is None:
         try:
-            model = load_model(str(stored["name"]), args)
+            model = load_recorded_model(recorded, args)
         except UsageError as error:
             raise UsageError(f"{error} If the model has moved, pass it: Collator(dataset, processor).") from None
     elif isinstance(processor, str | os.PathLike):
         model = load_model(os.fspath(processor), args)
     else:
         # A tokenizer given for a processor is refused for its fingerprint, and not for the settings that it lacks.
-        model = wrap_processor(processor, args if hasattr(processor, "tokenizer") else {})
+        model = wrap_processor(processor, args if hasattr(processor, "tokenizer") else {}, recorded)
     if model.info.fingerprint != stored["fingerprint"]:
         raise UsageError(
             f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "

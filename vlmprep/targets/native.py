@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from vlmprep.dataset import schema
-from vlmprep.dataset.manifest import Manifest
+from vlmprep.dataset.manifest import Manifest, named_commit
 from vlmprep.dataset.rows import lists, pack_table, record_table
 from vlmprep.records import Chat, Sample
 from vlmprep.storage import is_url, join
@@ -56,7 +56,9 @@ batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_cal
         if has_processor(manifest) or (manifest["stage"] == "packed" and model.get("packing_risk")):
             return _trainer_lines(manifest, place)
         columns = ["input_ids", "labels", "seq_lengths"] if manifest["stage"] == "packed" else ["input_ids", "labels"]
-        return trl_lines("SFT", repr(model["name"]), f"{training_rows(manifest, place)}.select_columns({columns!r})")
+        rows = f"{training_rows(manifest, place)}.select_columns({columns!r})"
+        options = f", model_init_kwargs={{'revision': {commit!r}}}" if (commit := named_commit(manifest)) else ""
+        return trl_lines("SFT", repr(model["name"]), rows, options)
 
 
 class PackedTarget(TokenizedTarget):
@@ -76,7 +78,8 @@ def _trainer_lines(manifest: Manifest, place: str) -> str:
     first axis. Towers have weights that no batch uses, such as CLIP's last layer, so DDP must look for those.
     """
     auto = "AutoModelForMultimodalLM" if has_processor(manifest) else "AutoModelForCausalLM"
-    model = f"{auto}.from_pretrained({manifest['model']['name']!r})"
+    revision = f", revision={commit!r}" if (commit := named_commit(manifest)) else ""
+    model = f"{auto}.from_pretrained({manifest['model']['name']!r}{revision})"
     if manifest["stage"] == "packed" and manifest["model"].get("packing_risk"):
         model = f"collator.adapt({model})"
     return f"""\
@@ -102,14 +105,14 @@ def _collator_call(manifest: Manifest, place: str) -> str:
     return f"Collator({place!r}{', dummy_media=True' if takes_dummies else ''})"
 
 
-def trl_lines(method: str, model: str, rows: str) -> str:
+def trl_lines(method: str, model: str, rows: str, options: str = "") -> str:
     """Return the lines that train with TRL. By default it cuts rows at 1,024 tokens, through images and packs alike."""
     return f"""\
 from datasets import load_dataset
 from trl import {method}Config, {method}Trainer
 
 rows = {rows}
-{method}Trainer({model}, args={method}Config('checkpoints', max_length=None), train_dataset=rows).train()"""
+{method}Trainer({model}, args={method}Config('checkpoints', max_length=None{options}), train_dataset=rows).train()"""
 
 
 def has_processor(manifest: Manifest) -> bool:
