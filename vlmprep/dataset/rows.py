@@ -45,6 +45,8 @@ def record_table(records: Sequence[Chat] | Sequence[Sample], columns: pa.Schema)
     for field in columns:
         attribute = _ATTRIBUTES.get(field.name, field.name)
         cells = [getattr(record, attribute) for record in records]
+        if field.name in schema.OPTIONAL_CHAT_COLUMNS:
+            cells = [cell or None for cell in cells]
         arrays.append(token_column(cells) if field.type == schema.TOKENS else column(cells, field.type))
     return pa.Table.from_arrays(arrays, schema=columns)
 

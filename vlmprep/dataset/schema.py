@@ -55,6 +55,11 @@ def _chat(content: pa.DataType) -> pa.Schema:
 
 CHAT = _chat(CONTENT)
 CHAT_WITH_MASKS = _chat(_MASKABLE_CONTENT)  # For a dataset in which some text is masked.
+_BOX = pa.struct({"coordinates": pa.list_(pa.float64()), "image": pa.int32(), "label": pa.string(), "bare": pa.bool_()})
+# The fields of a `Chat` that become a column only in a dataset where some row has one. It is null in the other rows.
+OPTIONAL_CHAT_COLUMNS = {
+    "grounding": pa.struct({"boxes": pa.list_(_BOX), "refs": pa.list_(pa.string()), "written_as": pa.string()}),
+}
 TOKENIZED = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, **_EXTENT, plain_text=pa.bool_())
 KTO = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, label=pa.bool_(), **_EXTENT)
 PREFERENCE = schema(
@@ -79,6 +84,16 @@ PACKED = schema(
 
 # No kept column may have one of these names at any stage, so that it can go through all of them.
 OWN_COLUMNS = {name for columns in (CHAT, TOKENIZED, KTO, PREFERENCE, PACKED) for name in columns.names}
+OWN_COLUMNS |= OPTIONAL_CHAT_COLUMNS.keys()
+
+
+def chat_columns(has_masks: bool, filled: Collection[str]) -> pa.Schema:
+    """Return the columns of a chat dataset, with those of the optional ones that are among `filled`."""
+    columns = CHAT_WITH_MASKS if has_masks else CHAT
+    for name, type in OPTIONAL_CHAT_COLUMNS.items():
+        if name in filled:
+            columns = columns.append(pa.field(name, type))
+    return columns
 
 
 def columns_of(stage: Stage, kinds: Collection[Kind]) -> pa.Schema:

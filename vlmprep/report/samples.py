@@ -10,6 +10,7 @@ from msgspec import Struct, convert, field
 from vlmprep.dataset.manifest import Figures
 from vlmprep.dataset.rows import StoredRow, sequences
 from vlmprep.errors import VlmprepError
+from vlmprep.grounding.styles import BoxStyle, SeenSize, chosen_style
 from vlmprep.records import MASKED, MEDIA_KINDS, Media, MediaKind, ModelInfo
 from vlmprep.report.text import byte_size, counted
 from vlmprep.storage import redact
@@ -54,6 +55,10 @@ class _Stretch(NamedTuple):
 
 class Decoder:
     """Turns ids and labels back into text, or with no tokenizer writes out the ids themselves."""
+
+    # How the boxes in the text are to be read, where that is known.
+    box_style: BoxStyle | None = None
+    seen_size: SeenSize | None = None
 
     def __init__(self, media_ids: list[int], tokenizer: Any = None, caveat: str | None = None) -> None:
         self.caveat = caveat  # Why the text is missing or may be wrong.
@@ -116,14 +121,18 @@ class Decoder:
 
 def load_decoder(figures: Figures, model: str | None, warn: Callable[[str], None]) -> Decoder:
     """Return the decoder of the dataset's model, or that of `model`, which then has to load. Chats need no model."""
+    style_name = figures["settings"].get("box_style")
     if not figures["model"]["name"]:
-        return Decoder([])
-    from vlmprep.model.loading import load_model
+        decoder = Decoder([])
+        decoder.box_style = chosen_style(style_name, None)
+        return decoder
+    from vlmprep.model.loading import load_model, load_recorded_model
 
     info = convert(figures["model"], ModelInfo)
-    tokenizer = caveat = None
+    loaded = tokenizer = caveat = None
     try:
-        loaded = load_model(model or info.name, figures["settings"]["processor_arg"])
+        arguments = figures["settings"]["processor_arg"]
+        loaded = load_model(model, arguments) if model else load_recorded_model(info, arguments)
     except VlmprepError as error:
         if model:
             raise
@@ -137,7 +146,10 @@ def load_decoder(figures: Figures, model: str | None, warn: Callable[[str], None
             )
     if caveat:
         warn(caveat)
-    return Decoder(info.media_token_ids, tokenizer, caveat)
+    decoder = Decoder(info.media_token_ids, tokenizer, caveat)
+    if loaded:
+        decoder.box_style, decoder.seen_size = chosen_style(style_name, loaded.family), loaded.seen_size
+    return decoder
 
 
 def view_of(sample: StoredRow, decoder: Decoder) -> View:

@@ -14,6 +14,7 @@ from vlmprep.dataset.kept import KeptTypes, kept_column
 from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.schema import OWN_COLUMNS
 from vlmprep.errors import DataError, RowError, UsageError
+from vlmprep.notes import Notes
 from vlmprep.records import Chat, Kind, Media, MediaKind, ModelInfo, Reason, Sample
 from vlmprep.storage import Location, is_url, redact
 from vlmprep.targets import TargetOptions
@@ -86,6 +87,10 @@ class Target(Generic[Record]):
 
     def check(self, record: Record) -> None:
         """Raise `RowError` for a record that this target cannot express."""
+
+    def keeps_boxes(self, chat: Chat, notes: Notes) -> bool:
+        """Tell whether this target can hold the chat's boxes as data, and count what the user should know of that."""
+        return False
 
     def prompt(self, chat: Chat) -> Chat:
         """Return the turns before the chat's last answer, as this target writes them, with the media in them."""

@@ -1,8 +1,9 @@
 """`jsonl`: plain JSON Lines with media files beside them, for ms-swift, axolotl and unsloth.
 
-Tool calls have OpenAI's form, which all three read. Pairs, KTO labels and loss switches have ms-swift's.
+Tool calls have OpenAI's form, which all three read. Pairs, KTO labels, loss switches and boxes have ms-swift's.
 """
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +16,9 @@ from vlmprep.dataset.files import write_bytes
 from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.schema import OWN_COLUMNS
 from vlmprep.errors import DataError
+from vlmprep.grounding.marks import MARK, holds
+from vlmprep.grounding.swift import as_objects
+from vlmprep.notes import Note, Notes
 from vlmprep.records import MEDIA_KINDS, Chat, Message, marked_parts
 from vlmprep.storage import Location, base_name, is_url, is_web, join
 from vlmprep.storage.retry import retry_writes
@@ -44,6 +48,13 @@ _READ_BESIDE_TEXT = {
     "query", "prompt", "input", "instruction", "question", "problem", "history",
     "response", "answer", "output", "targets", "target", "answer_key", "answers", "solution", "completion", "content",
 }  # fmt: skip
+_SWIFT_TAG = re.compile("<bbox>|<ref-object>")
+_AS_OBJECTS = Note(
+    "boxes_as_objects",
+    "rows have their boxes in `objects`, which only ms-swift reads",
+    "For axolotl or unsloth, write them as text with --box-style NAME. For Qwen's JSON in ms-swift, set "
+    "QWENVL_BBOX_FORMAT=new.",
+)
 
 
 class JsonlTarget(Target[Chat]):
@@ -69,6 +80,14 @@ class JsonlTarget(Target[Chat]):
             for item in items:
                 if item.data is None and not is_web(item.path or ""):
                     check_local_file(item, kind, "ms-swift")
+
+    def keeps_boxes(self, chat: Chat, notes: Notes) -> bool:
+        """ms-swift gives both sides of a pair the same boxes, quotes one in a call, and fills any tag of its own."""
+        calls = (call for message in chat.messages for call in message.tool_calls or ())
+        if chat.kind == "preference" or any(MARK.search(call.arguments) for call in calls) or holds(chat, _SWIFT_TAG):
+            return False
+        notes[_AS_OBJECTS] += 1
+        return True
 
     def prompt(self, chat: Chat) -> Chat:
         prompt = super().prompt(chat)
@@ -140,6 +159,9 @@ def _check_pair(chat: Chat) -> None:
 def _row(chat: Chat, shard: Shard, files: dict[str, bytes]) -> dict[str, Any]:
     """Return the chat's line, and add the media that it names to `files`, by their paths in the dataset."""
     row: dict[str, Any] = {"id": chat.id, "source": chat.source}
+    objects = None
+    if chat.grounding and not chat.grounding.written_as:
+        chat, objects = as_objects(chat)
     if chat.text is None:
         row["messages"] = list(map(_turn, [*chat.messages, *(chat.chosen or ())]))
     optional = {
@@ -147,6 +169,7 @@ def _row(chat: Chat, shard: Shard, files: dict[str, bytes]) -> dict[str, Any]:
         "rejected_response": with_reasoning(chat.rejected[0]) if chat.rejected else None,
         "label": chat.label,
         "tools": chat.tools,  # As JSON text, so that no definition gains another's keys.
+        "objects": objects,
     }
     row |= {name: value for name, value in optional.items() if value is not None}
     for kind, items in chat.media.items():

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from vlmprep.dataset import schema
 from vlmprep.dataset.files import write_bytes
-from vlmprep.dataset.manifest import FileEntry, Manifest
+from vlmprep.dataset.manifest import FileEntry, Manifest, named_commit
 from vlmprep.dataset.rows import column, lists, token_column
 from vlmprep.records import MASKED, MEDIA_KINDS, Sample, Tokens
 from vlmprep.storage import Location, base_name, is_url
@@ -109,6 +109,7 @@ class LlamaFactoryTarget(Target[Sample]):
         lines += [
             "# In LLaMA-Factory's YAML, beside the model's template:",
             f"model_name_or_path: {json.dumps(manifest['model']['name'], ensure_ascii=False)}",
+            *([f"model_revision: {json.dumps(commit)}"] if (commit := named_commit(manifest)) else []),
             f"stage: {TRAINING_METHODS.get(manifest['kinds'][0], 'SFT').lower()}",
             f"tokenized_path: {json.dumps(place, ensure_ascii=False)}",
             "dataset: unused  # It asks for a name.",

@@ -3,6 +3,8 @@
 import base64
 import io
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -16,6 +18,7 @@ from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
 from vlmprep.records import MASKED, Media, MediaKind, Rejection
 from vlmprep.report.lookup import PickedRow, in_turns
+from vlmprep.report.page.boxes import Overlay, overlay
 from vlmprep.report.samples import Decoder, View, media_name, view_of
 from vlmprep.storage import Location, StorageOptions, is_web
 
@@ -41,6 +44,7 @@ class Preview(NamedTuple):
     name: str
     url: str | None
     caption: str
+    overlay: Overlay | None = None
 
 
 class Exhibit(NamedTuple):
@@ -68,12 +72,15 @@ def exhibits(rows: list[PickedRow], decoder: Decoder, options: StorageOptions, r
     room = _PAGE_BYTES
     chosen = []
     for number, at in in_turns(places, turns.__getitem__, random)[:SAMPLES]:
-        view = view_of(rows[number].samples[at], decoder)
+        sample = rows[number].samples[at]
+        view = view_of(sample, decoder)
         previews = []
-        for kind, item in view.media[:_MOST_PREVIEWS]:
-            url, caption = _embed(kind, item, options) if room > 0 else (None, "left out to keep the page small")
-            room -= len(url or "")
-            previews.append(Preview(kind, media_name(item), url, caption))
+        for position, (kind, item) in enumerate(view.media[:_MOST_PREVIEWS]):  # Images come first.
+            if room > 0:
+                previews.append(_preview(kind, item, options, partial(overlay, sample, view, decoder, position)))
+            else:
+                previews.append(Preview(kind, media_name(item), None, "left out to keep the page small"))
+            room -= len(previews[-1].url or "")
         chosen.append(Exhibit(_anchor(number, at), rows[number].split, rows[number].row, view, previews))
     return chosen
 
@@ -127,21 +134,26 @@ def _tokens_by_use(samples: list[StoredRow], media_ids: set[int]) -> dict[str, i
     return {"media": media, "masked": tokens - supervised - media, "supervised": supervised}
 
 
-def _embed(kind: MediaKind, item: Media, options: StorageOptions) -> tuple[str | None, str]:
-    """Return an item's `data:` URL and caption. An item that cannot be shown has no URL, and fails nothing else."""
+def _preview(
+    kind: MediaKind, item: Media, options: StorageOptions, overlay_at: Callable[[tuple[int, int]], Overlay | None]
+) -> Preview:
+    """Return an item's preview. An item that cannot be shown has no URL, and fails nothing else."""
+    preview = partial(Preview, kind, media_name(item))
     if item.data is None and is_web(item.path or ""):
-        return None, "on the web, and not fetched"
+        return preview(None, "on the web, and not fetched")
     try:
         data = media_bytes(item, _MOST_READ_BYTES, options=options)
         if kind == "audio":
-            return _embed_audio(data)
+            return preview(*_embed_audio(data))
         if kind == "video":
             from vlmprep.media.video import read_frames
 
-            return _embed_image(Image.fromarray(read_frames(data, [0])[0]), "first frame, ")
-        return _embed_image(open_image(data))
+            return preview(*_embed_image(Image.fromarray(read_frames(data, [0])[0]), "first frame, "))
+        image = open_image(data)
+        drawn = overlay_at(image.size)
+        return preview(*_embed_image(image), drawn)
     except (RowError, VlmprepError) as error:
-        return None, f"not shown: {str(error).partition(';')[0]}"
+        return preview(None, f"not shown: {str(error).partition(';')[0]}")
 
 
 def _embed_audio(data: bytes) -> tuple[str | None, str]:

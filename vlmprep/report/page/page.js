@@ -32,7 +32,7 @@ const dialog = document.querySelector("dialog");
 dialog.addEventListener("click", () => dialog.close());
 for (const button of document.querySelectorAll(".previews button")) {
   button.addEventListener("click", () => {
-    dialog.firstElementChild.replaceChildren(button.firstElementChild.cloneNode());
+    dialog.firstElementChild.replaceChildren(button.firstElementChild.cloneNode(true));
     dialog.showModal();
   });
 }
