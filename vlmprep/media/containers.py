@@ -1,10 +1,10 @@
 """Opens and decodes FFmpeg's containers through PyAV, for video and audio alike."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
 from vlmprep.errors import RowError
 from vlmprep.records import Reason
@@ -14,21 +14,26 @@ _SLACK_SECONDS = 0.25
 
 
 @contextmanager
-def open_container(av: ModuleType, data: bytes, formats: str, save_as: str) -> Iterator[Any]:
-    """Open the bytes as one of FFmpeg's `formats`. Its errors become `RowError`s that advise the formats `save_as`."""
+def open_container(av: ModuleType, file: bytes | IO[bytes], formats: str, save_as: str) -> Iterator[Any]:
+    """Open the file as one of FFmpeg's `formats`. Its errors become `RowError`s that advise the formats `save_as`."""
     options = {"format_whitelist": formats, "protocol_whitelist": "none"}
+    file = io.BytesIO(file) if isinstance(file, bytes) else file
+    file.seek(0)
     try:
-        with av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
             yield container
     except (av.FFmpegError, OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise RowError(Reason.BAD_MEDIA, f"it does not decode ({cause}); save it as {save_as}") from None
 
 
-def decoded_frames(container: Any, stream: Any) -> Iterator[Any]:
-    """Yield the frames, and then check the header's length: FFmpeg takes the end of a cut file for the stream's end."""
+def decoded_frames(container: Any, stream: Any, packets: Iterable[Any] | None = None) -> Iterator[Any]:
+    """Yield the frames, and then check the header's length: FFmpeg takes the end of a cut file for the stream's end.
+
+    `packets` stand in for the container's own, and must run to its end too.
+    """
     reached = 0.0
-    for packet in container.demux():
+    for packet in container.demux() if packets is None else packets:
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
             reached = max(reached, float((stamp + (packet.duration or 0)) * packet.time_base))
         if packet.stream.index == stream.index:
