@@ -40,6 +40,17 @@ class Reason(StrEnum):
     TOO_LONG = "too_long"
     NO_LABELS = "no_labels"
     DUPLICATE = "duplicate"
+    EXCLUDED = "excluded"
+
+
+class ShownRow(Struct, gc=False):
+    """An excluded row, or the benchmark's row that it matches, as the report shows it."""
+
+    source: str
+    row: int
+    id: str
+    question: str
+    image: str | None  # A small JPEG, in base64.
 
 
 class Rejection(Struct, gc=False):
@@ -50,6 +61,7 @@ class Rejection(Struct, gc=False):
     id: str
     reason: Reason
     message: str
+    pair: tuple[ShownRow, ShownRow] | UnsetType = UNSET  # For a few excluded rows, and only in a spill.
 
 
 class VideoSpec(Struct, gc=False):
@@ -73,6 +85,7 @@ class Media(Struct, gc=False):
     original: bytes | None = None  # The source's bytes of an image that is corrected already and is yet to be resized.
     spec: VideoSpec | UnsetType = UNSET  # Set only until the video is made.
     origin: str | UnsetType = UNSET  # Once loaded, the same for a video and all clips of it. It has no column.
+    sketch: bytes | UnsetType = UNSET  # An image in a few grey pixels, for `--exclude`. Never stored.
 
 
 class Part(Struct, gc=False):

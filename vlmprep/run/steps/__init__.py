@@ -5,16 +5,16 @@ A step's module is imported even by a run that is up to date, so it imports heav
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.errors import RowError
 from vlmprep.notes import Notes
-from vlmprep.records import Chat, ModelInfo, Reason, Sample
+from vlmprep.records import Chat, ModelInfo, Reason, Sample, ShownRow
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import StampLog
 
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
     from vlmprep.targets.base import Contents, Target
 
 NO_CHAT = Chat("", "")
+
+
+@dataclass(frozen=True)
+class BenchmarkFiles:
+    """The work files that hold the rows of `--exclude`."""
+
+    folder: Location = field(compare=False)
+    run_id: str
+    checksum: str
+    has_images: bool
+    pairs_a_task: int  # How many of its excluded rows a task prepares for the report.
 
 
 class Row(Struct, gc=False):
@@ -33,6 +44,7 @@ class Row(Struct, gc=False):
     chat: Chat
     samples: list[Sample] = []  # A long text has several, and so may a chat with `--train-on each`.
     rejection: tuple[Reason, str] | None = None  # Set by the runner. No later step sees the row.
+    pair: tuple[ShownRow, ShownRow] | UnsetType = UNSET  # For the report, if it is excluded.
     copies: int = 1  # How often its source's weight uses it.
     size: int = 0  # About how many bytes it holds. A step that adds many adds them here, which keeps batches small.
     digests: bytes = b""
@@ -61,8 +73,10 @@ class Context:
     notes: Notes
     inputs: StampLog  # The files that were read besides the source's own.
     contents: "Contents"
-    counts: Counter[str]  # Of rows that never become a `Row`: the "filtered" ones.
+    counts: Counter[str]  # Of the rows that are "filtered", and so never become a `Row`, and those "excluded".
     declared_types: dict[str, Any]  # The Arrow types that the file gives its kept columns.
+    benchmark: BenchmarkFiles | None = None
+    wants_sketches: bool = False  # Whether images will be compared with a benchmark's.
 
 
 class Step:
