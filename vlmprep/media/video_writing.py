@@ -84,7 +84,7 @@ def rgb_frame(pixels: np.ndarray) -> Any:
 
 
 def join_pictures(pictures: Sequence[Media], timeline: Timeline, notes: Notes) -> bytes:
-    """Return a video of these checked pictures. Those that are all JPEG or all PNG, and of one size, keep their bytes."""
+    """Return a video of these checked pictures. If they share a size and are all JPEG or PNG, they keep their bytes."""
     files, size = [picture.data or b"" for picture in pictures], pictures[0].size
     assert size is not None
     if is_uneven := any(picture.size != size for picture in pictures):

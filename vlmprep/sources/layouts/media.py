@@ -9,10 +9,12 @@ from urllib.parse import unquote_to_bytes
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
-from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason
+from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaKind, Message, Part, Reason, VideoSpec
+from vlmprep.sources.layouts.clips import pop_clip_keys, with_clip
 from vlmprep.sources.layouts.context import MarkedText, MediaSlot, RowContext
 from vlmprep.sources.layouts.marks import find_marks, may_hold_marks
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured, unsupported
+from vlmprep.sources.names import media_kind
 from vlmprep.storage import absolute, is_url, join
 
 _LOCATION_KEYS = ("path", "url", "src", "file_name", "image", "image_url", "audio", "audio_url", "video", "video_url")
@@ -27,6 +29,12 @@ _FOREIGN_STAYED = Note(
 
 # A row's media of one kind. None stands for an empty numbered column, so that the later numbers stay right.
 RowMedia = list[Media | None]
+
+
+class ClipSlot(MediaSlot):
+    """A typed part that has a clip's times, and takes its video from the row."""
+
+    clip: dict[str, Any] | None = None
 
 
 class _OptionalSlot(MediaSlot):
@@ -49,11 +57,51 @@ class _Fragment(Part):
     """Text with no marks that is to be joined to the marked text beside it."""
 
 
-def media_list(cell: Any, base: str) -> list[Media]:
+def media_list(cell: Any, base: str, kind: MediaKind = "image") -> list[Media]:
+    """Return the items of a cell. Where videos are expected, a list of pictures is the frames of one."""
     cell = structured(cell)
     if not isinstance(cell, list | tuple):
         cell = [cell]
-    return [media for item in cell if (media := media_item(item, base))]
+    read = video_item if kind == "video" else media_item
+    items = [media for item in cell if (media := read(item, base))]
+    if kind == "video" and len(items) > 1 and all(map(_is_picture, items)):
+        return [_from_frames(cell, base)]
+    return items
+
+
+def video_item(item: Any, base: str) -> Media | None:
+    """Return a video that is given as any media item is, or as a list of frames, and perhaps with a clip's times."""
+    if isinstance(item, list | tuple):
+        return _from_frames(item, base) if item else None
+    if not isinstance(item, dict):
+        return media_item(item, base)
+    item = lowered(item)
+    inner = next((item[key] for key in (*_LOCATION_KEYS, "frames") if not blank(item.get(key))), None)
+    video = video_item(inner, base) if isinstance(inner, list | dict) else media_item(item, base)
+    return video and take_clip(video, item)
+
+
+def take_clip(video: Media, keys: dict[str, Any]) -> Media:
+    """Return the video with the times and the rate that stand beside it in `keys`, and take those out."""
+    is_file = video.data is not None or media_kind(video.path or "") is not None
+    return with_clip(video, pop_clip_keys(keys, may_be_frames=not is_file))
+
+
+def _from_frames(items: list[Any] | tuple[Any, ...], base: str) -> Media:
+    frames = [frame for item in items if (frame := media_item(item, base))]
+    if len(frames) < len(items):
+        raise RowError(Reason.MISSING_MEDIA, "a video's list of frames has an empty item, which would shift the rest")
+    if len(frames) == 1 and media_kind(frames[0].path or "") == "video":
+        return frames[0]
+    return Media(spec=VideoSpec(frames=frames))
+
+
+def _is_picture(item: Media) -> bool:
+    """Tell whether an item is a still picture. A GIF may be a video by itself."""
+    if item.data is not None:
+        return item.data.startswith((b"\xff\xd8\xff", b"\x89PNG")) or item.data[8:12] == b"WEBP"
+    name = (item.path or "").partition("?")[0]
+    return media_kind(name) == "image" and not name.lower().endswith(".gif")
 
 
 def media_item(item: Any, base: str) -> Media | None:
@@ -66,7 +114,7 @@ def media_item(item: Any, base: str) -> Media | None:
     if isinstance(item, dict):
         return _from_dict(lowered(item), base)
     if isinstance(item, list | tuple):
-        raise unsupported("one media item is a list, such as a video's frames or raw pixels; give an encoded file")
+        raise unsupported("one media item is a list; give raw pixels as an encoded file, and frames under videos")
     raise RowError(Reason.BAD_MEDIA, f"{shown(item)} is not a path, a URL or the bytes of a file")
 
 
@@ -176,7 +224,7 @@ def _at_foreign_marks(content: list[Part], notes: Notes) -> list[Part]:
 
     That is how requests to InternVL say where an image goes. Other marks in typed text are text.
     """
-    slots = [part for part in content if type(part) is MediaSlot and part.text is None]
+    slots = [part for part in content if isinstance(part, MediaSlot) and part.text is None]
     texts = {id(part): part.text or "" for part in content if type(part) is Part}
     if not slots or not any(map(may_hold_marks, texts.values())):
         return content
@@ -262,7 +310,7 @@ def _fill(slots: list[MediaSlot], media: RowMedia, kind: str, context: RowContex
             slot.media = _at_path(slot.path, free, context)
     inline = [slot.media for slot in slots if slot.media]
     waiting = [slot for slot in slots if not slot.media and slot.number is None]
-    plain = [slot for slot in waiting if type(slot) is MediaSlot]
+    plain = [slot for slot in waiting if type(slot) in (MediaSlot, ClipSlot)]
     if len(plain) > len(free):
         raise RowError(
             Reason.MEDIA_MISMATCH,
@@ -338,6 +386,8 @@ def _settled(content: list[Part], chat: Chat) -> list[Part]:
             parts.append(Part("text", "".join(fragments)))
             fragments = []
         if media:
+            if isinstance(part, ClipSlot) and part.clip:
+                media = with_clip(media, part.clip)
             getattr(chat, f"{part.type}s").append(media)
         parts.append(Part(part.type) if media else part)
     return [*parts, Part("text", "".join(fragments))] if fragments else parts
