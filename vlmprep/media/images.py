@@ -1,23 +1,29 @@
-"""Checks and corrects images once, so that every consumer sees the same upright RGB pixels."""
+"""Checks, corrects and shrinks images, so that every consumer sees the same upright RGB pixels."""
 
 import io
 import posixpath
 import threading
 import warnings
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+import xxhash
+from msgspec import structs
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from vlmprep.errors import RowError
+from vlmprep.errors import RowError, VlmprepError, require
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason
 
 # Only raster formats are opened, because Pillow hands some others, such as EPS, to an outside program.
 _COMMON_FORMATS = ("JPEG", "PNG")
 _OTHER_FORMATS = ("WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "TGA")
+_JPEG_START = b"\xff\xd8\xff"
+_HEIC_STARTS = tuple(b"ftyp" + brand for brand in b"heic heix heim heis hevc hevx mif1 msf1".split())  # From byte 4.
 _ORIENTATION = 0x0112
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,46 +37,156 @@ _TURNS = {
 # Pillow refuses a PNG whose colour profile or text unpacks to over 1 MB, as those of image editors can.
 _USUAL_METADATA, _MOST_METADATA = 2**20, 2**26
 
-_CORRECTED = Note("image_corrected", "images were not upright RGB, and are stored as corrected PNGs")
+_QUALITY = 90
+_SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}
+_LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}  # A longer image is written as a PNG.
+_REMEMBERED_BYTES = 128 * 10**6
+
+_CORRECTED = Note("image_corrected", "images were not upright RGB, and are stored as corrected {}s")
 _METADATA_DROPPED = Note(
-    "image_metadata_dropped", "images had oversized or malformed metadata, and are stored as PNGs without it"
+    "image_metadata_dropped", "images had oversized or malformed metadata, and are stored as {}s without it"
 )
+_CONVERTED = Note("image_converted", "images were HEIC, which trainers cannot read, and are stored as {}s")
 
 _switches = threading.RLock()  # Held while Pillow's switches are ours, as two runs may share a process.
 
 
-def check_image(media: Media, max_pixels: int, notes: Notes | None = None) -> Media:
-    """Check that the image decodes, and set its size.
+class _Rewritten(NamedTuple):
+    data: bytes
+    format: str
+    size: tuple[int, int]
+    orientation: int  # The source's.
 
-    It gets new bytes, as a PNG, only if it is not upright RGB, or has metadata on which a trainer's Pillow would fail.
+
+class _Remembered:
+    """The images that this process rewrote last, so that rows which share an image share the work too."""
+
+    def __init__(self) -> None:
+        self._images: OrderedDict[object, _Rewritten] = OrderedDict()
+        self._bytes = 0
+
+    def rewrite(self, data: bytes, max_pixels: int, size: tuple[int, int] | None, image_format: str) -> _Rewritten:
+        key = xxhash.xxh3_128_digest(data), max_pixels, size, image_format
+        with _decoding(_MOST_METADATA):  # Its lock guards the cache too.
+            if (found := self._images.pop(key, None)) is None:
+                found = _rewrite(_open_within(data, max_pixels), size, image_format)
+                self._bytes += _footprint(found)
+            self._images[key] = found
+            while self._bytes > _REMEMBERED_BYTES:
+                self._bytes -= _footprint(self._images.popitem(last=False)[1])
+        return found
+
+
+def _footprint(image: _Rewritten) -> int:
+    return len(image.data) + 1000  # The objects around a tiny image take more than it does.
+
+
+_remembered = _Remembered()
+
+
+def check_image(media: Media, max_pixels: int, notes: Notes | None = None, image_format: str = "png") -> Media:
+    """Check that the image decodes, and set its size and orientation.
+
+    It gets new bytes only if it is not upright RGB, or if a trainer's Pillow would fail on its format or its metadata.
     """
     assert media.data is not None
     try:
         with _decoding(_USUAL_METADATA):
             image = _open_within(media.data, max_pixels)
-            size = image.size
-            if image.mode == "RGB" and "transparency" not in image.info and _turn(image) is None:
+            if _needs_nothing(image):
+                size = image.size
                 image.draft("L", (1, 1))  # A JPEG is then read to its end, but at an eighth of the size and in grey.
                 image.load()
-                return Media(media.data, media.path, size)
-            image, note = upright_rgb(image), _CORRECTED
-    except RowError:
-        with _decoding(_MOST_METADATA):  # If the fault is not in the metadata, this raises it again.
-            image, note = upright_rgb(_open_within(media.data, max_pixels)), _METADATA_DROPPED
-    with _decoding(_MOST_METADATA):
-        image.info.clear()
-        buffer = io.BytesIO()
-        image.save(buffer, "PNG", compress_level=1)
+                return structs.replace(media, size=size)
+            note = _CONVERTED if image.format == "HEIF" else _CORRECTED
+    except RowError:  # If the fault is not in the metadata, rewriting raises it again.
+        note = _METADATA_DROPPED
+    rewritten = _remembered.rewrite(media.data, max_pixels, None, image_format)
     if notes is not None:
-        notes[note] += 1
-    name = media.path and posixpath.splitext(media.path)[0] + ".png"
-    return Media(buffer.getvalue(), name, image.size)
+        notes[note._replace(text=note.text.format(rewritten.format.upper()))] += 1
+    return _with_bytes(structs.replace(media, orientation=rewritten.orientation), rewritten)
+
+
+def measure_image(media: Media, max_pixels: int) -> Media:
+    """Set the image's size and orientation, and leave its bytes as they are. Of a photo, only the header is read.
+
+    Unless the image has been found to decode and to need nothing, it gets an `original`, and is still to be checked.
+    """
+    assert media.data is not None
+    is_decoded = not is_photo(media.data)  # Other formats may keep their orientation behind the pixels.
+    with suppress(RowError), _decoding(_USUAL_METADATA):
+        if is_decoded and _needs_nothing(image := _open_within(media.data, max_pixels)):
+            image.load()
+            return structs.replace(media, size=image.size)
+    with _decoding(_MOST_METADATA):
+        image = _open_within(media.data, max_pixels)
+        if is_decoded:
+            image.load()
+        orientation = _orientation(image)
+        return structs.replace(
+            media, size=_turned(image.size, orientation), orientation=orientation, original=media.data
+        )
+
+
+def resize_image(media: Media, max_pixels: int, size: tuple[int, int], image_format: str) -> Media:
+    """Rewrite the image upright, at this size."""
+    assert media.data is not None
+    return _with_bytes(media, _remembered.rewrite(media.data, max_pixels, size, image_format))
 
 
 def open_image(data: bytes) -> Image.Image:
     """Decode the image to upright RGB."""
     with _decoding(_MOST_METADATA):
         return upright_rgb(_open(data))
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(_JPEG_START)
+
+
+def is_photo(data: bytes) -> bool:
+    """Tell whether the image is in one of the lossy formats of cameras: JPEG or HEIC."""
+    return is_jpeg(data) or (data.startswith(_HEIC_STARTS, 4) and b"avif" not in data[:64])
+
+
+def _needs_nothing(image: Image.Image) -> bool:
+    """Tell whether a trainer's Pillow gives upright RGB pixels just by opening the image. Malformed EXIF raises."""
+    if image.mode != "RGB" or "transparency" in image.info or image.format == "HEIF":
+        return False
+    return image.getexif().get(_ORIENTATION) not in _TURNS
+
+
+def _with_bytes(media: Media, rewritten: _Rewritten) -> Media:
+    name = media.path and posixpath.splitext(media.path)[0] + _SUFFIXES[rewritten.format]
+    return structs.replace(media, data=rewritten.data, path=name, size=rewritten.size)
+
+
+def _rewrite(image: Image.Image, size: tuple[int, int] | None, image_format: str) -> _Rewritten:
+    """Encode the image upright and in RGB, at `size` or else at its own, with no metadata.
+
+    A colour profile is dropped and not applied. Processors ignore profiles, so the model sees the same colours as it
+    would in the source's file.
+    """
+    box = None
+    # A JPEG is decoded at a half, a quarter or an eighth of its size, where that is still large enough.
+    if size and image.format in ("JPEG", "MPO") and (draft := image.draft(None, _turned(size, _orientation(image)))):
+        box = draft[1]  # The last row and column may reach past the image's edge.
+    image.load()
+    orientation = _orientation(image)
+    image = _rgb(image)
+    if size and image.size != _turned(size, orientation):
+        image = image.resize(_turned(size, orientation), Image.Resampling.BICUBIC, box)
+    if orientation in _TURNS:
+        image = image.transpose(_TURNS[orientation])
+    image.info = {}
+    name, _, quality = image_format.partition(":")
+    buffer = io.BytesIO()
+    if max(image.size) > _LONGEST_SIDES.get(name, 0):
+        name = "png"
+        image.save(buffer, name, compress_level=1)
+    else:
+        image.save(buffer, name, quality=int(quality or _QUALITY))
+    return _Rewritten(buffer.getvalue(), name, image.size, orientation)
 
 
 def _open_within(data: bytes, max_pixels: int) -> Image.Image:
@@ -84,10 +200,22 @@ def _open_within(data: bytes, max_pixels: int) -> Image.Image:
 
 
 def _open(data: bytes) -> Image.Image:
+    if is_photo(data) and not is_jpeg(data):
+        return _open_heic(data)
     try:
         return Image.open(io.BytesIO(data), formats=_COMMON_FORMATS)
     except UnidentifiedImageError:
         return Image.open(io.BytesIO(data), formats=_other_formats())
+
+
+def _open_heic(data: bytes) -> Image.Image:
+    """Open a HEIC image, which its decoder turns upright. The plugin is not registered, so Pillow stays as it was."""
+    try:
+        heif = require("pillow_heif", extra="heic", purpose="reading HEIC")
+    except VlmprepError as error:
+        raise RowError(Reason.BAD_MEDIA, str(error)) from None
+    image: Image.Image = heif.HeifImageFile(io.BytesIO(data))
+    return image
 
 
 @cache
@@ -109,9 +237,7 @@ def _decoding(most_metadata: int) -> Iterator[None]:
     except RowError:
         raise
     except UnidentifiedImageError:
-        raise RowError(
-            Reason.BAD_MEDIA, "it is not an image, or is HEIC, SVG or PDF; save it as JPEG, PNG or WebP"
-        ) from None
+        raise RowError(Reason.BAD_MEDIA, "it is not an image, or is SVG or PDF; save it as JPEG, PNG or WebP") from None
     except Exception as error:  # Decoders raise all sorts on damaged bytes.
         raise RowError(Reason.BAD_MEDIA, f"it does not decode ({error}); replace the file") from None
     finally:
@@ -119,19 +245,29 @@ def _decoding(most_metadata: int) -> Iterator[None]:
         _switches.release()
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    return _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+def _orientation(image: Image.Image) -> int:
+    """Return the EXIF orientation that is still to be applied. But for a photo, the image must be loaded first."""
+    with suppress(Exception):  # A malformed EXIF block says nothing, so the pixels stand as they are.
+        if (orientation := image.getexif().get(_ORIENTATION)) in _TURNS:
+            return int(orientation)
+    return 1
+
+
+def _turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (size[1], size[0]) if orientation >= 5 else size
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Return the image turned as its EXIF data say, in 8-bit RGB, with white behind any transparency."""
     image.load()
-    turn = None
-    with suppress(Exception):  # A malformed EXIF block says nothing, so the pixels stand as they are.
-        turn = _turn(image)
-    if turn is not None:  # Pillow's `exif_transpose` writes the block anew, which fails on any odd tag in it.
-        image = image.transpose(turn)
+    # Pillow's `exif_transpose` writes the block anew, which fails on any odd tag in it.
+    if (orientation := _orientation(image)) in _TURNS:
+        image = image.transpose(_TURNS[orientation])
         image.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    return _rgb(image)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         image = _eight_bits(image)
     if image.has_transparency_data:

@@ -1,18 +1,21 @@
 """Suggests better settings from a run's figures. To add advice, write a function and list it in `advise`."""
 
 import shlex
+from typing import cast
 
 from msgspec import Struct
 
-from vlmprep.dataset.manifest import Figures
+from vlmprep.dataset.manifest import Estimate, Figures
 from vlmprep.report.measures import source_measure
-from vlmprep.report.text import counted, percent
+from vlmprep.report.text import byte_size, counted, percent
 
 _MOST_TOKENS = 0.5
 _WORTH_SAVING = 0.1
 _FEW_SUPERVISED = 0.02
 _DOMINANT = 0.8
 _LOOSE_FILL = 0.8
+_MANY_IMAGES = 0.1
+_HEAVY_IMAGE_BYTES = 3 * 10**6
 
 
 class Remedy(Struct):
@@ -31,7 +34,7 @@ class Advice(Struct):
 
 
 def advise(figures: Figures) -> list[Advice]:
-    advisers = (_longer_limit, _cheaper_images, _few_supervised, _dominant_source, _loose_packs)
+    advisers = (_longer_limit, _smaller_images, _cheaper_images, _few_supervised, _dominant_source, _loose_packs)
     return [advice for adviser in advisers if (advice := adviser(figures))]
 
 
@@ -43,6 +46,35 @@ def _longer_limit(figures: Figures) -> Advice | None:
         Remedy(f"--max-length {limit['max_length']}", f"keeps {counted(limit['rows'], 'more row')}") for limit in limits
     ]
     return Advice("max_length", text, options)
+
+
+def _smaller_images(figures: Figures) -> Advice | None:
+    images, settings = figures["statistics"]["images"], figures["settings"]
+    if not images:
+        return None
+    if _noted(figures, "image_oversized") >= _MANY_IMAGES * images:
+        text = "Images are stored far larger than the model sees them, which costs space and makes collating slow."
+        return Advice("image_size", text, [Remedy("--resize model", "stores what it sees, with the same tokens")])
+    rewritten = _noted(figures, "image_corrected") + _noted(figures, "image_converted")
+    if rewritten < _MANY_IMAGES * images or {"resize", "image_format"} & settings.keys():
+        return None
+    if (each := _stored_bytes(figures) // images) < _HEAVY_IMAGE_BYTES:
+        return None
+    options = [
+        Remedy("--image-format jpeg", "stores them as JPEGs, at the same size"),
+        Remedy("--resize 2048", "also shrinks them, to a longest side of your choice"),
+    ]
+    return Advice("image_size", f"An image takes {byte_size(each)} on average, as many had to become PNGs.", options)
+
+
+def _noted(figures: Figures, code: str) -> int:
+    return sum(figures["notes"][text] for text, own in figures.get("note_codes", {}).items() if own == code)
+
+
+def _stored_bytes(figures: Figures) -> int:
+    if "dry_run" in figures:
+        return cast(Estimate, figures)["dry_run"]["bytes"]
+    return sum(file["bytes"] for split in figures["splits"].values() for file in split["files"])
 
 
 def _cheaper_images(figures: Figures) -> Advice | None:

@@ -1,9 +1,11 @@
 """The step that loads and checks the media that a chat names."""
 
+import math
 import posixpath
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
 from vlmprep.media.fetch import media_bytes, respelled
 from vlmprep.notes import Note
@@ -23,12 +25,18 @@ _RESPELLED = Note(
     "media paths matched a file only once respelled (separators, spaces, accents or suffix case)",
 )
 
+_MOST_CORRECTED_FOR_DIGEST = 2**21  # Pixels. Correcting a photo at its full size costs ten times more than resizing it.
+
 
 @dataclass(frozen=True)
 class LoadMedia(Step):
-    """Gives each media item its bytes, proves that they decode, and logs the files that they came from."""
+    """Gives each media item its bytes, proves that they decode, and logs the files that they came from.
+
+    Where `leaves_images` holds, an image is only measured, and `ResizeImages` decodes it once it knows the final size.
+    """
 
     link: bool  # Whether an item's path is to be stored in place of its bytes.
+    for_digests: bool = False  # Whether a later step hashes the media.
 
     def apply(self, row: Row, context: Context) -> None:
         chat = row.chat
@@ -39,8 +47,7 @@ class LoadMedia(Step):
                 try:
                     items[position] = loaded = self._load(kind, item, context)
                 except RowError as error:
-                    name = redact(item.path) if item.path else f"number {position + 1}"
-                    raise RowError(error.reason, f"{kind} {name}: {error}") from None
+                    raise naming(error, kind, item, position) from None
                 row.size += len(loaded.data or b"") - len(item.data or b"")
 
     def _load(self, kind: MediaKind, item: Media, context: Context) -> Media:
@@ -50,12 +57,39 @@ class LoadMedia(Step):
         else:
             data = media_bytes(item)
         name = url or item.path
-        checked = _check(kind, data, name and media_name(name), context)
+        name = name and media_name(name)
+        is_left = kind == "image" and leaves_images(context.source)
+        checked = self._measure(Media(data, name), context) if is_left else _check(kind, data, name, context)
         if self.link and url and checked.data is data:
             checked.path, checked.linked = url, True
-            if holds_secret(url):
-                context.notes[_SIGNED_LINK] += 1
+            if not is_left:
+                note_signed_link(checked, context)
         return checked
+
+    def _measure(self, item: Media, context: Context) -> Media:
+        from vlmprep.media.images import check_image, measure_image
+
+        item = measure_image(item, context.source.max_pixels)
+        if self.for_digests and item.original and item.size and math.prod(item.size) <= _MOST_CORRECTED_FOR_DIGEST:
+            # It is hashed as a run that resizes nothing would store it, so that both choose the same rows.
+            item.data = check_image(item, context.source.max_pixels).data
+        return item
+
+
+def leaves_images(source: SourceSettings) -> bool:
+    """Tell whether `LoadMedia` leaves it to `ResizeImages` to check and to correct this source's images."""
+    return bool(source.resize or source.image_format)
+
+
+def note_signed_link(item: Media, context: Context) -> None:
+    if item.linked and holds_secret(item.path or ""):
+        context.notes[_SIGNED_LINK] += 1
+
+
+def naming(error: RowError, kind: MediaKind, item: Media, position: int) -> RowError:
+    """Return the error with the name of the item that caused it."""
+    name = redact(item.path) if item.path else f"number {position + 1}"
+    return RowError(error.reason, f"{kind} {name}: {error}")
 
 
 def find_media(url: str, context: Context) -> tuple[str, Stamp | None]:
