@@ -64,6 +64,9 @@ def rows(context: ReadContext, pieces: list[Piece]) -> Iterator[NumberedRow]:
         elif isinstance(first.details, coco.FileNames):
             for piece in pieces:
                 yield from coco.joined(_piece_rows(data, piece, "array", context), piece.details)
+        elif isinstance(first.details, coco.ImageBoxes):
+            for piece in pieces:
+                yield from coco.with_boxes(_piece_rows(data, piece, "array", context), piece.details, context.notes)
         else:
             for piece in pieces:
                 yield from _piece_rows(data, piece, piece.details, context)
@@ -92,8 +95,10 @@ def _document_pieces(context: ReadContext, head: bytes, start: int) -> Iterator[
             "Remove what is not JSON, or name the file's format with --format."
         )
     members, alone = ([], True) if head.startswith(b"[") else _members(context, start)
-    if alone and context.settings.json_key is None and coco.is_captions({each.key: each.head for each in members}):
-        yield from _coco_pieces(context, {each.key: each.start for each in members})
+    heads = {each.key: each.head for each in members} if alone and context.settings.json_key is None else {}
+    if coco.is_captions(heads) or coco.is_detection(heads):
+        count_coco = _caption_pieces if coco.is_captions(heads) else _detection_pieces
+        yield from count_coco(context, {each.key: each.start for each in members})
         return
     form, rows_start = ("array", start) if head.startswith(b"[") else _survey(context, start, members, alone)
     with open_text(context) as (data, seekable):
@@ -112,11 +117,23 @@ def _document_pieces(context: ReadContext, head: bytes, start: int) -> Iterator[
             )
 
 
-def _coco_pieces(context: ReadContext, starts: dict[str, int]) -> Iterator[Piece]:
+def _caption_pieces(context: ReadContext, starts: dict[str, int]) -> Iterator[Piece]:
     """Count a COCO file's annotations, and find their images. `starts` has the first byte of each member's value."""
     files = coco.files_by_id(row for _, rows in _array_pieces(context, starts["images"]) for row in rows)
     for piece, annotations in _array_pieces(context, starts["annotations"]):
         piece.details = coco.file_names(annotations, files)
+        yield piece
+
+
+def _detection_pieces(context: ReadContext, starts: dict[str, int]) -> Iterator[Piece]:
+    """Count a COCO file's images, and find their boxes."""
+    images = [(piece, coco.ids_of(rows)) for piece, rows in _array_pieces(context, starts["images"])]
+    categories = (row for _, rows in _array_pieces(context, starts["categories"]) for row in rows)
+    with open_text(context) as (data, _):
+        texts = (_piece_text(data, piece) for piece, _ in _array_pieces(context, starts["annotations"]))
+        details = coco.image_boxes(texts, [ids for _, ids in images], categories, context.file.label)
+    for (piece, _), own in zip(images, details, strict=True):
+        piece.details = own
         yield piece
 
 
@@ -128,12 +145,16 @@ def _array_pieces(context: ReadContext, start: int) -> Iterator[tuple[Piece, Ite
             yield piece, _piece_rows(behind, piece, "array", context)
 
 
+def _piece_text(data: io.BufferedReader, piece: Piece) -> bytes:
+    data.seek(piece.start)
+    return data.read(piece.stop - piece.start)
+
+
 def _piece_rows(data: io.BufferedReader, piece: Piece, form: _JsonForm, context: ReadContext) -> Iterator[NumberedRow]:
     if piece.stop - piece.start > max(context.settings.max_row_size, PIECE_BYTES):
         yield piece.number, too_large(context.settings)
         return
-    data.seek(piece.start)
-    text = data.read(piece.stop - piece.start)
+    text = _piece_text(data, piece)
     searched = 0
     for position, item in enumerate(_split(text, form, context), piece.number):
         row = _keyed_row(item, context) if form == "keyed" else parse_row(item, context.settings)

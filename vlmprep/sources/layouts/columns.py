@@ -31,6 +31,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
     "audios": ("audios audio", "wav flac mp3 ogg", "audio_path audio_paths audio_file audio_filepath", "audio_url"),
     "videos": ("videos video", "mp4 webm", "video_path video_paths video_file", "video_url"),
+    "objects": ("objects",),
     "chosen": ("chosen chosen_response response_chosen",),
     "rejected": ("rejected rejected_response response_rejected rejected_messages",),
     "kto_tag": ("kto_tag",),

@@ -13,7 +13,8 @@ from vlmprep.sources.layouts.conversations import match_conversation, match_pref
 from vlmprep.sources.layouts.doubts import Converted, check_media_ids, warn_of_unused_columns
 from vlmprep.sources.layouts.layout import ColumnLayout, Layout, LayoutMatch, MixedLayout
 from vlmprep.sources.layouts.media_columns import take_media, take_path_templates
-from vlmprep.sources.layouts.no_prompt import match_captions, match_donut, match_text
+from vlmprep.sources.layouts.no_prompt import match_captions, match_detection, match_donut, match_text
+from vlmprep.sources.layouts.objects import are_objects
 from vlmprep.sources.layouts.options import check_answers_are_no_index, take_options
 from vlmprep.sources.layouts.questions import match_questions, prompt_is_turns
 from vlmprep.sources.layouts.suggestions import likely_flags, with_examples
@@ -23,10 +24,17 @@ from vlmprep.sources.layouts.turns import turn_syntax
 from vlmprep.sources.layouts.values import RawRow, is_boolean, mostly, truth
 
 # The layouts are tried in this order. One that does not fit returns None, and must have taken no column.
-_LAYOUTS = (match_preference, match_conversation, match_donut, match_captions, match_questions, match_text)
+_LAYOUTS = (
+    match_preference, match_conversation, match_donut, match_captions, match_detection, match_questions, match_text,
+)  # fmt: skip
 
 _OPTIONAL_FIELDS = ("system", "tools", "history", "query", *MEDIA_FIELDS)
-_STRAY_LAYOUTS = ("plain text", "prompts", "captions")  # What a broken row of another layout can look like.
+_STRAY_LAYOUTS = (
+    "plain text",
+    "prompts",
+    "captions",
+    "detection",
+)  # What a broken row of another can look like.
 _FINISHED_LAYOUTS = ("plain text", "verl")  # Rows that are whole as they are, whatever else they record.
 _LLAMA_FACTORY_COLUMNS = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output"},
@@ -134,12 +142,13 @@ def _choose(columns: Columns) -> LayoutMatch:
     take_media(columns)
     columns.take("system")
     columns.take("tools", columns.find("tools", fits=are_definitions))
+    columns.take("objects", columns.find("objects", fits=are_objects))
     match = next(filter(None, (matcher(columns) for matcher in _LAYOUTS)), None)
     if match is None:
         check_media_ids(columns, needs_images=not any(columns.chosen[field] for field in MEDIA_FIELDS))
         raise _no_layout_error(columns)
     if "text" in columns.chosen:
-        del columns.chosen["system"], columns.chosen["tools"]
+        del columns.chosen["system"], columns.chosen["tools"], columns.chosen["objects"]
     elif "rejected" not in columns.chosen:
         _take_kto_label(columns)
     return match._replace(name=f"{match.name}, KTO") if columns.chosen.get("kto_tag") else match

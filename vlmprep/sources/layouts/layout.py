@@ -25,6 +25,7 @@ from vlmprep.sources.layouts.context import RowContext
 from vlmprep.sources.layouts.context_columns import context_text
 from vlmprep.sources.layouts.media import RowMedia, append_text, media_list, place_media
 from vlmprep.sources.layouts.media_columns import numbered_media
+from vlmprep.sources.layouts.objects import add_objects
 from vlmprep.sources.layouts.options import are_options, options_text
 from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
@@ -172,6 +173,7 @@ class ColumnLayout(Layout):
         self._templates = templates
         self._picker = _CellPicker(columns)
         self._is_kto = bool(columns.chosen.get("kto_tag"))
+        self._has_objects = bool(columns.chosen.get("objects"))
         self._options_named = columns.given("options")
         # Media whose field is switched off are not read from paths in the text either.
         self._path_kinds = tuple(kind for field, kind in MEDIA_FIELDS.items() if columns.named.get(field) != "")
@@ -221,15 +223,15 @@ class ColumnLayout(Layout):
                 _add_tools_and_media(chat, cells, self._path_kinds, context)
                 if self._is_kto or not blank(cells.get("kto_tag")):
                     _add_label(chat, cells.get("kto_tag"))
+            chats: Chat | list[Chat] = _pairs(chat, context.more_rejected) if context.more_rejected else chat
+            if self._has_objects or "objects" in cells:
+                chats = _with_objects(chats, cells.get("objects"), notes)
         except RowError as error:
             error.id = chat.id
             raise
         except (RecursionError, OverflowError, ValueError) as error:
             raise RowError(Reason.UNREADABLE, f"a value is too deeply nested or too large: {error}", chat.id) from None
-        if context.more_rejected:  # Each pair gets media lists of its own, as steps change them in place.
-            media = {f"{kind}s": items for kind, items in chat.media.items()}
-            return [chat, *(replace(chat, rejected=ending, **deepcopy(media)) for ending in context.more_rejected)]
-        return chat
+        return chats
 
     def _complete_question(self, chat: Chat, cells: FieldValues, context: RowContext) -> None:
         """Put the context and then the options at the end of the last user turn."""
@@ -267,6 +269,18 @@ class MixedLayout(Layout):
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
         layout = next((layout for layout in self._layouts if layout.claims(row)), self._layouts[0])
         return layout.convert(row, position, source, media_base, notes)
+
+
+def _pairs(chat: Chat, more_rejected: list[list[Message]]) -> list[Chat]:
+    """Return a pair for each rejected ending. Each gets media lists of its own, as steps change them in place."""
+    media = {f"{kind}s": items for kind, items in chat.media.items()}
+    return [chat, *(replace(chat, rejected=ending, **deepcopy(media)) for ending in more_rejected)]
+
+
+def _with_objects(chats: Chat | list[Chat], cell: Any, notes: Notes) -> Chat | list[Chat]:
+    if isinstance(chats, list):
+        return [add_objects(chat, cell, notes) for chat in chats]
+    return add_objects(chats, cell, notes)
 
 
 def _text_of(message: Message) -> str:

@@ -1,4 +1,4 @@
-"""Matches rows that need no prompt of their own: captions and transcripts, Donut's documents, and plain text."""
+"""Matches rows that need no prompt of their own: captions, transcripts, boxes, Donut's documents and plain text."""
 
 from functools import partial
 from typing import Any
@@ -10,11 +10,13 @@ from vlmprep.records import Chat, Reason
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import RowContext
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
+from vlmprep.sources.layouts.objects import as_answer
 from vlmprep.sources.layouts.suggestions import naming_advice, with_examples
 from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, mostly, shown, structured, without_nulls
 
 _CAPTIONS = ("caption captions", "transcription transcript", "text txt sentence sentences description alt_text")
 _DONUT_PROMPT = "Describe this image."
+_DETECTION_PROMPT = "Locate every object in the image, and give its label and its bounding box."
 _OUTCOMES = "summary translation"  # Columns that are an answer only beside plain text.
 
 
@@ -68,6 +70,21 @@ def _build_caption(prompt: str, chat: Chat, cells: FieldValues, context: RowCont
     if all(blank(cells.get(field)) for field in MEDIA_FIELDS):
         raise RowError(Reason.MISSING_MEDIA, "the row has a caption but no media")
     chat.messages = [context.turn("user", cells.get("prompt", prompt)), context.turn("assistant", caption)]
+
+
+def match_detection(columns: Columns) -> LayoutMatch | None:
+    """Match rows that are an image and its labelled boxes, as those of a COCO detection file are."""
+    if not (columns.chosen["images"] and columns.chosen["objects"]):
+        return None
+    has_prompt = "prompt" not in columns.templated and columns.find("prompt")
+    if has_prompt or "response" in columns.named or "response" in columns.templated or columns.find("response"):
+        return None
+    return LayoutMatch("detection", _build_detection, _prompt_remark(_DETECTION_PROMPT, columns))
+
+
+def _build_detection(chat: Chat, cells: FieldValues, context: RowContext) -> None:
+    answer, cells["objects"] = as_answer(cells.get("objects"))
+    chat.messages = [context.turn("user", cells.get("prompt", _DETECTION_PROMPT)), context.turn("assistant", answer)]
 
 
 def match_donut(columns: Columns) -> LayoutMatch | None:

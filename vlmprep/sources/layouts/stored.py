@@ -9,8 +9,9 @@ import msgspec
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Notes
-from vlmprep.records import MEDIA_KINDS, Chat, Reason, marked_parts
+from vlmprep.records import MEDIA_KINDS, Chat, Grounding, Reason, marked_parts
 from vlmprep.sources.layouts.layout import Layout, add_default_system
+from vlmprep.sources.layouts.objects import add_objects
 from vlmprep.sources.layouts.values import RawRow, json_text, without_nulls
 from vlmprep.storage import join, parent
 
@@ -55,13 +56,15 @@ STORED = StoredLayout()
 
 
 def _as_chat(row: RawRow) -> Chat:
-    """Return a stored row as a chat. Only datasets with masked text have nulls to drop, so the others pay nothing."""
+    """Return a stored row as a chat. Only masked text and boxes need a second try, so other rows pay nothing."""
     try:
         return msgspec.convert(row, Chat)
     except msgspec.ValidationError:
         if not isinstance(row, dict):
             raise
     sides = {name: without_nulls(row[name]) for name in ("messages", "chosen", "rejected") if name in row}
+    if row.get("grounding"):  # A reader gives floats as text.
+        sides["grounding"] = msgspec.convert(row["grounding"], Grounding, strict=False)
     return msgspec.convert(row | sides, Chat)
 
 
@@ -83,7 +86,8 @@ class ExportedLayout(StoredLayout):
                 row = _from_trl(row) if self._target == "trl" else _from_webdataset(row)
         except (KeyError, TypeError, AttributeError) as error:
             raise RowError(Reason.UNREADABLE, f"not a row of --target {self._target}: {error!r}") from None
-        return super().convert(row, position, source, media_base, notes)
+        chat = super().convert(row, position, source, media_base, notes)
+        return add_objects(chat, row["objects"], notes) if self._target == "jsonl" and row.get("objects") else chat
 
 
 def _from_trl(row: RawRow) -> RawRow:
