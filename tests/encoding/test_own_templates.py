@@ -41,7 +41,9 @@ def test_a_template_with_no_stop_token_supervises_the_text_and_says_so(with_temp
     source = "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
     sample = encode(with_template(source), chat(user("### assistant:\nHa"), *TWO_TURNS[1:]), notes)
     assert learned(sample) == ["Paris.", "Madrid."]
-    assert notes == {Note("no_stop_token", "chats have a turn with no stop token, as the template writes none"): 1}
+    assert [(note.code, note.text, bool(note.advice), count) for note, count in notes.items()] == [
+        ("no_stop_token", "chats have a turn with no stop token, as the template writes none", True, 1)
+    ]
 
 
 def test_a_stop_that_is_no_token_does_not_end_an_answer_that_quotes_it(with_template):

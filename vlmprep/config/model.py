@@ -3,9 +3,13 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from vlmprep.config.fields import PathOrUrl, SettingsGroup, added_setting, listed, pairs, setting
+
+AUTO = "auto"  # For --add-token and --stop-token.
+NO_TEMPLATE = "none"
+CHAT_VARIABLES = ("messages", "tools", "add_generation_prompt")  # A template gets these from the chat alone.
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -23,12 +27,27 @@ def _typed_pairs(value: Any) -> Any:
     return typed
 
 
+def _template_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    if taken := next((name for name in variables if name in CHAT_VARIABLES), None):
+        raise ValueError(f"{taken} comes from each row, and cannot be set")
+    return variables
+
+
+def _new_token(token: str) -> str:
+    if not token.strip() or not token.isprintable():
+        raise ValueError("give a token of printable characters, such as '<risk>'")
+    return token
+
+
+_TemplateVariables = Annotated[dict[str, Any], BeforeValidator(_typed_pairs), AfterValidator(_template_variables)]
+
+
 class ModelSettings(SettingsGroup):
     model: PathOrUrl = setting(
         ..., "The Hub id or folder of the model whose template and processor apply.", metavar="MODEL", short="-m"
     )
-    train_on: Literal["assistant", "last", "all"] = setting(
-        "assistant", "Supervise every assistant turn, the last one, or all text."
+    train_on: Literal["assistant", "each", "last", "all"] = setting(
+        "assistant", "Supervise every assistant turn; each as it stood when generated; the last one; or all text."
     )
     mask_token: Annotated[list[str], BeforeValidator(listed)] = setting(
         [], "Never supervise this token. Repeatable.", metavar="TOKEN"
@@ -38,10 +57,25 @@ class ModelSettings(SettingsGroup):
         "This special token is meant where it is typed, as the model's grounding tokens are. Repeatable.",
         metavar="TOKEN|all|none",
     )
-    chat_template: PathOrUrl | None = setting(None, "A Jinja template in place of the model's.", metavar="FILE")
+    add_token: Annotated[list[Annotated[str, AfterValidator(_new_token)]], BeforeValidator(listed)] = added_setting(
+        [], "Add this token, or with auto Donut's tags, and save OUT/processor. Repeatable.", metavar="TOKEN|auto"
+    )
+    stop_token: str | None = added_setting(
+        None, "End answers with this token where the template writes none. auto is the model's.", metavar="TOKEN|auto"
+    )
+    chat_template: PathOrUrl | None = setting(
+        None, "A Jinja template in place of the model's. none joins prompt and answer as they are.", metavar="FILE|none"
+    )
+    template_arg: _TemplateVariables = added_setting(
+        {}, "A variable of the chat template, such as enable_thinking=false. Repeatable.", metavar="KEY=VALUE"
+    )
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
         {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"
     )
+
+    @property
+    def template_file(self) -> str | None:
+        return None if self.chat_template == NO_TEMPLATE else self.chat_template
 
 
 class PromptLengthSettings(SettingsGroup):
@@ -54,7 +88,10 @@ class PromptLengthSettings(SettingsGroup):
         None, "--max-prompt-length: the Hub id or folder of the model that counts.", metavar="MODEL", short="-m"
     )
     chat_template: PathOrUrl | None = added_setting(
-        None, "--max-prompt-length: a Jinja template in place of the model's.", metavar="FILE"
+        None, "--max-prompt-length: a Jinja template in place of the model's.", metavar="FILE|none"
+    )
+    template_arg: _TemplateVariables = added_setting(
+        {}, "--max-prompt-length: a variable of the chat template. Repeatable.", metavar="KEY=VALUE"
     )
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = added_setting(
         {}, "--max-prompt-length: a processor setting. Repeatable.", metavar="KEY=VALUE"

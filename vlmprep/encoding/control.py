@@ -120,6 +120,11 @@ class ControlTokens:
     def escape_document(self, text: str) -> str:
         return self._in_documents.escape(text) if self._in_documents.finds(text) else text
 
+    def escape_joined(self, parts: list[Part]) -> list[Part]:
+        """Escape parts that will be joined into one text with no template, as a document would be."""
+        escaped = [Part("text", self.escape_document(part.text)) if part.text else part for part in parts]
+        return _kept_apart(escaped, self._in_documents)
+
     def escape_json(self, text: str) -> str:
         """Escape JSON text, which may spell a token with `\\u` sequences that the template would write out."""
         plain = text

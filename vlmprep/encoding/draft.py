@@ -49,6 +49,11 @@ class Drafter:
             for kind, placeholder in model.placeholders.items()
         }
 
+    @property
+    def marks(self) -> dict[MediaKind, str]:
+        """The text that stands for an item of each kind: its placeholder, in the template's brackets."""
+        return {kind: self._model.placeholders[kind].join(brackets) for kind, brackets in self._brackets.items()}
+
     def check_placeholders(self, text: str, media: dict[MediaKind, list[Media]]) -> None:
         for kind, items in media.items():
             if (written := text.count(self._model.placeholders[kind])) != len(items):

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vlmprep.encoding.control import ControlTokens
-from vlmprep.encoding.draft import Draft, Drafter
+from vlmprep.encoding.draft import Draft
 from vlmprep.encoding.fast_paths import FastPaths, media_of
 from vlmprep.encoding.labels import align
 from vlmprep.encoding.limit import NO_LIMIT, LengthLimit
 from vlmprep.encoding.marks import ESCAPE, Span, spans_without
+from vlmprep.encoding.template.chat_template import ChatTemplate
 from vlmprep.encoding.tokens import kernel
 from vlmprep.encoding.tokens.long_text import MOST_FOR_REFERENCE, WINDOW, LongTextTokenizer
 from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
@@ -38,15 +38,18 @@ class Attempt(Struct, gc=False):
 class DraftTokenizer:
     """Gives the ids of one model's rendered chats and plain texts."""
 
-    def __init__(self, model: Model, drafter: Drafter, control: ControlTokens) -> None:
-        self._model, self._drafter, self._control = model, drafter, control
+    def __init__(self, model: Model, template: ChatTemplate) -> None:
+        self._model, self._drafter, self._control = model, template.drafter, template.control
         tokenizer = model.tokenizer
-        self._tokenizer = ReferenceTokenizer(tokenizer, control.tokens)
+        self._tokenizer = ReferenceTokenizer(tokenizer, template.control.tokens)
         self._bos, self._eos, end = tokenizer.bos_token, tokenizer.eos_token, tokenizer.eos_token_id
         self._prefix, self._suffix = self._tokenizer.added_around()
         self._ending = self._suffix if end in self._suffix else [*self._suffix, end]  # Of plain text.
-        # A processor adds the tokenizer's BOS and the like to a chat that lacks it. A bare tokenizer never does.
-        self._wraps_chats = model.processor is not tokenizer and bool(self._prefix or self._suffix)
+        # A processor adds the tokenizer's BOS and the like to a chat that lacks it. A bare tokenizer never does, but a
+        # chat with no template starts as plain text does.
+        if model.processor is tokenizer:
+            self._suffix = []
+        self._wraps_chats = (model.processor is not tokenizer or template.joins) and bool(self._prefix or self._suffix)
 
     @cached_property
     def _long_texts(self) -> LongTextTokenizer:

@@ -1,51 +1,49 @@
 """Makes a sample of each kind of chat, by having it rendered, tokenized and labelled."""
 
+from collections import Counter
 from copy import deepcopy
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from vlmprep.config.model import ModelSettings
-from vlmprep.encoding.control import ESCAPED, ControlTokens
-from vlmprep.encoding.draft import Draft, Drafter
+from vlmprep.config.model import AUTO, ModelSettings
+from vlmprep.encoding.control import ESCAPED
+from vlmprep.encoding.draft import Draft
 from vlmprep.encoding.draft_tokenizer import Attempt, DraftTokenizer
 from vlmprep.encoding.fast_paths import Calibration, FastPaths, media_of
 from vlmprep.encoding.labels import Labeller, last_answer, no_labels
 from vlmprep.encoding.limit import NO_LIMIT, LengthLimit
 from vlmprep.encoding.marks import ESCAPE
-from vlmprep.encoding.template.dialect import PLAIN_CHAT, learn_dialect
+from vlmprep.encoding.template.chat_template import ChatTemplate
+from vlmprep.encoding.template.joined import JoinedRenderer
+from vlmprep.encoding.template.masks import is_learned
 from vlmprep.encoding.template.renderer import Renderer
 from vlmprep.encoding.tokens import kernel
-from vlmprep.errors import RowError, UsageError
+from vlmprep.errors import RowError
 from vlmprep.model.loading import load_model
 from vlmprep.notes import Note, Notes
-from vlmprep.records import Chat, Media, MediaKind, Message, Reason, Sample
+from vlmprep.records import MASKED, Chat, Kind, Media, MediaKind, Message, Reason, Sample
 
+_BY_TURN = Note("split_by_turn", "chats gave a sample for each turn, as the template rewrites earlier turns")
 _NOT_BUILT = (
     "The compiled tokenizer is not built, so text is several times slower. Reinstall with a C compiler at hand."
 )
-_DATED = "The chat template can write today's date, so another day may give other tokens."
 
 
 class Encoder:
     """Encodes chats for one model. It loads the model and learns its template, so make one for each process."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        own_template = settings.chat_template and _read_template(settings.chat_template)
         self.model = model = load_model(settings.model, settings.processor_arg)
+        if added := [token for token in settings.add_token if token != AUTO]:  # The run's start finds those for `auto`.
+            model.add_tokens(added)
         self.info = model.info
         self.files = list(model.files)
-        if settings.chat_template:
-            self.files.append(str(Path(settings.chat_template).expanduser().absolute()))
+        if settings.template_file:
+            self.files.append(str(Path(settings.template_file).expanduser().absolute()))
         self._train_on = settings.train_on
-        self._source = own_template or model.chat_template or ""
-        tokenizer = model.tokenizer
-        dialect = learn_dialect(self._source, tokenizer.special_tokens_map, bool(model.kinds)) if self._source else None
-        plain_chat = dialect.render(PLAIN_CHAT) if dialect else ""
-        self._control = ControlTokens(model, self._source, plain_chat, settings.allow_token)
-        self._renderer = Renderer(dialect, self._control) if dialect else None
-        self._drafter = Drafter(model, dialect, self._control.tokens)
-        self._tokenizer = DraftTokenizer(model, self._drafter, self._control)
+        self._template = ChatTemplate(settings, model)
+        self._tokenizer = DraftTokenizer(model, self._template)
         self._labeller = Labeller(settings, model)
         self._late_checks: dict[MediaKind, FastPaths] = {}
 
@@ -55,8 +53,7 @@ class Encoder:
         fast_paths.warnings += self.model.warnings
         if not kernel.IS_BUILT:
             fast_paths.warnings.append(_NOT_BUILT)
-        if "strftime_now" in self._source:
-            fast_paths.warnings.append(_DATED)
+        fast_paths.warnings += self._template.warnings
         return fast_paths
 
     def encode(
@@ -73,17 +70,31 @@ class Encoder:
             result = self._attempt(chat, fast_paths, noted, limit)
             results.append(result)
             if noted and isinstance(result, Sample):
-                if ESCAPED in noted:
-                    noted.update(self._control.doubts(chat))
-                notes.update(sorted(noted, key=lambda note: note.text))
+                self._count(noted, chat, notes)
         return results
+
+    def encode_turns(
+        self, chat: Chat, fast_paths: FastPaths, notes: Notes, limit: LengthLimit = NO_LIMIT
+    ) -> list[Sample] | RowError:
+        """Return a chat's samples for `--train-on each`, and count their notes once.
+
+        Where the template rewrites earlier turns, each supervised turn gets a sample that ends with it. Any other chat
+        gets the one sample that `encode` gives.
+        """
+        attempt = Attempt(self._with_late_checks(fast_paths, [chat]), limit, set())
+        try:
+            samples = self._turns(chat, attempt) or [self._sample(chat, attempt)]
+        except (RowError, UnicodeEncodeError) as error:
+            return _row_error(error, chat)
+        self._count(attempt.notes, chat, notes)
+        return samples
 
     def prompt_length(self, chat: Chat, fast_paths: FastPaths) -> int:
         """Return the tokens of the chat's messages as a prompt: with its media expanded, and the generation prompt."""
         try:
-            renderer, media = self._renderer_for(chat, chat.messages)
+            renderer, media = self._renderer_for(chat, chat.messages, set())
             rendered = Draft(renderer.render_prompt(chat.messages, chat.tools), [])
-            self._drafter.check_placeholders(rendered.text, media)
+            self._template.drafter.check_placeholders(rendered.text, media)
             return len(self._tokenizer.chat(chat, rendered, Attempt(self._with_late_checks(fast_paths, [chat])))[0])
         except (RowError, UnicodeEncodeError) as error:
             raise _row_error(error, chat) from None
@@ -91,6 +102,11 @@ class Encoder:
     def count_tokens(self, text: str) -> int:
         """Return the tokens of a text as the tokenizer reads it, such as a media item's expansion."""
         return self._tokenizer.count(text)
+
+    def _count(self, noted: set[Note], chat: Chat, notes: Notes) -> None:
+        if ESCAPED in noted:
+            noted.update(self._template.control.doubts(chat))
+        notes.update(sorted(noted, key=lambda note: note.text))
 
     def _calibration(self, paths: FastPaths) -> Calibration:
         return Calibration(self._attempt, self._reference_ids, self._tokenizer.quick_count, paths)
@@ -118,14 +134,43 @@ class Encoder:
             return _row_error(error, chat)
 
     def _sample(self, chat: Chat, attempt: Attempt) -> Sample:
-        kind, messages = chat.kind, chat.messages
+        kind = chat.kind
         if kind == "text":
             return self._document(chat, attempt)
         if kind == "preference":
             return self._pair(chat, attempt)
+        return self._conversation(chat, chat.messages, self._first_supervised(chat, kind), attempt)
+
+    def _first_supervised(self, chat: Chat, kind: Kind) -> int | None:
+        """Return the index of the message from which the assistant's turns are supervised, or None if all text is."""
+        if kind == "preference":
+            return len(chat.messages)
         if kind == "kto" or self._train_on == "last":
-            return self._conversation(chat, messages, last_answer(messages), attempt)
-        return self._conversation(chat, messages, None if self._train_on == "all" else 0, attempt)
+            return last_answer(chat.messages)
+        return None if self._train_on == "all" else 0
+
+    def _turns(self, chat: Chat, attempt: Attempt) -> list[Sample]:
+        """Return a sample for each supervised turn, or none if one sample can hold them all as they were generated."""
+        if chat.kind != "chat":
+            return []
+        renderer, _ = self._renderer_for(chat, chat.messages, attempt.notes)
+        if not renderer.rewrites_turns(chat.messages, chat.tools, attempt.fast_paths.skeletons):
+            return []
+        samples = []
+        for at in (at for at, message in enumerate(chat.messages) if is_learned(message)):
+            earlier = _up_to(chat, at)
+            try:
+                samples.append(sample := self._conversation(earlier, earlier.messages, at, attempt))
+            except RowError as error:
+                if error.reason == Reason.NO_LABELS:  # An empty turn is not supervised in a whole chat either.
+                    continue
+                raise
+            # What stands before the answer to a user stays in all later samples, so none of those would fit.
+            context = int((sample.labels != MASKED).argmax())
+            if context > (attempt.limit.tokens or context) and chat.messages[at - 1].role == "user":
+                break
+        attempt.notes.update([_BY_TURN] if samples else [])
+        return samples
 
     def _pair(self, chat: Chat, attempt: Attempt) -> Sample:
         endings = [chat.chosen or [], chat.rejected or []]
@@ -139,7 +184,7 @@ class Encoder:
     def _document(self, chat: Chat, attempt: Attempt) -> Sample:
         if not chat.text or chat.text.isspace():
             raise RowError(Reason.NO_LABELS, "The text is empty, so there is nothing to learn.")
-        ids = self._tokenizer.document(self._control.escape_document(chat.text), attempt)
+        ids = self._tokenizer.document(self._template.control.escape_document(chat.text), attempt)
         return Sample(chat.id, chat.source, ids, self._labeller.label(ids, [(0, len(ids))], []), "text")
 
     def _conversation(self, chat: Chat, messages: list[Message], first: int | None, attempt: Attempt) -> Sample:
@@ -158,18 +203,17 @@ class Encoder:
         return Sample(chat.id, chat.source, ids, labels, chat.kind, *media, media_spans, label=chat.label)
 
     def _render(self, chat: Chat, messages: list[Message], first: int | None, attempt: Attempt) -> Draft:
-        renderer, media = self._renderer_for(chat, messages)
+        renderer, media = self._renderer_for(chat, messages, attempt.notes)
         rendered = renderer.render(messages, chat.tools, first, attempt.fast_paths.skeletons, attempt.notes)
         if media:
-            self._drafter.check_placeholders(rendered.text, media)
+            self._template.drafter.check_placeholders(rendered.text, media)
         return rendered
 
-    def _renderer_for(self, chat: Chat, messages: list[Message]) -> tuple[Renderer, dict[MediaKind, list[Media]]]:
+    def _renderer_for(
+        self, chat: Chat, messages: list[Message], notes: set[Note]
+    ) -> tuple[Renderer | JoinedRenderer, dict[MediaKind, list[Media]]]:
         """Return the renderer and the chat's media, once it is clear that the model can take such a chat."""
-        if self._renderer is None:
-            raise UsageError(
-                f"{self.info.name} has no chat template. Name its instruct version, or give --chat-template FILE."
-            )
+        renderer = self._template.renderer(chat, notes)
         if not messages:
             raise no_labels(messages)
         media = media_of(chat) if chat.images or chat.audios or chat.videos else {}
@@ -177,30 +221,30 @@ class Encoder:
             if kind not in self.model.kinds:
                 takes = f"takes {' and '.join(sorted(self.model.kinds))}" if self.model.kinds else "is text-only"
                 raise RowError(Reason.UNSUPPORTED_CONTENT, f"The chat has {kind}, but {self.info.name} {takes}.")
-        return self._renderer, media
+        return renderer, media
 
     def _reference_ids(self, chat: Chat) -> list[int] | None:
         """Return the processor's ids, or None for a chat that cannot be compared with them."""
-        if chat.kind == "text" or self._renderer is None:
+        # With no template, a bare tokenizer has no way of its own with a chat.
+        is_bare = self._template.joins and self.model.processor is self.model.tokenizer
+        if chat.kind == "text" or is_bare or not self._template.exists:
             return None
+        first = self._first_supervised(chat, chat.kind)  # It decides where stop tokens are added.
         try:
-            text = self._render(chat, chat.messages + (chat.chosen or []), None, Attempt(FastPaths())).text
+            text = self._render(chat, chat.messages + (chat.chosen or []), first, Attempt(FastPaths())).text
             return None if ESCAPE in text else self.model.reference_ids(text, chat)
         except (RowError, UnicodeEncodeError):
             return None
+
+
+def _up_to(chat: Chat, last: int) -> Chat:
+    """Return the chat as it stood once the message of this index was written, with only the media that it had then."""
+    messages = chat.messages[: last + 1]
+    counts = Counter(part.type for message in messages for part in message.content)
+    return replace(chat, messages=messages, **{f"{kind}s": items[: counts[kind]] for kind, items in chat.media.items()})
 
 
 def _row_error(error: RowError | UnicodeEncodeError, chat: Chat) -> RowError:
     if isinstance(error, RowError):
         return RowError(error.reason, error.message.replace(ESCAPE, ""), chat.id)
     return RowError(Reason.UNREADABLE, "The text holds half of a surrogate pair, which is not Unicode.", chat.id)
-
-
-def _read_template(path: str) -> str:
-    try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read --chat-template {path}: {error}. Give a Jinja file in UTF-8.") from None
-    if not text.strip():
-        raise UsageError(f"--chat-template {path} is empty.")
-    return text

@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile, zip_longest
 
-from vlmprep.config.model import ModelSettings
+from vlmprep.config.model import AUTO, ModelSettings
 from vlmprep.encoding.check_rows import MOST_CHARACTERS, MOST_ITEMS, cut_down
 from vlmprep.encoding.fast_paths import MOST_ROWS, FastPaths
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.records import Chat, ModelInfo
+from vlmprep.run.donut_tags import find_donut_tags
 from vlmprep.run.first_pass import Job, run_steps
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.source_input import ChunkTask
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import Encode, load_encoder
 from vlmprep.run.steps.media import LoadMedia
+from vlmprep.run.steps.prompt_length import LimitPrompt
 from vlmprep.storage.stamps import Stamp, stamp_files
 
 # What is read for the check, however many sources there are.
@@ -26,6 +28,8 @@ _MOST_BYTES = 64 * 10**6  # By `Row.size`, which counts a row as it was read and
 _TASKS_A_SOURCE = 4
 _ROWS_A_SOURCE = 64
 
+_MOST_SHOWN = 8  # Of the added tokens.
+
 
 @dataclass(frozen=True)
 class Probed:
@@ -34,16 +38,22 @@ class Probed:
     info: ModelInfo
     stamps: list[Stamp]  # Of the model's files.
     fast_paths: FastPaths
+    processor: dict[str, bytes]  # Its files, where tokens were added to it.
 
 
 def probe_model(
     settings: ModelSettings, job: Job, tasks: list[ReadTask], executor: Executor, reporter: Reporter
 ) -> Probed:
+    if AUTO in settings.add_token:
+        tokens = [*settings.add_token, *find_donut_tags(job, tasks, executor, reporter)]
+        settings = settings.model_copy(update={"add_token": tokens})
     reporter.say(f"Loading {settings.model}")
     # A task for each worker, so that all load the model at once. Only the first is given rows.
     loads = [_spread(tasks), *[None] * (min(executor.workers, len(tasks)) - 1)]
     probed = dict(executor.map(partial(_load, settings, job), loads))[0]
     assert probed
+    if added := probed.info.added_tokens:
+        reporter.say(f"Adding to the vocabulary ({len(added):,} in all): {' '.join(added[:_MOST_SHOWN])}")
     for warning in probed.fast_paths.warnings:
         reporter.warn(warning)
     return probed
@@ -73,12 +83,16 @@ def _load(settings: ModelSettings, job: Job, tasks: list[ReadTask] | None) -> Pr
     encoder = load_encoder(settings, job.run_id)
     if tasks is None:
         return None
-    return Probed(encoder.info, stamp_files(encoder.files, {}), encoder.calibrate(list(_sampled_chats(job, tasks))))
+    from vlmprep.model.added_tokens import processor_files  # It imports transformers, which the driver must not.
+
+    processor = processor_files(encoder.model) if encoder.info.added_tokens else {}
+    stamps = stamp_files(encoder.files, {})
+    return Probed(encoder.info, stamps, encoder.calibrate(list(_sampled_chats(job, tasks))), processor)
 
 
 def _sampled_chats(job: Job, tasks: list[ReadTask]) -> Iterator[Chat]:
     """Yield the tasks' chats as `Encode` would get them, but cut down, until the bytes that may be read are spent."""
-    steps = list(takewhile(lambda step: not isinstance(step, Encode), job.steps))
+    steps = list(takewhile(lambda step: not isinstance(step, Encode | LimitPrompt), job.steps))
     loading = next((at for at, step in enumerate(steps) if isinstance(step, LoadMedia)), len(steps))
     size = 0
     for task in tasks:

@@ -29,6 +29,7 @@ ANSWER = _say("assistant", "Ansq")
 ASK_AGAIN = _say("user", "Moreq")
 LAST_ANSWER = _say("assistant", "Lastq")
 CALL = _say("assistant", "", tool_calls=[ToolCall("toolq", '{"keyq": "Valueq"}')])
+_INLINE_REASONING = _say("assistant", "<think>\nThinkq\n</think>\n\nAnsq")
 RESULT = _say("tool", "Resultq", name="toolq")
 PLAIN_CHAT = [ASK, ANSWER, ASK_AGAIN, LAST_ANSWER]
 _PARAMETERS = {"type": "object", "properties": {"keyq": {"type": "string", "description": "A key."}}}
@@ -159,6 +160,15 @@ def _first_showing(forms: Iterable[Dialect], chat: list[Message], tools: str | N
         if all(word in text and f"'text': '{word}" not in unquoted for word in words):
             return form
     return None
+
+
+def keeps_reasoning(dialect: Dialect, beside_call: bool) -> bool:
+    """Tell whether the template writes the reasoning of a chat's last turn, which has a call or else an answer."""
+    last = CALL if beside_call and dialect.takes_calls else ANSWER
+    return "Thinkq" in dialect.attempt([ASK, replace(last, reasoning_content="Thinkq")]) or (
+        "Thinkq" not in dialect.attempt([ASK, _INLINE_REASONING, ASK_AGAIN, LAST_ANSWER])
+        and "Thinkq" in dialect.attempt([ASK, _INLINE_REASONING])
+    )
 
 
 class Opening(Struct, frozen=True):

@@ -25,11 +25,13 @@ def has_masks(message: Message) -> bool:
     return message.role == "assistant" and any(part.masked is True and part.text for part in message.content)
 
 
-def is_all_masked(message: Message) -> bool:
-    """Tell whether masks leave nothing of a turn, which then counts as one of weight 0."""
-    if not has_masks(message) or message.tool_calls or message.reasoning_content:
+def is_learned(message: Message) -> bool:
+    """Tell whether a turn is the assistant's, and neither its weight nor its masks switch all of its labels off."""
+    if message.role != "assistant" or not message.weight:
         return False
-    return all(part.masked is True or not (part.text or "").strip() for part in message.content)
+    if not has_masks(message) or message.tool_calls or message.reasoning_content:
+        return True
+    return any(part.masked is not True and (part.text or "").strip() for part in message.content)
 
 
 def join_texts(message: Message) -> Message:
@@ -80,7 +82,7 @@ def find_masks(
     marks = list(zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False))
     spans = [*_in_cores(stretches, marks), *_in_edges(stretches, marks, rendering)]
     for index, message in parted.items():
-        if _ends_masked(message):
+        if ends_masked(message):
             text_ends = [position for number, position in marks if stretches[number].message == index]
             spans += _stop(index, bool(message.tool_calls), text_ends, spans, rendering)
     return _merged(spans)
@@ -158,7 +160,7 @@ def _match(atoms: list[tuple[str, bool]], text: str, position: int, step: int) -
                 yield min(start, position), max(start, position)
 
 
-def _ends_masked(message: Message) -> bool:
+def ends_masked(message: Message) -> bool:
     texts = [part for part in message.content if part.text and not part.text.isspace()]
     return bool(texts) and texts[-1].masked is True
 

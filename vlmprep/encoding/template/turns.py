@@ -18,11 +18,17 @@ from vlmprep.records import Message, Reason, ToolCall
 
 _MARK = re.compile(rf"{KEY}([12])(\d{{7}})")
 _DROPPED = {
-    "reasoning": Note("reasoning_dropped", "chats lost reasoning, as the template drops it"),
     "assistant": Note("assistant_text_dropped", "chats lost some of the assistant's text, as the template drops it"),
     "system": Note("system_prompt_dropped", "chats lost a system prompt, as the template drops it"),
 }
-_NO_STOP = Note("no_stop_token", "chats have a turn with no stop token, as the template writes none")
+
+
+class Losses(Struct, frozen=True):
+    """What a template left out of a chat. A turn's reasoning and stop token matter only if it is supervised."""
+
+    notes: frozenset[Note]
+    reasoning: frozenset[int]  # The indices of the messages that lost theirs.
+    stops: frozenset[int]
 
 
 class Rendering(Struct, gc=False):
@@ -30,7 +36,7 @@ class Rendering(Struct, gc=False):
 
     text: str
     turns: list[tuple[int, int, int]]  # A message's index, and the start and end of text that it generates.
-    notes: tuple[Note, ...] = ()
+    losses: Losses | None = None
 
 
 class _Placed(Struct, gc=False):
@@ -50,16 +56,16 @@ def render_turns(dialect: Dialect, boundaries: Boundaries, messages: list[Messag
     del marked  # Each copy counts where a row is huge.
     placed, missing = _read_marks(pieces, text, cores)
     for _, what in missing:
-        if what not in _DROPPED:
+        if what not in _DROPPED and what != "reasoning":
             raise _unsupported(f"The chat template leaves out the text of a {what} turn.")
     scan = _Scan(text, messages, placed, boundaries)
     for index, message in enumerate(messages):
         if message.role == "assistant":
             scan.find_turn(index)
-    notes = {_DROPPED[what] for _, what in missing}
-    if scan.lacks_stop:
-        notes.add(_NO_STOP)
-    return Rendering(text, sorted(scan.turns, key=lambda turn: turn[1]), tuple(notes))
+    notes = frozenset(_DROPPED[what] for _, what in missing if what in _DROPPED)
+    reasoning = frozenset(index for index, what in missing if what == "reasoning")
+    losses = Losses(notes, reasoning, frozenset(scan.unstopped)) if missing or scan.unstopped else None
+    return Rendering(text, sorted(scan.turns, key=lambda turn: turn[1]), losses)
 
 
 def _unsupported(cause: str) -> RowError:
@@ -104,7 +110,7 @@ class _Scan:
     def __init__(self, text: str, messages: list[Message], placed: list[_Placed], boundaries: Boundaries) -> None:
         self._text, self._messages, self._placed, self._boundaries = text, messages, placed, boundaries
         self.turns: list[tuple[int, int, int]] = []
-        self.lacks_stop = False
+        self.unstopped: list[int] = []  # The messages that no stop token ends.
         self._cursor = 0  # Everything before it belongs to earlier messages.
         self._passed = 0  # How many messages the cursor has passed.
         self._turn_end = -1
@@ -123,7 +129,7 @@ class _Scan:
         if start is None and (calls or places):
             raise _unsupported("The chat template writes no header before one of the assistant's turns.")
         if start is not None:
-            self._cursor = self._turn_end = end = self._end(calls, own, start, limit)
+            self._cursor = self._turn_end = end = self._end(index, calls, own, start, limit)
             if own or calls:
                 self.turns.append((index, start, end))
             for place in places:
@@ -163,7 +169,7 @@ class _Scan:
             position += len(atom)
         return position
 
-    def _end(self, calls: list[ToolCall], own: list[_Placed], start: int, limit: int) -> int:
+    def _end(self, index: int, calls: list[ToolCall], own: list[_Placed], start: int, limit: int) -> int:
         """Return the end of the first stop token that follows the turn's calls or, with none, its texts."""
         position = own[-1].end if own and not calls else start
         for call in calls:
@@ -181,7 +187,7 @@ class _Scan:
             return min(ends)
         if calls and limit < len(self._text):
             raise _unsupported("The chat template leaves out a tool call, or does not mark where it ends.")
-        self.lacks_stop |= bool(own or calls)
+        self.unstopped += [index] * bool(own or calls)
         return len(self._text.rstrip()) if calls else position
 
     def _after(self, word: str, position: int, limit: int, own: list[_Placed]) -> int:

@@ -1,0 +1,46 @@
+"""The processor that a dataset holds in a folder of its own, where `--add-token` has changed the model's."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.manifest import FileEntry, Manifest
+from vlmprep.errors import DataError
+from vlmprep.storage import Location
+
+PROCESSOR = "processor"
+
+
+def write_processor(folder: Location, files: dict[str, bytes]) -> list[FileEntry]:
+    """Write a processor's files, which are given by their paths in its own folder."""
+    return [write_bytes(folder, f"{PROCESSOR}/{path}", [data]) for path, data in files.items()]
+
+
+def read_processor(folder: Location, manifest: Manifest) -> dict[str, bytes]:
+    """Return the files that `write_processor` was given, or none if the dataset holds no processor."""
+    files = {}
+    for entry in manifest["files"]:
+        parent, _, path = entry["path"].partition("/")
+        if parent == PROCESSOR:
+            file = folder / entry["path"]
+            files[path] = b"" if file.size() is None else file.read()
+            if hashlib.sha256(files[path]).hexdigest() != entry["sha256"]:
+                raise DataError(f"{file} is missing or damaged. Build or copy the dataset again.")
+    return files
+
+
+@contextmanager
+def local_processor(folder: Location, manifest: Manifest) -> Iterator[str | None]:
+    """Yield a local folder with the dataset's processor, or None if it holds none. A download ends with the block."""
+    files = read_processor(folder, manifest)
+    if not files or folder.is_local:
+        yield (folder / PROCESSOR).url if files else None
+        return
+    with TemporaryDirectory(prefix="vlmprep-") as name:
+        for path, data in files.items():
+            Path(name, path).parent.mkdir(parents=True, exist_ok=True)
+            Path(name, path).write_bytes(data)
+        yield name
