@@ -196,6 +196,7 @@ def check_one_kind(kinds: Set[Kind], alike: Set[Kind] = frozenset()) -> None:
 def check_local_file(item: Media, kind: MediaKind, trainer: str) -> None:
     """Reject media that a trainer which opens them by their path could not open."""
     if item.data is not None:
-        raise unsupported(f"{trainer} reads {kind} only from files: keep it in files, and pass --media link")
+        made = ". For clips, frames and resized videos, --target jsonl writes files" if kind == "video" else ""
+        raise unsupported(f"{trainer} reads {kind} only from files: keep it in files, and pass --media link{made}")
     if item.path and is_url(item.path):
         raise unsupported(f"{trainer} cannot open {redact(item.path)}: copy it to a local disk")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from vlmprep.errors import RowError
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Chat, MediaKind, Message, Part, Reason
+from vlmprep.sources.layouts.clips import clip_videos
 from vlmprep.sources.layouts.columns import (
     CONTEXT_NAMES,
     MEDIA_FIELDS,
@@ -309,7 +310,7 @@ def _add_tools_and_media(
     row_media = {
         kind: media
         for field, kind in MEDIA_FIELDS.items()
-        if field in cells and any(media := _row_media(cells[field], context.media_base))
+        if field in cells and any(media := _row_media(cells[field], context.media_base, kind))
     }
     if not row_media and any(cells.get(field) == "" for field in MEDIA_FIELDS):
         context.notes[Note("empty_media_cell", "rows had an empty media cell, and are text only")] += 1
@@ -319,6 +320,8 @@ def _add_tools_and_media(
         chat.tools = tool_definitions(cells["tools"], context.syntax.columnar)
     if row_media or context.unplaced:
         place_media(chat, row_media, context, path_kinds)
+    if chat.videos:
+        clip_videos(chat.videos, cells)
 
 
 def _add_label(chat: Chat, cell: Any) -> None:
@@ -329,8 +332,8 @@ def _add_label(chat: Chat, cell: Any) -> None:
         raise malformed("the row has a KTO label but does not end with an answer to judge")
 
 
-def _row_media(cell: Any, base: str) -> RowMedia:
+def _row_media(cell: Any, base: str, kind: MediaKind) -> RowMedia:
     row_media: RowMedia = []
     for one in cell if isinstance(cell, SeveralCells) else [cell]:
-        row_media += media_list(one, base) or [None]
+        row_media += media_list(one, base, kind) or [None]
     return row_media

@@ -187,7 +187,7 @@ def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> 
         MediaSlot(kind, media=media)
         for key, kind in _MEDIA_KEYS.items()
         if key in turn
-        for media in media_list(turn.pop(key), context.media_base)
+        for media in media_list(turn.pop(key), context.media_base, kind)
     ]
     if slots:
         context.unplaced = True
