@@ -44,7 +44,10 @@ _TemplateVariables = Annotated[dict[str, Any], BeforeValidator(_typed_pairs), Af
 
 class ModelSettings(SettingsGroup):
     model: PathOrUrl = setting(
-        ..., "The Hub id or folder of the model whose template and processor apply.", metavar="MODEL", short="-m"
+        ...,
+        "The Hub id, ID@REVISION or folder of the model whose template and processor apply.",
+        metavar="MODEL",
+        short="-m",
     )
     train_on: Literal["assistant", "each", "last", "all"] = setting(
         "assistant", "Supervise every assistant turn; each as it stood when generated; the last one; or all text."

@@ -19,6 +19,8 @@ from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import Encode, load_encoder
 from vlmprep.run.steps.media import LoadMedia
 from vlmprep.run.steps.prompt_length import LimitPrompt
+from vlmprep.run.steps.resize import ResizeImages
+from vlmprep.run.steps.videos import MakeVideos
 from vlmprep.storage.stamps import Stamp, stamp_files
 
 # What is read for the check, however many sources there are.
@@ -92,8 +94,10 @@ def _load(settings: ModelSettings, job: Job, tasks: list[ReadTask] | None) -> Pr
 
 def _sampled_chats(job: Job, tasks: list[ReadTask]) -> Iterator[Chat]:
     """Yield the tasks' chats as `Encode` would get them, but cut down, until the bytes that may be read are spent."""
-    steps = list(takewhile(lambda step: not isinstance(step, Encode | LimitPrompt), job.steps))
-    loading = next((at for at, step in enumerate(steps) if isinstance(step, LoadMedia)), len(steps))
+    before = takewhile(lambda step: not isinstance(step, Encode | LimitPrompt), job.steps)
+    # Resizing relies on the quick count of an image's tokens, which is checked here, at the image's full size.
+    steps = [step for step in before if not isinstance(step, ResizeImages)]
+    loading = next((at for at, step in enumerate(steps) if isinstance(step, MakeVideos | LoadMedia)), len(steps))
     size = 0
     for task in tasks:
         own = [*steps[:loading], _CutDown(_MOST_ITEMS_IN_ALL // len(tasks)), *steps[loading:]]
