@@ -4,11 +4,12 @@ import struct
 import datasets
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, PngImagePlugin
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
+from tests.support.photos import difference, photo
 from tests.support.rows import picture
 from vlmprep.errors import RowError
-from vlmprep.media.images import check_image, open_image
+from vlmprep.media.images import check_image, open_image, open_resized, sketch_of
 from vlmprep.records import Media
 
 NOISE = np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)
@@ -128,3 +129,15 @@ def test_an_image_is_turned_although_another_tag_is_malformed():
     tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")  # A resolution as text.
     exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + tags + bytes(4)
     assert np.array_equal(stored_pixels(saved(Image.fromarray(NOISE), exif=exif)), np.rot90(NOISE, -1))
+
+
+@pytest.mark.parametrize("orientation", [1, 5, 8])
+@pytest.mark.parametrize(("format", "mode"), [("JPEG", "RGB"), ("JPEG", "CMYK"), ("PNG", "RGBA"), ("PNG", "RGB")])
+def test_a_sketch_and_a_small_copy_show_the_upright_image(format, mode, orientation):
+    data = photo((701, 403), orientation, format=format, mode=mode)
+    shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    assert difference(open_resized(data, (40, 70)), shown.resize((40, 70))) < 1.5
+    assert difference(list(sketch_of(data)), np.ravel(shown.convert("L").resize((16, 16), Image.Resampling.BOX))) < 2
+    checked = check_image(Media(data), 10**8, sketch=True)
+    assert (checked.size, checked.orientation) == (shown.size, orientation)
+    assert checked.data is not data or checked.sketch == sketch_of(data)

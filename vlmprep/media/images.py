@@ -37,6 +37,7 @@ _TURNS = {
 # Pillow refuses a PNG whose colour profile or text unpacks to over 1 MB, as those of image editors can.
 _USUAL_METADATA, _MOST_METADATA = 2**20, 2**26
 
+SKETCH_SIDE = 16
 _QUALITY = 90
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}
 _LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}  # A longer image is written as a PNG.
@@ -84,10 +85,13 @@ def _footprint(image: _Rewritten) -> int:
 _remembered = _Remembered()
 
 
-def check_image(media: Media, max_pixels: int, notes: Notes | None = None, image_format: str = "png") -> Media:
+def check_image(
+    media: Media, max_pixels: int, notes: Notes | None = None, image_format: str = "png", sketch: bool = False
+) -> Media:
     """Check that the image decodes, and set its size and orientation.
 
     It gets new bytes only if it is not upright RGB, or if a trainer's Pillow would fail on its format or its metadata.
+    With `sketch`, one that keeps its bytes also gets its sketch, which then costs no second decoding.
     """
     assert media.data is not None
     try:
@@ -95,6 +99,8 @@ def check_image(media: Media, max_pixels: int, notes: Notes | None = None, image
             image = _open_within(media.data, max_pixels)
             if _needs_nothing(image):
                 size = image.size
+                if sketch:
+                    return structs.replace(media, size=size, sketch=_sketch(image))
                 image.draft("L", (1, 1))  # A JPEG is then read to its end, but at an eighth of the size and in grey.
                 image.load()
                 return structs.replace(media, size=size)
@@ -140,6 +146,18 @@ def open_image(data: bytes) -> Image.Image:
         return upright_rgb(_open(data))
 
 
+def open_resized(data: bytes, size: tuple[int, int]) -> Image.Image:
+    """Decode the image to upright RGB, at exactly this size."""
+    with _decoding(_MOST_METADATA):
+        return _resized(_open(data), size)[0]
+
+
+def sketch_of(data: bytes) -> bytes:
+    """Return the upright image as a square of `SKETCH_SIDE` grey pixels a side, whatever its proportions."""
+    with _decoding(_MOST_METADATA):
+        return _sketch(_open(data))
+
+
 def is_jpeg(data: bytes) -> bool:
     return data.startswith(_JPEG_START)
 
@@ -161,23 +179,41 @@ def _with_bytes(media: Media, rewritten: _Rewritten) -> Media:
     return structs.replace(media, data=rewritten.data, path=name, size=rewritten.size)
 
 
+def _resized(image: Image.Image, size: tuple[int, int] | None) -> tuple[Image.Image, int]:
+    """Decode the image to upright RGB, at `size` or else at its own. Return it with the orientation that it had."""
+    box = _draft(image, None, size) if size else None
+    image.load()
+    orientation = _orientation(image)
+    image = _rgb(image)
+    if size and image.size != _turned(size, orientation):
+        image = image.resize(_turned(size, orientation), Image.Resampling.BICUBIC, box)
+    return _upright(image, orientation), orientation
+
+
+def _sketch(image: Image.Image) -> bytes:
+    box = _draft(image, "L", (2 * SKETCH_SIDE, 2 * SKETCH_SIDE))
+    image.load()
+    orientation = _orientation(image)
+    grey = image if image.mode == "L" and not image.has_transparency_data else _rgb(image).convert("L")
+    return _upright(grey.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BOX, box), orientation).tobytes()
+
+
+def _draft(image: Image.Image, mode: str | None, size: tuple[int, int]) -> tuple[float, float, float, float] | None:
+    """Have a JPEG decoded at a half, a quarter or an eighth of its size, where that still covers the upright `size`.
+
+    Return the part of the pixels that the picture then takes, as the last row and column may reach past its edge.
+    """
+    draft = image.draft(mode, _turned(size, _orientation(image))) if image.format in ("JPEG", "MPO") else None
+    return draft[1] if draft else None
+
+
 def _rewrite(image: Image.Image, size: tuple[int, int] | None, image_format: str) -> _Rewritten:
     """Encode the image upright and in RGB, at `size` or else at its own, with no metadata.
 
     A colour profile is dropped and not applied. Processors ignore profiles, so the model sees the same colours as it
     would in the source's file.
     """
-    box = None
-    # A JPEG is decoded at a half, a quarter or an eighth of its size, where that is still large enough.
-    if size and image.format in ("JPEG", "MPO") and (draft := image.draft(None, _turned(size, _orientation(image)))):
-        box = draft[1]  # The last row and column may reach past the image's edge.
-    image.load()
-    orientation = _orientation(image)
-    image = _rgb(image)
-    if size and image.size != _turned(size, orientation):
-        image = image.resize(_turned(size, orientation), Image.Resampling.BICUBIC, box)
-    if orientation in _TURNS:
-        image = image.transpose(_TURNS[orientation])
+    image, orientation = _resized(image, size)
     image.info = {}
     name, _, quality = image_format.partition(":")
     buffer = io.BytesIO()
@@ -260,11 +296,16 @@ def _turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Return the image turned as its EXIF data say, in 8-bit RGB, with white behind any transparency."""
     image.load()
-    # Pillow's `exif_transpose` writes the block anew, which fails on any odd tag in it.
-    if (orientation := _orientation(image)) in _TURNS:
+    orientation = _orientation(image)
+    return _upright(_rgb(image), orientation)
+
+
+def _upright(image: Image.Image, orientation: int) -> Image.Image:
+    """Turn the image. Pillow's `exif_transpose` writes the EXIF block anew, which fails on any odd tag in it."""
+    if orientation in _TURNS:
         image = image.transpose(_TURNS[orientation])
-        image.info = {key: value for key, value in image.info.items() if key == "transparency"}
-    return _rgb(image)
+        image.info = {}
+    return image
 
 
 def _rgb(image: Image.Image) -> Image.Image:

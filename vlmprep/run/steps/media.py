@@ -130,15 +130,15 @@ def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> 
     if kind == "image":
         from vlmprep.media.images import check_image
 
-        return check_image(Media(data, name), max_pixels, context.notes)
+        return check_image(Media(data, name), max_pixels, context.notes, sketch=context.wants_sketches)
     if kind == "audio":
         from vlmprep.media.audio import check_audio
 
         check_audio(data)
     else:
-        from vlmprep.media.video import check_video
+        from vlmprep.media.video import load_video
 
-        check_video(data, max_pixels)
+        return load_video(Media(data, name), max_pixels, context.notes, retime=context.target.options.name == "parquet")
     return Media(data, name)
 
 
