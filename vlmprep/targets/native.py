@@ -7,6 +7,7 @@ import pyarrow as pa
 from vlmprep.dataset import schema
 from vlmprep.dataset.manifest import Manifest, named_commit
 from vlmprep.dataset.rows import lists, pack_table, record_table
+from vlmprep.notes import Notes
 from vlmprep.records import Chat, Sample
 from vlmprep.storage import is_url, join
 from vlmprep.targets.base import Contents, RowGroup, Shard, Target, check_one_kind
@@ -20,12 +21,16 @@ class ChatTarget(Target[Chat]):
     """Writes the `chat` stage: a row is a `Chat`, field for field."""
 
     def traits(self, record: Chat) -> Iterable[str]:
-        return (
-            (_MASKS,) if has_masked_text([*record.messages, *(record.chosen or ()), *(record.rejected or ())]) else ()
-        )
+        filled = [name for name in schema.OPTIONAL_CHAT_COLUMNS if getattr(record, name)]
+        has_masks = has_masked_text([*record.messages, *(record.chosen or ()), *(record.rejected or ())])
+        return [_MASKS, *filled] if has_masks else filled
+
+    def keeps_boxes(self, chat: Chat, notes: Notes) -> bool:
+        return True
 
     def table(self, group: RowGroup[Chat], shard: Shard) -> pa.Table:
-        return record_table(group.records, schema.CHAT_WITH_MASKS if _MASKS in shard.contents.traits else schema.CHAT)
+        traits = shard.contents.traits
+        return record_table(group.records, schema.chat_columns(_MASKS in traits, traits))
 
     @staticmethod
     def loading_lines(manifest: Manifest, place: str) -> str:
