@@ -91,17 +91,20 @@ def _settings(
     kind: type[Settings], config: AnyPath | None, flags: Mapping[str, Any], *, dry_run: bool = False
 ) -> Iterator[Settings]:
     """Yield the checked settings. Each dataset among the sources lies in temporary files meanwhile."""
-    entries, datasets = _take_datasets(flags.get("sources"))
-    if not datasets:
-        yield load_settings(kind, config, flags)
+    taken = {key: found for key in ("sources", "exclude") if (found := _take_datasets(flags.get(key)))[1]}
+    settings = load_settings(kind, config, {**flags, **{key: entries for key, (entries, _) in taken.items()}})
+    if not taken:
+        yield settings
         return
-    settings: Any = load_settings(kind, config, {**flags, "sources": entries})
     with _temporary_folder(settings, dry_run) as folder:
-        sources = [
-            in_memory.save(datasets[number], source, folder / str(number)) if number in datasets else source
-            for number, source in enumerate(settings.sources)
-        ]
-        yield settings.model_copy(update={"sources": sources})
+        saved = {
+            key: [
+                in_memory.save(datasets[number], source, folder / f"{key}-{number}") if number in datasets else source
+                for number, source in enumerate(getattr(settings, key))
+            ]
+            for key, (_, datasets) in taken.items()
+        }
+        yield settings.model_copy(update=saved)
 
 
 def _take_datasets(sources: Any) -> tuple[list[Any], dict[int, dict[str, Any]]]:

@@ -169,3 +169,20 @@ def test_every_command_and_setting_is_in_the_manual():
     keys = {name for command in COMMANDS for name in command.model_fields} | set(SourceSettings.model_fields)
     missing += [key for key in keys - flagged if not re.search(rf"`{key}`|\b{key}:", manual)]
     assert missing == []
+
+
+@pytest.mark.slow
+def test_the_mixing_page(monkeypatch):
+    write_jsonl("chats.jsonl", questions(150))
+    write_jsonl("maths.jsonl", questions(50))
+    Path("c.yaml").write_text(*blocks("docs/mixing.md", "yaml"))
+    mix = vlmprep.tokenize(out="mixed", model=SMOLLM, config="c.yaml", workers=1)["mix"]
+    assert [use["tokens"] for use in mix] == pytest.approx([8400, 3600], rel=0.01)
+    shell(*blocks("docs/mixing.md", "sh"))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    streamed = []
+    for rank in range(4):
+        monkeypatch.setenv("RANK", str(rank))
+        streamed.append([batch["input_ids"][0].tolist() for batch in python("docs/mixing.md")["batches"]])
+    assert len(set(map(len, streamed))) == 1
+    assert sorted(ids for own in streamed for ids in own) == sorted(pack["input_ids"] for pack in read_rows("packed"))

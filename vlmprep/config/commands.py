@@ -37,6 +37,7 @@ class Settings(RunSettings, OutputSettings):
         if "sources" in values:
             shared = {name: values[name] for name in SHARED if name in values}
             values["sources"] = _own_settings(values["sources"], usual | shared)
+            values["exclude"] = _own_settings(values["exclude"], usual)
         if "dataset" in values:
             own = _own_settings(values["dataset"], usual)
             values["dataset"] = own[0]["path"] if [list(entry) for entry in own] == [["path"]] else own
@@ -67,6 +68,9 @@ class SourceListSettings(Settings, RowSettings, ReadSettings):
     """The settings of a command that reads sources."""
 
     sources: list[SourceSettings] = setting(..., "What to read.", min_length=1)
+    exclude: list[SourceSettings] = added_setting(
+        [], "Leave out the training rows that match a row of this benchmark. Repeatable.", metavar="SOURCE"
+    )
 
 
 class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings, ConvertTargetSettings):
@@ -80,7 +84,7 @@ class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings
         if resizes and not self.model:
             raise UsageError("--resize model needs the model: name it with -m MODEL, or give a longest side in pixels.")
         given = [name for name in MEASURING_MODEL if getattr(self, name)]
-        if given and not (self.max_prompt_length or resizes):
+        if given and not (self.max_prompt_length or resizes or self.box_style == "qwen2.5-vl"):
             raise UsageError(
                 f"`convert` uses --{given[0].replace('_', '-')} only to measure prompts or to resize. Add "
                 "--max-prompt-length N or --resize model, or write tokens with `vlmprep prepare`."

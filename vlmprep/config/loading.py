@@ -24,7 +24,8 @@ _MISSING = {
     "model": "name a model with -m MODEL: a Hub id or a folder",
 }
 
-_ENTRIES = {"sources": "source", "dataset": "dataset"}  # What an entry of each list is called.
+_ENTRIES = {"sources": "source", "dataset": "dataset", "exclude": "--exclude"}  # What an entry of each list is called.
+_FOR_BENCHMARKS = ("dataset_info", "fetch_media", "max_row_size", "max_nesting", "max_media_size", "max_pixels")
 _STORAGE_OPTIONS = "storage_options: give a mapping for each protocol, such as `s3: {endpoint_url: ...}`"
 
 
@@ -45,6 +46,8 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
         values["sources"] = [EVERY_ENTRY]
     if values.get("sources"):
         values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
+    if values.get("exclude"):
+        values["exclude"] = [_benchmark(entry, values) for entry in listed(values["exclude"])]
     if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
         # The collator finds the processor by this name, from whichever folder training runs in.
         values["model"] = os.path.abspath(os.path.expanduser(values["model"]))
@@ -59,7 +62,7 @@ def _converts_with_model(values: Mapping[str, Any]) -> bool:
     sources = listed(values.get("sources") or [])
     entries = [values, *(sources if isinstance(sources, list | tuple) else [])]
     resizes = any(isinstance(entry, Mapping) and entry.get("resize") == "model" for entry in entries)
-    return resizes or values.get("max_prompt_length") is not None
+    return resizes or values.get("box_style") == "qwen2.5-vl" or values.get("max_prompt_length") is not None
 
 
 def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) -> dict[str, Any]:
@@ -91,8 +94,8 @@ def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) 
 
 def _refuse_map(settings: dict[str, Any], manifest: object) -> None:
     """A manifest comes with a dataset, perhaps a stranger's, so no code that it names is ever run."""
-    sources = listed(settings.get("sources") or [])
-    for entry in [settings, *(sources if isinstance(sources, list) else [])]:
+    lists = [listed(settings.get(key) or []) for key in ("sources", "exclude")]
+    for entry in [settings, *(entry for entries in lists if isinstance(entries, list) for entry in entries)]:
         if isinstance(entry, dict) and entry.get("map"):
             raise UsageError(
                 f"{manifest} was made with --map {entry['map']!r}, and code is never run on a manifest's word. "
@@ -124,6 +127,12 @@ def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> 
         own.pop("val_size", None)
     shared = {name: values[name] for name in SHARED if name in values}
     return shared | own | {name: flags[name] for name in shared if name in flags}
+
+
+def _benchmark(entry: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an entry of `exclude`. What picks or shapes the training rows, such as `--limit`, is not meant for it."""
+    own = _known(entry, SourceSettings.model_fields, "--exclude") if isinstance(entry, Mapping) else {"path": entry}
+    return {name: values[name] for name in _FOR_BENCHMARKS if name in values} | own | {"weight": 1}
 
 
 def _datasets(given: Any, config: Mapping[str, Any]) -> list[dict[str, Any]]:

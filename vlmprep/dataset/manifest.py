@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CARD = "README.md"
 REJECTED = "rejected.jsonl"
+EXCLUDED_PAIRS = "excluded-examples.jsonl"
+MOST_EXCLUDED_PAIRS = 24
 WORK = ".vlmprep-work"
 
 Stage = Literal["chat", "tokenized", "packed"]
@@ -42,6 +44,7 @@ class StoredSettings(TypedDict, total=False):
     model: str
     pack: str
     train_on: str
+    box_style: str
     proportion_of: str
     processor_arg: dict[str, object]
 
@@ -66,6 +69,7 @@ class Counts(TypedDict):
     rejected: int
     duplicates: int
     filtered: NotRequired[int]  # Left out by `--map` or `--where`, and so not read.
+    excluded: NotRequired[int]  # Those of the duplicates that `--exclude` left out.
 
 
 class Split(TypedDict):

@@ -62,7 +62,9 @@ def ranked_sources(statistics: Statistics) -> list[tuple[str, Totals]]:
 
 def left_out(manifest: Manifest) -> dict[str, int]:
     """Count the rows left out for each reason, duplicates included, with the commonest first."""
-    counts = Counter(manifest["rejected"] | {"duplicate": manifest["counts"]["duplicates"]})
+    excluded = manifest["counts"].get("excluded", 0)
+    repeats = {"duplicate": manifest["counts"]["duplicates"] - excluded, "excluded": excluded}
+    counts = Counter(manifest["rejected"] | repeats)
     return {reason: count for reason, count in counts.most_common() if count}
 
 

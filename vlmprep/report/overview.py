@@ -78,7 +78,8 @@ def _with_size(place: str, manifest: Manifest) -> str:
 
 def _totals(figures: Figures, screen: Screen) -> list[str]:
     statistics, splits = figures["statistics"], figures["splits"]
-    lines = _rows(figures, figures["rejected"], screen)
+    excluded = figures["counts"].get("excluded")
+    lines = _rows(figures, figures["rejected"] | ({"excluded": excluded} if excluded else {}), screen)
     if list(splits) != ["train"] or statistics["samples"] != figures["counts"]["written"]:
         sizes = ", ".join(f"{split['samples']:,} in {name}" for name, split in splits.items())
         lines += screen.section("samples", [sizes])
@@ -96,8 +97,11 @@ def _totals(figures: Figures, screen: Screen) -> list[str]:
 def _rows(figures: Figures, reasons: dict[str, int], screen: Screen) -> list[str]:
     """Return what became of the rows that were read, with an example for each of these reasons."""
     counts = figures["counts"]
-    duplicates = f", {counted(counts['duplicates'], 'duplicate')}" if counts["duplicates"] else ""
+    repeats = counts["duplicates"] - counts.get("excluded", 0)
+    duplicates = f", {counted(repeats, 'duplicate')}" if repeats else ""
     entries = [f"{counts['read']:,} read, {counts['written']:,} written, {counts['rejected']:,} rejected{duplicates}"]
+    if "excluded" in counts:
+        entries[0] += f", {counts['excluded']:,} excluded"
     if "filtered" in counts:
         entries[0] += f"; {counts['filtered']:,} filtered out"
     for reason, count in reasons.items():

@@ -1,4 +1,4 @@
-"""The one order of a run: scan, load the model, first pass, select, plan, second pass.
+"""The one order of a run: scan, load the model, read the benchmarks, first pass, select, plan, second pass.
 
 `publish` makes a dataset of the result, `estimate` runs it on a sample, and `prepare-geometry3k` keeps its two shards.
 """
@@ -18,6 +18,7 @@ from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter, WarningLog
 from vlmprep.engine.resuming import finish_tasks, resume_or_clear
 from vlmprep.errors import DataError
+from vlmprep.run.exclusion.reading import read_benchmarks, scan_benchmarks
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key
 from vlmprep.run.inputs import ReadTask
@@ -39,18 +40,21 @@ class Build:
     recipe: Recipe  # With no packing, if the rows turned out not to allow it.
     job: Job
     stamps: list[Stamp]  # Of the input's and the model's files.
+    benchmark_logs: list[bytes]  # Of the media files of `--exclude`.
     tasks: list[ReadTask]
     spills: list[Spill]
     index: Index
     selection: Selection
     shards: list[Written]
-    rejected_file: FileEntry
+    rejected_files: list[FileEntry]
     rejected_examples: dict[str, RejectionEntry]
     warnings: list[str]
+    processor: dict[str, bytes]  # Its files, where tokens were added to it.
 
     def input_logs(self, key: str) -> Iterator[bytes]:
         """Yield the log of every file that was read, media included, under this key."""
         yield StampLog(self.stamps, key).finish()
+        yield from self.benchmark_logs
         for number, spill in enumerate(self.spills):
             if spill.has_inputs:
                 yield spill_file(self.job.work, number, "inputs").read()
@@ -73,12 +77,17 @@ def build(
     reporter = WarningLog(reporter)
     input_stamps = stamp_files(recipe.input.watched, recipe.input.options)
     tasks = recipe.input.tasks(executor, reporter)
-    job, model_stamps = _start_job(recipe, tasks, work, staged, executor, reporter)
+    benchmark_tasks = scan_benchmarks(recipe.exclusion.input, executor, reporter) if recipe.exclusion else []
+    job, model_stamps, processor = _start_job(recipe, tasks, work, staged, executor, reporter)
     stamps = input_stamps + model_stamps
     resuming = resume_or_clear(work, _work_key(recipe, job, stamps))
+    benchmark_logs: list[bytes] = []
+    if recipe.exclusion:
+        files, benchmark_logs = read_benchmarks(recipe.exclusion, benchmark_tasks, job, len(tasks), executor, reporter)
+        job = replace(job, benchmark=files)
     tasks = narrow(job, tasks)
 
-    earlier_spills = partial(earlier_spill, work) if resuming else None
+    earlier_spills = partial(earlier_spill, job) if resuming else None
     with_rows = [((number, task), task.rows) for number, task in enumerate(tasks)]
     spills = finish_tasks(executor, reporter, recipe.phases[0], partial(spill_task, job), with_rows, earlier_spills)
     if changed := next((stamp for stamp in input_stamps if not stamp.is_unchanged(recipe.input.options)), None):
@@ -104,10 +113,9 @@ def build(
     earlier_shards = partial(earlier_shard, staged) if resuming else None
     with_records = [(task, len(task.addresses)) for task in plan]
     shards = finish_tasks(executor, reporter, recipe.phases[1], partial(write_shard, job), with_records, earlier_shards)
-    [(_, (rejected_file, examples))] = executor.map(partial(write_rejections, staged, REJECTED), [rejections])
-    return Build(
-        recipe, job, stamps, tasks, spills, index, selection, shards, rejected_file, examples, reporter.warnings
-    )
+    [(_, (rejected_files, examples))] = executor.map(partial(write_rejections, staged, REJECTED), [rejections])
+    read = stamps, benchmark_logs, tasks, spills, index
+    return Build(recipe, job, *read, selection, shards, rejected_files, examples, reporter.warnings, processor)
 
 
 def _warn_of_untrained_sources(tasks: list[ReadTask], spills: list[Spill], reporter: Reporter) -> None:
@@ -129,8 +137,11 @@ def _warn_of_untrained_sources(tasks: list[ReadTask], spills: list[Spill], repor
 
 def _start_job(
     recipe: Recipe, tasks: list[ReadTask], work: Location, staged: Location, executor: Executor, reporter: Reporter
-) -> tuple[Job, list[Stamp]]:
-    """Return what the tasks share, and the stamps of the model's files. The model is loaded if the steps need it."""
+) -> tuple[Job, list[Stamp], dict[str, bytes]]:
+    """Return what the tasks share, the stamps of the model's files, and the processor's files that the dataset holds.
+
+    The model is loaded if the steps need it.
+    """
     job = Job(
         run_id=uuid.uuid4().hex,
         steps=recipe.steps,
@@ -144,17 +155,18 @@ def _start_job(
         staged=staged,
     )
     job.target().check_kept(recipe.input.kept, reporter.warn)
-    stamps = []
+    stamps, processor = [], recipe.input.processor_files()
     if recipe.model:
         probed = probe_model(recipe.model, job, tasks, executor, reporter)
         model = None if recipe.stage == "chat" else probed.info  # There it only measures prompts.
         job, stamps = replace(job, model=model, fast_paths=probed.fast_paths), probed.stamps
+        processor = probed.processor
     if job.model and (recipe.target.max_length or 0) > (job.model.max_positions or math.inf):
         reporter.warn(
             f"--max-length {recipe.target.max_length} is over the {job.model.max_positions:,} positions that "
             f"{job.model.name} has. Lower it, unless you extend the model's context for training."
         )
-    return job, stamps
+    return job, stamps, processor
 
 
 def _choose_packing(recipe: Recipe, job: Job, index: Index) -> PackChoice:

@@ -18,7 +18,7 @@ from vlmprep.notes import Notes
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
-from vlmprep.run.steps import BatchStep, Context, Row, Step
+from vlmprep.run.steps import BatchStep, BenchmarkFiles, Context, Row, Step
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import StampLog, files_are_unchanged
 from vlmprep.targets import TargetOptions, make_target
@@ -42,13 +42,15 @@ class Job:
     fast_paths: FastPaths
     work: Location  # For the spills.
     staged: Location  # For the dataset's files.
+    benchmark: BenchmarkFiles | None = None
 
     def target(self) -> Target[Any]:
         return make_target(self.target_options, self.stage, self.model)
 
     def context(self, task: ReadTask) -> Context:
         gathered = Notes(), StampLog(), Contents(), Counter[str](), dict[str, Any]()
-        return Context(self.run_id, task.settings, task.file, self.model, self.fast_paths, self.target(), *gathered)
+        told = self.run_id, task.settings, task.file, self.model, self.fast_paths, self.target()
+        return Context(*told, *gathered, self.benchmark, bool(self.benchmark and self.benchmark.has_images))
 
 
 def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
@@ -79,6 +81,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
         amounts=bytes(writer.amounts),
         contents=context.contents,
         notes=context.notes,
+        benchmark=job.benchmark.checksum if job.benchmark else None,
         has_inputs=context.inputs.count > 0,
         seconds=time.perf_counter() - started,
     )
@@ -86,11 +89,13 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     return spill
 
 
-def earlier_spill(work: Location, numbered: tuple[int, ReadTask]) -> Spill | None:
-    """Return what an earlier run left of this task, if it is undamaged and its media have not changed."""
-    number, _ = numbered
+def earlier_spill(job: Job, numbered: tuple[int, ReadTask]) -> Spill | None:
+    """Return what an earlier run left of this task, if it is undamaged and no media file has changed."""
+    (number, _), work = numbered, job.work
     spill = read_done(spill_file(work, number, "done"), Spill)
     if spill is None or spill_file(work, number).size() != spill.size:
+        return None
+    if job.benchmark and job.benchmark.checksum != spill.benchmark:
         return None
     checksum = xxhash.xxh3_128()
     for block in spill_file(work, number).blocks():

@@ -63,7 +63,7 @@ def _is_touched_since(file: Location, committed: os.stat_result) -> bool:
 def recipe_key(recipe: Recipe) -> str:
     """Return a digest of all that decides the rows apart from files' content: the release, settings and file names."""
     watched = list(map(redact, recipe.input.watched))
-    template = recipe.model and recipe.model.chat_template and absolute(recipe.model.chat_template)
+    template = recipe.model and recipe.model.template_file and absolute(recipe.model.template_file)
     parts = [VERSION, recipe.command, recipe.stored_settings, watched, recipe.input.listing, template]
     if recipe.model and recipe.model.model != recipe.settings.get("model"):
         parts.append(recipe.model.model)  # It has the commit that a branch or tag stands for now.

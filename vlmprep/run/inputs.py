@@ -4,8 +4,9 @@ Finding an input reads no row and imports nothing heavy, so that "up to date" is
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
+from typing import Self
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.engine.executors import Executor
@@ -63,6 +64,19 @@ class Input:
     # A tokenized input has its model already, and hands on the settings by which the collator loads it.
     model: ModelInfo | None = None
     inherited_settings: dict[str, object] = field(default_factory=dict)
+
+    def depending_on(self, other: "Input") -> Self:
+        """Return this input, whose rows the files of the other then decide too."""
+        return replace(
+            self,
+            watched=list(dict.fromkeys(self.watched + other.watched)),
+            listing=self.listing + other.listing,
+            roots=self.roots + other.roots,
+        )
+
+    def processor_files(self) -> dict[str, bytes]:
+        """Return the files of the processor that a tokenized input holds, if tokens were added to it."""
+        return {}
 
     def tasks(self, executor: Executor, reporter: Reporter) -> list[ReadTask]:
         """Cut the input into tasks. They depend on the input alone, never on the number of workers."""

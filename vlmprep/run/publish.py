@@ -12,6 +12,7 @@ from vlmprep.dataset.copy import copy_dataset
 from vlmprep.dataset.files import write_bytes
 from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files
 from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output, first_inside
+from vlmprep.dataset.processor import write_processor
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, UsageError
@@ -90,7 +91,8 @@ def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporte
     readme = write_bytes(staged, CARD, [card(manifest, loading)])
     if (old := output.existing()) and (edited := edited_card(output.folder, old)):
         (staged / CARD).write(updated_card(edited, old, manifest, loading))
-    manifest["files"] += [built.rejected_file, readme, *built.job.target().finish(staged, manifest)]
+    manifest["files"] += [*built.rejected_files, readme, *built.job.target().finish(staged, manifest)]
+    manifest["files"] += write_processor(staged, built.processor)
     write_bytes(staged, INPUTS, built.input_logs(inputs_key(recipe, manifest)))
     return manifest
 
@@ -107,8 +109,10 @@ def _judge(
     if not counts["read"]:
         raise DataError(f"{cause}.")
     name = FAILED_REJECTED if output.existing() else REJECTED
-    [(_, (_, examples))] = executor.map(partial(write_rejections, output.folder, name), [rejections])
+    [(_, (_, examples))] = executor.map(partial(write_rejections, output.folder, name, with_pairs=False), [rejections])
     lines = [f"{cause}, so no dataset was written."]
+    if excluded := counts.get("excluded"):
+        reasons["excluded"] = excluded
     for reason, rows in reasons.items():
         first = examples[reason]
         lines.append(f"  {reason}: {rows:,}, such as {first['source']} row {first['row']}: {first['message']}")

@@ -11,7 +11,20 @@ from vlmprep.dataset.manifest import Stage, StoredSettings
 from vlmprep.model.files import pin_revision
 from vlmprep.run.inputs import Input
 from vlmprep.run.source_input import SourceInput
-from vlmprep.run.steps import Step, accept, digest, encode, fit, keep, media, prompt_length, rl, tool_numbers
+from vlmprep.run.steps import Step
+from vlmprep.run.steps.accept import Accept
+from vlmprep.run.steps.boxes import PlaceBoxes, WriteBoxes
+from vlmprep.run.steps.digest import Digest
+from vlmprep.run.steps.encode import Encode
+from vlmprep.run.steps.exclude import Exclude
+from vlmprep.run.steps.fit import Fit
+from vlmprep.run.steps.keep import TypeKeptColumns
+from vlmprep.run.steps.media import LoadMedia
+from vlmprep.run.steps.prompt_length import LimitPrompt
+from vlmprep.run.steps.resize import ResizeImages
+from vlmprep.run.steps.rl import FindGroundTruth, TypeRlColumns
+from vlmprep.run.steps.tool_numbers import NoteChangedNumbers
+from vlmprep.run.steps.videos import MakeVideos, RewriteVideos
 from vlmprep.run.tokenized_input import TokenizedInput
 from vlmprep.targets import TargetOptions
 
@@ -33,6 +46,14 @@ class SelectionRules:
     val_size: float = 0
     budget: Budget | None = None
     most_rows: dict[str, int] = field(default_factory=dict)  # For some splits: keep only so many, the first ones.
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """The benchmarks of `--exclude`, and the steps that load their rows."""
+
+    input: SourceInput
+    steps: tuple[Step, ...]
 
 
 @dataclass(frozen=True)
@@ -74,6 +95,7 @@ class Recipe:
     model: ModelSettings | None = None  # Set where the steps need the model loaded.
     packing: Packing | None = None
     keeps_tokens: bool = True  # If not, the model only measures prompts.
+    exclusion: Exclusion | None = None
     evenness: Evenness = Evenness()
     row_groups: RowGroupLimits = RowGroupLimits()
     phases: tuple[str, str] = ("Converting", "Writing")  # What the progress lines call the two passes.
@@ -109,6 +131,10 @@ def make_recipe(settings: Settings) -> Recipe:
     assert isinstance(settings, ConvertSettings | TokenizeSettings | PrepareSettings)
     tokenizes = isinstance(settings, ModelSettings)
     input = SourceInput.find(_sources(settings), settings.storage_options, settings.seed)
+    exclusion = None
+    if settings.exclude:
+        benchmarks = SourceInput.find(settings.exclude, settings.storage_options, settings.seed)
+        input, exclusion = input.depending_on(benchmarks), Exclusion(benchmarks, (MakeVideos(), LoadMedia(link=False)))
     stored = settings.stored()
     if settings.model:  # The steps get a commit in place of a branch or tag, so that every worker loads the same.
         settings = settings.model_copy(update={"model": pin_revision(settings.model)})
@@ -122,6 +148,7 @@ def make_recipe(settings: Settings) -> Recipe:
         settings.measuring_model() if isinstance(settings, ConvertSettings) else _model(settings),
         _packing(settings) if isinstance(settings, PrepareSettings) and settings.pack != "never" else None,
         keeps_tokens=tokenizes,
+        exclusion=exclusion,
         evenness=_evenness(settings),
         phases=("Tokenizing" if tokenizes else "Converting", "Writing"),
     )
@@ -137,21 +164,37 @@ def _sources(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> 
 
 
 def _steps(settings: ConvertSettings | TokenizeSettings | PrepareSettings, input: Input) -> tuple[Step, ...]:
-    """Return the steps of the first pass, in order. Those before `Encode` work on chats, and those after on samples."""
-    steps: list[Step] = [*_keep(input), media.LoadMedia(link=settings.media == "link")]
+    """Return the steps of the first pass, in order. Rows are compared before their media are rewritten."""
     holds_out = _holds_out(settings.val_size, input)
-    if settings.dedup != "off" or holds_out:
-        steps.append(digest.Digest(settings.dedup, for_validation=holds_out))
-    if not isinstance(settings, ConvertSettings):
-        steps += [encode.Encode(_model(settings), _fit(settings)), _fit(settings)]
-        return (*steps, accept.Accept())
-    if settings.max_prompt_length and (model := settings.measuring_model()):
-        steps.append(prompt_length.LimitPrompt(model, fit.Fit(settings.max_prompt_length, False, None)))
+    has_digests = settings.dedup != "off" or holds_out
+    steps = [*_keep(input), MakeVideos(), LoadMedia(settings.media == "link", for_digests=has_digests), PlaceBoxes()]
+    if settings.exclude:
+        steps.append(Exclude())
+    if has_digests:
+        steps.append(Digest(settings.dedup, for_validation=holds_out))
+    steps += _converting_steps(settings) if isinstance(settings, ConvertSettings) else _tokenizing_steps(settings)
+    return tuple(steps)
+
+
+def _tokenizing_steps(settings: TokenizeSettings | PrepareSettings) -> list[Step]:
+    """Those before `Encode` work on chats, and those after on samples. To shrink a row, `encoding` is tried on it."""
+    model, shrink_to = _model(settings), settings.max_length if settings.too_long == "shrink" else None
+    encoding = WriteBoxes(settings.box_style, model), Encode(model, _fit(settings))
+    steps = [RewriteVideos(model), ResizeImages(model, shrink_to, encoding), *encoding]
+    return [*steps, _fit(settings), Accept()]
+
+
+def _converting_steps(settings: ConvertSettings) -> list[Step]:
+    model = settings.measuring_model()
+    keeps_boxes = not (settings.box_style or settings.max_prompt_length)  # A prompt is measured with their text.
+    steps = [RewriteVideos(model), ResizeImages(model), WriteBoxes(settings.box_style, model, keeps_boxes)]
+    if settings.max_prompt_length and model:
+        steps.append(LimitPrompt(model, settings.max_prompt_length))
     if settings.target == "verl-rl":
-        return (*steps, rl.FindGroundTruth(settings.data_source), accept.Accept(), rl.TypeRlColumns())
+        return [*steps, FindGroundTruth(settings.data_source), Accept(), TypeRlColumns()]
     if settings.target == "jsonl":
-        return (*steps, accept.Accept(), tool_numbers.NoteChangedNumbers())
-    return (*steps, accept.Accept())
+        return [*steps, Accept(), NoteChangedNumbers()]
+    return [*steps, Accept()]
 
 
 def _target(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> TargetOptions:
@@ -173,7 +216,7 @@ def _pack_recipe(settings: PackSettings) -> Recipe:
         settings.command,
         settings.stored(),
         input,
-        (*_keep(input), _fit(settings), accept.Accept()),
+        (*_keep(input), _fit(settings), Accept()),
         SelectionRules(settings.seed, budget=_budget(settings, input)),
         TargetOptions("parquet", settings.shard_size, settings.max_length),
         packing=_packing(settings),
@@ -202,12 +245,12 @@ def _evenness(settings: Settings) -> Evenness:
 
 
 def _keep(input: Input) -> list[Step]:
-    return [keep.TypeKeptColumns(tuple(input.kept))] if input.kept else []
+    return [TypeKeptColumns(tuple(input.kept))] if input.kept else []
 
 
-def _fit(settings: LengthSettings) -> fit.Fit:
+def _fit(settings: LengthSettings) -> Fit:
     max_images = settings.max_images_per_pack if isinstance(settings, PackingSettings) else None
-    return fit.Fit(settings.max_length, settings.too_long == "truncate", max_images)
+    return Fit(settings.max_length, settings.too_long == "truncate", max_images, settings.too_long == "shrink")
 
 
 def _packing(settings: PrepareSettings | PackSettings) -> Packing:

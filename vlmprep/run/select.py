@@ -38,11 +38,15 @@ class Selection:
         """Return the manifest's `counts` and `rejected`. Each row stands for as many as `scales` says, or for one."""
         found = np.bincount(self.fates, scales, KEPT + 1).tolist()
         rejected = {reason.value: count for fate, reason in enumerate(REASONS) if (count := round(found[fate]))}
-        duplicates = rejected.pop(Reason.DUPLICATE, 0)
+        excluded = rejected.pop(Reason.EXCLUDED, 0)
+        duplicates = rejected.pop(Reason.DUPLICATE, 0) + excluded
         read = round(sum(found) - found[SURPLUS])
         # Rounding scaled counts must not leave a written row where none was kept, nor fewer than none.
         written = max(0, read - duplicates - sum(rejected.values())) if found[KEPT] else 0
-        return Counts(read=read, written=written, rejected=read - written - duplicates, duplicates=duplicates), rejected
+        counts = Counts(read=read, written=written, rejected=read - written - duplicates, duplicates=duplicates)
+        if excluded:
+            counts["excluded"] = excluded
+        return counts, rejected
 
 
 def select(index: Index, recipe: Recipe, warn: Callable[[str], None]) -> Selection:

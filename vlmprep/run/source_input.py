@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby, islice
 
 from msgspec import structs
 
@@ -114,6 +114,14 @@ class SourceInput(Input):
 
     def tasks(self, executor: Executor, reporter: Reporter) -> list[ReadTask]:
         """Scan the files, and say how each will be read."""
+        tasks = self.chunk_tasks(executor, reporter)
+        for number, own in groupby(tasks, lambda task: task.source):
+            _explain(self.sources[number], [task.chunk for task in own], reporter)
+        _check_kept(self.sources, tasks)
+        _check_val_by(self.sources, tasks, reporter)
+        return list(tasks)
+
+    def chunk_tasks(self, executor: Executor, reporter: Reporter) -> list[ChunkTask]:
         scanned = self._scan(executor, reporter)
         tasks: list[ChunkTask] = []
         for number, source in enumerate(self.sources):
@@ -122,11 +130,8 @@ class SourceInput(Input):
                 raise no_such_split(source.settings, source.splits)
             if not own:
                 raise DataError(f"{source.name} has no rows")
-            _explain(source, [task.chunk for task in own], reporter)
             tasks += own
-        _check_kept(self.sources, tasks)
-        _check_val_by(self.sources, tasks, reporter)
-        return list(tasks)
+        return tasks
 
     def _scan(self, executor: Executor, reporter: Reporter) -> list[list[Chunk]]:
         """Have workers cut the files of each source that has no limit."""

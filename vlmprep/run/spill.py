@@ -59,6 +59,7 @@ class Spill(msgspec.Struct):
     amounts: bytes
     contents: Contents
     notes: dict[Note, int]
+    benchmark: str | None  # The checksum of the rows of `--exclude` that it was matched with.
     has_inputs: bool  # Whether it has a log of the media files that it read.
     seconds: float
 
@@ -127,7 +128,7 @@ class SpillWriter:
 
     def _add_rejection(self, row: Row, reason: Reason, message: str, blocks: list[bytes]) -> None:
         message = message.encode(errors="backslashreplace").decode()
-        blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message))))
+        blocks.append(self._encode((row.number, Rejection(self._label, row.number, row.id, reason, message, row.pair))))
         self.records += _pack_record(len(blocks[-1]), row.rejected_length, 0)
         self.rows += _pack_row(REASONS.index(reason), row.selectable, row.copies, 1, self.splits[row.split])
 

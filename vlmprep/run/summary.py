@@ -100,6 +100,8 @@ def make_figures(
     )
     if built.recipe.input.filters:
         figures["counts"].setdefault("filtered", built.index.filtered)
+    if built.recipe.exclusion:
+        figures["counts"].setdefault("excluded", 0)
     if built.recipe.input.kept and built.job.target().holds_kept:
         figures["kept_columns"] = built.recipe.input.kept
     if splits and built.recipe.packing:

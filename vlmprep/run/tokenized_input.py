@@ -11,6 +11,7 @@ from vlmprep.config.model import ModelSettings
 from vlmprep.config.sources import SourceSettings
 from vlmprep.dataset.files import open_shard
 from vlmprep.dataset.manifest import MANIFEST, FileEntry, Manifest, read_manifest, target_of
+from vlmprep.dataset.processor import read_processor
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import UsageError
@@ -82,6 +83,9 @@ class TokenizedInput(Input):
             datasets=datasets,
             seed=settings.seed,
         )
+
+    def processor_files(self) -> dict[str, bytes]:
+        return read_processor(*self.datasets[0])  # All of them have one fingerprint.
 
     def tasks(self, executor: Executor, reporter: Reporter) -> list[ReadTask]:
         return [task for number in range(len(self.datasets)) for task in self._tasks(number)]

@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from vlmprep.dataset.files import mismatch, write_bytes
-from vlmprep.dataset.manifest import FileEntry, RejectionEntry
+from vlmprep.dataset.manifest import EXCLUDED_PAIRS, MOST_EXCLUDED_PAIRS, FileEntry, RejectionEntry
 from vlmprep.engine.executors import tick
 from vlmprep.engine.resuming import mark_done, read_done
-from vlmprep.records import Chat, Reason, Rejection
+from vlmprep.records import Chat, Reason, Rejection, ShownRow
 from vlmprep.run.first_pass import Job
 from vlmprep.run.plan import ShardTask, batches
 from vlmprep.run.select import DUPLICATE, Selection
@@ -90,17 +90,31 @@ class _Named(msgspec.Struct):
     id: str
 
 
-def write_rejections(folder: Location, name: str, task: RejectionsTask) -> tuple[FileEntry, dict[str, RejectionEntry]]:
-    """Write a line for each row left out. Return the file, and the first rejection for each reason."""
+def write_rejections(
+    folder: Location, name: str, task: RejectionsTask, *, with_pairs: bool = True
+) -> tuple[list[FileEntry], dict[str, RejectionEntry]]:
+    """Write a line for each row left out, and a file of excluded rows beside those that they match.
+
+    Return the files, and the first rejection for each reason.
+    """
     examples: dict[str, Rejection] = {}
+    pairs: list[tuple[ShownRow, ShownRow]] = []
+    encoder = msgspec.json.Encoder()
 
     def lines() -> Iterator[bytes]:
         for batch in _rejections(task):
             for rejection in batch:
                 examples.setdefault(rejection.reason.value, rejection)
-            yield msgspec.json.Encoder().encode_lines(batch)
+                if rejection.pair and with_pairs and len(pairs) < MOST_EXCLUDED_PAIRS:
+                    rejection.pair[0].source = rejection.source
+                    pairs.append(rejection.pair)
+                rejection.pair = msgspec.UNSET
+            yield encoder.encode_lines(batch)
 
-    return write_bytes(folder, name, lines()), msgspec.to_builtins(examples)
+    files = [write_bytes(folder, name, lines())]
+    if pairs:
+        files.append(write_bytes(folder, EXCLUDED_PAIRS, [encoder.encode_lines(pairs)]))
+    return files, msgspec.to_builtins(examples)
 
 
 def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:

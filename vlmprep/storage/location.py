@@ -145,13 +145,15 @@ class Location:
     def names(self) -> list[str]:
         return sorted(self.entries())
 
-    def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> io.BufferedReader:
+    def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE, **options: int) -> io.BufferedReader:
         """Open the file for reading. It is seekable unless it comes from a server that serves no ranges.
 
-        A failure of the store is never an `OSError`, so a parser's errors can be told from it.
+        A failure of the store is never an `OSError`, so a parser's errors can be told from it. `options` go to a remote
+        store's driver, as `block_size` does, which is how much it fetches at once.
         """
         with self._store("read") as (store, path):
-            return io.BufferedReader(_LocalFile(path) if self.is_local else store.open(path, "rb"), buffer_size)
+            file = _LocalFile(path) if self.is_local else store.open(path, "rb", **options)
+            return io.BufferedReader(file, buffer_size)
 
     def read(self) -> bytes:
         with self.open() as file:
