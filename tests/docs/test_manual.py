@@ -128,8 +128,9 @@ def test_the_architecture_pages_step_is_one_file_and_one_line(tmp_path):
     package = shutil.copytree(ROOT / "vlmprep", tmp_path / "vlmprep")
     (package / "run/steps/short.py").write_text(*blocks("docs/architecture.md", "python"))
     [line] = re.findall(r"`(steps.append.*?)`", (ROOT / "docs/architecture.md").read_text())
-    recipe = re.sub(r"( +)steps.*encode.Encode.*\n", rf"\g<0>\1{line}\n", (package / "run/recipe.py").read_text())
-    (package / "run/recipe.py").write_text(recipe.replace("run.steps import Step,", "run.steps import Step, short,"))
+    last_line = r"(?s)(def _tokenizing_steps.*?\n)(    return)"
+    recipe = re.sub(last_line, rf"\1    {line}\n\2", (package / "run/recipe.py").read_text(), count=1)
+    (package / "run/recipe.py").write_text(f"from vlmprep.run.steps.short import RejectShort\n{recipe}")
     write_jsonl("a.jsonl", [{"text": "Short."}, {"text": "This one has a good many more tokens than the other."}])
     shell(f"python -m vlmprep tokenize a.jsonl -o out -m {SMOLLM} --max-rejected 1")
     assert [(row["row"], row["message"]) for row in read_rejected("out")] == [(1, "it has fewer than 8 tokens")]
