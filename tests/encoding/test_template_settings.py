@@ -26,26 +26,12 @@ from tests.support.chats import (
 )
 from tests.support.families import build_processor, vocabulary
 from tests.support.reference import reference_ids, reference_processor, supervised
+from tests.support.thinking import THINKING, UNSTOPPED, save_tokenizer
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.limit import LengthLimit
 from vlmprep.errors import UsageError
 from vlmprep.records import Chat
 
-# Like Qwen3's, it keeps only the last turn's reasoning, and closes the block in the prompt if thinking is off.
-THINKING = (
-    "{% if persona %}<|im_start|>system\n{{ persona }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.role == 'assistant' and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
-    "{{ part.text if part.text is defined else '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}"
-    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
-    "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
-)
-# Like LLaVA-1.5's, it ends no turn with a token.
-UNSTOPPED = (
-    "{% for m in messages %}{{ m.role | upper }}: {{ m.content }} {% endfor %}"
-    "{{ 'ASSISTANT:' if add_generation_prompt }}"
-)
 PLAIN = [user("France?"), assistant("Paris."), user("Spain?"), assistant("Madrid.")]
 REASONED = [
     PLAIN[0],
@@ -55,27 +41,17 @@ REASONED = [
 ]
 
 
-def saved(folder, template, **files):
-    tokenizer = vocabulary("<|endoftext|>", "<|eot|>")
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content(tokenizer)))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("thinker"), THINKING)
+    return save_tokenizer(tmp_path_factory.mktemp("thinker"), THINKING)
 
 
 @pytest.fixture(scope="module")
 def unstopped(tmp_path_factory):
-    def generation(tokenizer):
-        return {"eos_token_id": tokenizer.convert_tokens_to_ids(["<|eot|>", "<|im_end|>"])}
-
-    return saved(tmp_path_factory.mktemp("unstopped"), UNSTOPPED, generation_config=generation)
+    folder = save_tokenizer(tmp_path_factory.mktemp("unstopped"), UNSTOPPED)
+    ends = reference_processor(folder).convert_tokens_to_ids(["<|eot|>", "<|im_end|>"])
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -208,8 +184,13 @@ def test_each_stops_making_samples_once_no_later_one_can_fit(thinker):
 ANSWERS = st.lists(st.tuples(st.sampled_from(["", "Yes", "No"]), st.booleans(), st.integers(0, 1)), min_size=1)
 
 
+@pytest.fixture(scope="module")
+def each(thinker):
+    return encoder_for(thinker, train_on="each")
+
+
 @given(answers=ANSWERS.map(lambda answers: answers[:4]))
-def test_each_learns_every_weighted_answer_once_after_the_prompt_that_inference_sends(thinker, answers):
+def test_each_learns_every_weighted_answer_once_after_the_prompt_that_inference_sends(thinker, each, answers):
     tokenizer, messages, expected = reference_processor(thinker), [], []
     for text, reasons, weight in answers:
         messages.append(user("Well?"))
@@ -217,7 +198,7 @@ def test_each_learns_every_weighted_answer_once_after_the_prompt_that_inference_
             prompt = reference_ids(tokenizer, with_reasoning(messages), add_generation_prompt=True)
             expected.append((prompt, [f"<think>{'Hm' * reasons}</think>{text}<|im_end|>"]))
         messages.append(assistant(text, reasoning_content="Hm" * reasons, weight=weight))
-    samples = encoder_for(thinker, train_on="each").encode_turns(chat(*messages), SLOW, Counter())
+    samples = each.encode_turns(chat(*messages), SLOW, Counter())
     if not expected:
         assert samples.reason == "no_labels"
         return
