@@ -59,6 +59,7 @@ _BOX = pa.struct({"coordinates": pa.list_(pa.float64()), "image": pa.int32(), "l
 # The fields of a `Chat` that become a column only in a dataset where some row has one. It is null in the other rows.
 OPTIONAL_CHAT_COLUMNS = {
     "grounding": pa.struct({"boxes": pa.list_(_BOX), "refs": pa.list_(pa.string()), "written_as": pa.string()}),
+    "template_args": pa.string(),
 }
 TOKENIZED = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, **_EXTENT, plain_text=pa.bool_())
 KTO = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, label=pa.bool_(), **_EXTENT)

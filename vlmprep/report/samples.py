@@ -2,18 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from msgspec import Struct, convert, field
 
-from vlmprep.dataset.manifest import Figures
+from vlmprep.dataset.manifest import Figures, Manifest
+from vlmprep.dataset.processor import local_processor
 from vlmprep.dataset.rows import StoredRow, sequences
 from vlmprep.errors import VlmprepError
 from vlmprep.grounding.styles import BoxStyle, SeenSize, chosen_style
 from vlmprep.records import MASKED, MEDIA_KINDS, Media, MediaKind, ModelInfo
 from vlmprep.report.text import byte_size, counted
-from vlmprep.storage import redact
+from vlmprep.storage import Location, redact
 
 _FragmentKind = Literal["text", "control", "media"]
 _NOT_CONTENT = {"id", "source", *(f"{kind}s" for kind in MEDIA_KINDS)}
@@ -119,8 +121,13 @@ class Decoder:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
-def load_decoder(figures: Figures, model: str | None, warn: Callable[[str], None]) -> Decoder:
-    """Return the decoder of the dataset's model, or that of `model`, which then has to load. Chats need no model."""
+def load_decoder(
+    figures: Figures, model: str | None, warn: Callable[[str], None], folder: Location | None = None
+) -> Decoder:
+    """Return the decoder of the dataset's model, or that of `model`, which then has to load. Chats need no model.
+
+    `folder` is the dataset's, which holds the processor if tokens were added. A dry run has none.
+    """
     style_name = figures["settings"].get("box_style")
     if not figures["model"]["name"]:
         decoder = Decoder([])
@@ -132,7 +139,10 @@ def load_decoder(figures: Figures, model: str | None, warn: Callable[[str], None
     loaded = tokenizer = caveat = None
     try:
         arguments = figures["settings"]["processor_arg"]
-        loaded = load_model(model, arguments) if model else load_recorded_model(info, arguments)
+        with local_processor(folder, cast(Manifest, figures)) if folder and not model else nullcontext(model) as name:
+            loaded = load_model(name, arguments) if name else load_recorded_model(info, arguments)
+        if info.added_tokens:
+            loaded.add_tokens(info.added_tokens)
     except VlmprepError as error:
         if model:
             raise

@@ -72,6 +72,7 @@ class Target(Generic[Record]):
     """A form for chats or for samples. By default it writes parquet, from `table`."""
 
     holds_kept: ClassVar[bool] = True  # Whether it has room for the columns of `--keep`.
+    holds_template_args: ClassVar[bool] = True  # Whether it has room for a row's variables for the chat template.
     own_columns: ClassVar[Set[str]] = OWN_COLUMNS  # The names that a kept column cannot have.
 
     def __init__(self, options: TargetOptions, model: ModelInfo | None) -> None:

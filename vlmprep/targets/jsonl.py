@@ -168,6 +168,7 @@ def _row(chat: Chat, shard: Shard, files: dict[str, bytes]) -> dict[str, Any]:
         "text": chat.text,
         "rejected_response": with_reasoning(chat.rejected[0]) if chat.rejected else None,
         "label": chat.label,
+        "chat_template_kwargs": msgspec.json.decode(chat.template_args) if chat.template_args else None,
         "tools": chat.tools,  # As JSON text, so that no definition gains another's keys.
         "objects": objects,
     }

@@ -114,6 +114,9 @@ class LlamaFactoryTarget(Target[Sample]):
             f"tokenized_path: {json.dumps(place, ensure_ascii=False)}",
             "dataset: unused  # It asks for a name.",
         ]
+        if "added_tokens" in manifest["model"]:
+            lines.append(f"# For the added tokens, copy {place}/processor/* into a copy of the model, and name that.")
+            lines.append("resize_vocab: true")
         if manifest["stage"] == "packed":
             lines += ["neat_packing: true", f"cutoff_len: {_pack_width(settings['max_length'] or 0)}"]
             if has_processor(manifest) and manifest["statistics"]["images"] < manifest["statistics"]["samples"]:

@@ -26,6 +26,7 @@ _CONVERSATIONS: dict[Kind, tuple[str, ...]] = {
     "kto": ("prompt", "completion"),
 }
 _TOOLS = "tools"
+_KWARGS = "chat_template_kwargs"
 _EXTRAS = "extras"  # Some turn has more than a role and content.
 _MOST_ZEROS = 18
 
@@ -33,7 +34,7 @@ _MOST_ZEROS = 18
 class TrlTarget(Target[Chat]):
     """Writes the columns that TRL expects for the rows' kind."""
 
-    own_columns = schema.OWN_COLUMNS | {"prompt", "completion", "image", "conversations", "chat_template_kwargs"}
+    own_columns = schema.OWN_COLUMNS | {"prompt", "completion", "image", "conversations", _KWARGS}
 
     def check(self, record: Chat) -> None:
         if record.audios or record.videos:
@@ -55,6 +56,8 @@ class TrlTarget(Target[Chat]):
     def traits(self, record: Chat) -> Iterator[str]:
         if record.tools:
             yield _TOOLS
+        if record.template_args:
+            yield _KWARGS
         if any(extras(message) for messages in _conversations(record).values() for message in messages):
             yield _EXTRAS
 
@@ -75,6 +78,7 @@ class TrlTarget(Target[Chat]):
             "label": (pa.bool_(), kind == "kto"),
             "images": (schema.MEDIA, bool(contents.media)),
             "tools": (pa.string(), _TOOLS in contents.traits),
+            _KWARGS: (pa.json_(), _KWARGS in contents.traits),
         }
         columns |= {name: type for name, (type, needed) in optional.items() if needed}
         return schema.schema(id=pa.string(), source=pa.string(), **columns)
@@ -85,7 +89,7 @@ class TrlTarget(Target[Chat]):
         columns = [
             _turns([row[field.name] for row in conversations], shard.contents)
             if field.name in conversations[0]
-            else column([getattr(chat, field.name) for chat in group.records], field.type)
+            else _cells(group.records, field)
             for field in fields
         ]
         return pa.Table.from_arrays(columns, schema=fields)
@@ -93,6 +97,12 @@ class TrlTarget(Target[Chat]):
     @staticmethod
     def loading_lines(manifest: Manifest, place: str) -> str:
         return trl_lines(TRAINING_METHODS.get(manifest["kinds"][0], "SFT"), "MODEL", training_rows(manifest, place))
+
+
+def _cells(chats: list[Chat], field: pa.Field) -> pa.Array:
+    if field.name == _KWARGS:  # TRL unpacks each row's, so none may be null.
+        return pa.ExtensionArray.from_storage(field.type, pa.array([chat.template_args or "{}" for chat in chats]))
+    return column([getattr(chat, field.name) for chat in chats], field.type)
 
 
 def _conversations(chat: Chat) -> dict[str, list[Message]]:

@@ -47,6 +47,7 @@ _PROGRAMS = {
 class VerlTarget(Target[Chat]):
     """Writes the columns of `types`, then a column for each kind of media in use, then the rows' names."""
 
+    holds_template_args = False
     own_columns = frozenset({"messages", "images", "audios", "videos", "tools", "id", "source"})
 
     def types(self, contents: Contents) -> dict[str, pa.DataType]:

@@ -54,6 +54,7 @@ def _sample(key: str, chat: Chat) -> bytes:
         "chosen": list(map(_turn, chat.chosen or ())) or None,
         "rejected": list(map(_turn, chat.rejected or ())) or None,
         "kto_tag": chat.label,
+        "chat_template_kwargs": msgspec.json.decode(chat.template_args) if chat.template_args else None,
     }
     row |= {name: value for name, value in optional.items() if value is not None}
     row |= chat.kept or {}

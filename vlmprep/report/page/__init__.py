@@ -30,7 +30,7 @@ def render_page(
     else:
         packed, random = manifest["stage"] == "packed", Random(seed)
         rows = list(pick_rows(folder, manifest, gallery.PACKS if packed else gallery.SAMPLES, random))
-        decoder = load_decoder(manifest, model, warn)
+        decoder = load_decoder(manifest, model, warn, folder)
         caveat = decoder.caveat
         exhibits = gallery.exhibits(rows, decoder, folder.options, random)
         packs = gallery.pack_bars(rows, exhibits, decoder.media_ids) if packed else []

@@ -36,6 +36,8 @@ NAMES: dict[str, tuple[str, ...]] = {
     "video_end": ("video_end clip_end end_time end_seconds end_sec end",),
     "clip": ("clip",),  # InternVL's pair of a start and an end.
     "sample_fps": ("sample_fps",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "enable_thinking": ("enable_thinking",),
     "chosen": ("chosen chosen_response response_chosen",),
     "rejected": ("rejected rejected_response response_rejected rejected_messages",),
     "kto_tag": ("kto_tag",),

@@ -19,6 +19,7 @@ from vlmprep.sources.layouts.options import check_answers_are_no_index, take_opt
 from vlmprep.sources.layouts.questions import match_questions, prompt_is_turns
 from vlmprep.sources.layouts.suggestions import likely_flags, with_examples
 from vlmprep.sources.layouts.template import parse_template
+from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS
 from vlmprep.sources.layouts.tools import are_definitions
 from vlmprep.sources.layouts.turns import turn_syntax
 from vlmprep.sources.layouts.values import RawRow, is_boolean, mostly, truth
@@ -151,6 +152,8 @@ def _choose(columns: Columns) -> LayoutMatch:
         del columns.chosen["system"], columns.chosen["tools"], columns.chosen["objects"]
     elif "rejected" not in columns.chosen:
         _take_kto_label(columns)
+    for field in () if "text" in columns.chosen else TEMPLATE_FIELDS:
+        columns.take(field)
     return match._replace(name=f"{match.name}, KTO") if columns.chosen.get("kto_tag") else match
 
 

@@ -30,12 +30,13 @@ from vlmprep.sources.layouts.objects import add_objects
 from vlmprep.sources.layouts.options import are_options, options_text
 from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
+from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS, template_args
 from vlmprep.sources.layouts.tools import tool_definitions
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
 from vlmprep.storage import redact
 
 _CORE_FIELDS = ("messages", "prompt", "response", "text", "chosen", "rejected")
-_RARE_FIELDS = frozenset({"context", "options", "tools", "kto_tag", *MEDIA_FIELDS})
+_RARE_FIELDS = frozenset({"context", "options", "tools", "kto_tag", *TEMPLATE_FIELDS, *MEDIA_FIELDS})
 _MAX_KEY_SETS = 1000  # How many different sets of keys a `_CellPicker` remembers.
 _UNUSED_COLUMN = Note("unused_column", "rows had the unused column")
 _LATE_SPLIT = Note(
@@ -222,6 +223,8 @@ class ColumnLayout(Layout):
                 if "context" in cells or "options" in cells:
                     self._complete_question(chat, cells, context)
                 _add_tools_and_media(chat, cells, self._path_kinds, context)
+                if not cells.keys().isdisjoint(TEMPLATE_FIELDS):
+                    chat.template_args = template_args(*map(cells.get, TEMPLATE_FIELDS))
                 if self._is_kto or not blank(cells.get("kto_tag")):
                     _add_label(chat, cells.get("kto_tag"))
             chats: Chat | list[Chat] = _pairs(chat, context.more_rejected) if context.more_rejected else chat

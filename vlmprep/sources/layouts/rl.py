@@ -11,6 +11,7 @@ from vlmprep.records import Chat, Message, Part, Reason, RlFields
 from vlmprep.sources.layouts.columns import NAMES, dig, folded
 from vlmprep.sources.layouts.layout import ColumnLayout, Layout
 from vlmprep.sources.layouts.questions import SEVERAL_ANSWERS, inner_answer
+from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, structured
 from vlmprep.sources.mapping import with_floats
 
@@ -48,7 +49,9 @@ class _VerlLayout(Layout):
         self._names_answer = bool(settings.column.get("response") or settings.response_template)
         fields: dict[Any, str] = {}
         if "prompt" in names:
-            fields = dict.fromkeys(_UNREAD_FIELDS, "") | ({} if settings.prompt_template else {"prompt": "prompt"})
+            fields = dict.fromkeys((*_UNREAD_FIELDS, *TEMPLATE_FIELDS), "") | (
+                {} if settings.prompt_template else {"prompt": "prompt"}
+            )
         if not self._names_answer and any("reward_model" in row for row in rows):
             fields["response"] = ""
         self._reads_answer = "response" not in fields

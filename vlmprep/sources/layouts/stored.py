@@ -12,6 +12,7 @@ from vlmprep.notes import Notes
 from vlmprep.records import MEDIA_KINDS, Chat, Grounding, Reason, marked_parts
 from vlmprep.sources.layouts.layout import Layout, add_default_system
 from vlmprep.sources.layouts.objects import add_objects
+from vlmprep.sources.layouts.template_args import template_args
 from vlmprep.sources.layouts.values import RawRow, json_text, without_nulls
 from vlmprep.storage import join, parent
 
@@ -87,6 +88,8 @@ class ExportedLayout(StoredLayout):
         except (KeyError, TypeError, AttributeError) as error:
             raise RowError(Reason.UNREADABLE, f"not a row of --target {self._target}: {error!r}") from None
         chat = super().convert(row, position, source, media_base, notes)
+        if kwargs := row.get("chat_template_kwargs"):
+            chat.template_args = template_args(kwargs)
         return add_objects(chat, row["objects"], notes) if self._target == "jsonl" and row.get("objects") else chat
 
 
