@@ -56,9 +56,14 @@ from torch.utils.data import DataLoader
 from vlmprep import Collator
 
 rows = {training_rows(manifest, place)}
-batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_call(manifest, place)})"""
+batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_call(manifest, place)})\
+{_resize_lines(manifest, "# ")}"""
         # TRL's collator marks a pack's samples by their positions alone, which is proven only for some models.
-        if has_processor(manifest) or (manifest["stage"] == "packed" and model.get("packing_risk")):
+        if (
+            has_processor(manifest)
+            or "added_tokens" in model
+            or (manifest["stage"] == "packed" and model.get("packing_risk"))
+        ):
             return _trainer_lines(manifest, place)
         columns = ["input_ids", "labels", "seq_lengths"] if manifest["stage"] == "packed" else ["input_ids", "labels"]
         rows = f"{training_rows(manifest, place)}.select_columns({columns!r})"
@@ -87,6 +92,8 @@ def _trainer_lines(manifest: Manifest, place: str) -> str:
     model = f"{auto}.from_pretrained({manifest['model']['name']!r}{revision})"
     if manifest["stage"] == "packed" and manifest["model"].get("packing_risk"):
         model = f"collator.adapt({model})"
+    # Checkpoints must hold the tokenizer that knows the added tokens.
+    saved = ", processing_class=collator.processor" if "added_tokens" in manifest["model"] else ""
     return f"""\
 from datasets import load_dataset
 from transformers import {auto}, Trainer, TrainingArguments
@@ -94,12 +101,22 @@ from vlmprep import Collator
 
 rows = {training_rows(manifest, place)}
 collator = {_collator_call(manifest, place)}
-model = {model}
+model = {model}{_resize_lines(manifest)}
 arguments = TrainingArguments(
     'checkpoints', per_device_train_batch_size=1, remove_unused_columns=False, ddp_find_unused_parameters=True
 )
 assert arguments.n_gpu <= 1, 'On several GPUs, launch with: torchrun --nproc-per-node gpu train.py'
-Trainer(model, arguments, train_dataset=rows, data_collator=collator).train()"""
+Trainer(model, arguments, train_dataset=rows, data_collator=collator{saved}).train()"""
+
+
+def _resize_lines(manifest: Manifest, prefix: str = "") -> str:
+    """Return the lines that make room for added tokens. Many models have spare embeddings, which must not be cut."""
+    if not (size := manifest["model"].get("vocab_size")):
+        return ""
+    return (
+        f"\n{prefix}if model.get_input_embeddings().num_embeddings < {size}:  # The dataset has added tokens."
+        f"\n{prefix}    model.resize_token_embeddings({size})"
+    )
 
 
 def _collator_call(manifest: Manifest, place: str) -> str:
