@@ -203,8 +203,10 @@ def test_copies_and_wrappers_of_an_adapted_model_are_adapted_and_a_saved_one_is_
         weight.data.zero_()  # A copy must run on its own weights.
     for copied in copies:
         assert gap(copied, batch, rows, alone) < TOLERANCE
+    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="can't keep packed sequences apart"):
-        logits(tf.AutoModelForCausalLM.from_pretrained(tmp_path), batch)
+        logits(loaded, batch)
+    assert gap(collator.adapt(loaded).train().eval(), batch, rows, alone) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2_vl"])

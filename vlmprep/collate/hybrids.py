@@ -4,8 +4,7 @@ Their kernels read where samples start from `seq_idx` and `cu_seq_lens_q`, in a 
 for machines without the kernels cannot, so `adapt_hybrid` has each mixer run once for each sample there.
 """
 
-from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -42,7 +41,8 @@ def lock_inputs() -> dict[str, Any]:
 def adapt_hybrid(model: torch.nn.Module) -> None:
     """Change a proven hybrid in place, under any wrappers. Its weights and their names stay as they are.
 
-    The hooks and forwards are plain functions, so that a copy or a pickle of the model is adapted too.
+    It adds only hooks, as transformers resets a mixer's `forward` whenever the model starts or stops training. They
+    are plain functions, so that a copy or a pickle of the model is adapted too.
     """
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     decoders: list[Any] = [
@@ -59,7 +59,8 @@ def adapt_hybrid(model: torch.nn.Module) -> None:
         if getattr(decoder, "_vlmprep_adapted", False):
             continue
         for mixer in _mixers(decoder):
-            mixer.forward = partial(_run_each_sample, mixer.forward, _kernels_of(mixer))
+            mixer.register_forward_pre_hook(_keep_first_sample, with_kwargs=True)
+            mixer.register_forward_hook(_run_other_samples, prepend=True)  # Before any hook frees sharded weights.
         for part in parts:
             part.register_forward_pre_hook(_unlock, with_kwargs=True)
         decoder.register_forward_pre_hook(_complete_boundaries, with_kwargs=True)
@@ -77,8 +78,12 @@ def _convolutions(module: torch.nn.Module) -> list[torch.nn.Conv1d]:
 
 
 def _kernels_of(mixer: torch.nn.Module) -> tuple[str, ...]:
-    """Return the packages with which the mixer takes a whole pack. None has Qwen4-MoE's dilated convolution."""
-    if any(convolution.dilation != (1,) for convolution in _convolutions(mixer)):
+    """Return the packages with which the mixer takes a whole pack, or none if there are no such packages.
+
+    None has Qwen4-MoE's dilated convolution, and nothing is known of a `forward` that another library has put in.
+    """
+    is_replaced = isinstance(vars(mixer).get("forward"), MethodType)
+    if is_replaced or any(convolution.dilation != (1,) for convolution in _convolutions(mixer)):
         return ()
     return ("causal_conv1d", "flash_linear_attention") if "DeltaNet" in type(mixer).__name__ else ("causal_conv1d",)
 
@@ -88,11 +93,12 @@ def _can_run(kernels: tuple[str, ...], device: torch.device) -> bool:
     return bool(kernels) and installed and device.type == "cuda"
 
 
-def _run_each_sample(forward: Callable[..., Any], kernels: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a mixer on each sample of a pack alone, unless the input is no pack or the mixer's kernels take it."""
+def _keep_first_sample(mixer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Cut a mixer's call into one for each sample, unless the input is no pack or the mixer's kernels take it."""
+    mixer._vlmprep_calls = []
     numbers = kwargs.get("seq_idx")
-    if numbers is None or (_can_run(kernels, numbers.device) and not must_be_adapted()):
-        return forward(*args, **kwargs)
+    if numbers is None or (_can_run(_kernels_of(mixer), numbers.device) and not must_be_adapted()):
+        return args, kwargs
     lengths = _lengths(numbers)
 
     def split(value: Any) -> Any:
@@ -101,11 +107,16 @@ def _run_each_sample(forward: Callable[..., Any], kernels: tuple[str, ...], /, *
 
     by_place = [split(value) for value in args]
     by_name = {name: split(value) for name, value in kwargs.items() if name not in _BOUNDARIES}
-    outputs = [
-        forward(*(pieces[at] for pieces in by_place), **{name: pieces[at] for name, pieces in by_name.items()})
+    first, *mixer._vlmprep_calls = [
+        (tuple(pieces[at] for pieces in by_place), {name: pieces[at] for name, pieces in by_name.items()})
         for at in range(len(lengths))
     ]
-    return torch.cat(outputs, dim=1)
+    return first
+
+
+def _run_other_samples(mixer: Any, args: Any, first: torch.Tensor) -> torch.Tensor:
+    calls, mixer._vlmprep_calls = mixer._vlmprep_calls, []
+    return torch.cat([first, *(mixer.forward(*args, **kwargs) for args, kwargs in calls)], dim=1) if calls else first
 
 
 def _unlock(model: torch.nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
