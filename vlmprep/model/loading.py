@@ -5,19 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from vlmprep.errors import UsageError
-from vlmprep.model.families import FAMILIES
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
 from vlmprep.model.processor import Model
 from vlmprep.model.settings import apply_arguments, check_tokenizer_takes, tokenizer_arguments
 from vlmprep.model.torchless import has_torch, quiet, skip_torch, tokenizer_warnings
+from vlmprep.model.torchless_loading import load_without_torch, loads_without_torch
 from vlmprep.records import ModelInfo
 
 
 def load_model(name: str, processor_args: dict[str, Any]) -> Model:
     """Load the processor of a folder, a Hub id or ID@REVISION, with no weights and no remote code."""
     files = find_files(name)
-    sets_video = any(word in key for key in processor_args for word in ("video", "frame", "fps"))
-    if files.is_text_only or (files.processor_class in FAMILIES and not sets_video):
+    if files.is_text_only or loads_without_torch(files.processor_class, processor_args):
         skip_torch()
     import transformers  # noqa: F401  (It sets up its logger on import, which must come before `quiet`.)
 
@@ -86,7 +85,7 @@ def _load_processor(files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
         elif has_torch():
             processor = transformers.AutoProcessor.from_pretrained(name, **options)
         else:
-            processor = _load_without_video(getattr(transformers, str(files.processor_class)), name, options)
+            processor = load_without_torch(str(files.processor_class), name, options)
     except Exception as error:  # transformers raises all sorts on files that it cannot use.
         raise UsageError(_load_error(name, error)) from None
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -94,15 +93,6 @@ def _load_processor(files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
         raise UsageError(f"{name} has no tokenizer. Give a chat model, or save its tokenizer in the same folder.")
     check_tokenizer_takes(tokenizer, tokenizer_args)
     return processor
-
-
-def _load_without_video(cls: Any, name: str, options: dict[str, Any]) -> Any:
-    """Load a processor without its video component, which is the only one that needs torch."""
-    kept = [part for part in cls.get_attributes() if part != "video_processor"]
-    if kept == cls.get_attributes():
-        return cls.from_pretrained(name, **options)
-    subclass: Any = type(cls.__name__, (cls,), {"get_attributes": classmethod(lambda _: kept), "lacks_video": True})
-    return subclass.from_pretrained(name, video_processor=None, **options)
 
 
 def _load_error(name: str, error: Exception) -> str:
