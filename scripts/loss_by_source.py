@@ -1,8 +1,8 @@
 """Train on a dataset of several sources with transformers' Trainer, and log the loss of each source.
 
     vlmprep prepare maths.jsonl chats.jsonl -o out -m MODEL --val-size 0.05
-    python scripts/loss_by_source.py out checkpoints
-    torchrun --nproc-per-node gpu scripts/loss_by_source.py out checkpoints
+    python scripts/loss_by_source.py out MODEL checkpoints
+    torchrun --nproc-per-node gpu scripts/loss_by_source.py out MODEL checkpoints
 
 Each line of the log has `loss/SOURCE` for the sources that it covers, and the held-out rows give `eval_loss/SOURCE`.
 """
@@ -17,13 +17,14 @@ from vlmprep import Collator
 from vlmprep.collate.trainer import WeightedTrainer
 
 
-def train(dataset: str, out: str, steps: int, accumulate: int, loss_weights: Any) -> list[dict[str, float]]:
-    """Train the dataset's own model, and return the log."""
+def train(dataset: str, name: str, out: str, steps: int, accumulate: int, loss_weights: Any) -> None:
     rows = datasets.load_dataset(dataset)
     collator = Collator(dataset, dummy_media=True, loss_weights=loss_weights, source_ids=True)
-    auto = AutoModelForMultimodalLM if hasattr(collator.processor, "tokenizer") else AutoModelForCausalLM
-    recorded = collator.loaded.info
-    model = collator.adapt(auto.from_pretrained(recorded.name, revision=recorded.revision or None))
+    tokenizer = getattr(collator.processor, "tokenizer", collator.processor)
+    auto = AutoModelForCausalLM if tokenizer is collator.processor else AutoModelForMultimodalLM
+    model = collator.adapt(auto.from_pretrained(name))
+    if model.get_input_embeddings().num_embeddings < len(tokenizer):  # The dataset has added tokens.
+        model.resize_token_embeddings(len(tokenizer))
 
     arguments = TrainingArguments(
         output_dir=out,
@@ -34,6 +35,8 @@ def train(dataset: str, out: str, steps: int, accumulate: int, loss_weights: Any
         per_device_eval_batch_size=1,
         gradient_accumulation_steps=accumulate,
         logging_steps=1,
+        eval_strategy="steps" if "validation" in rows else "no",
+        eval_steps=steps,
         prediction_loss_only=True,
         report_to="none",
     )
@@ -41,14 +44,12 @@ def train(dataset: str, out: str, steps: int, accumulate: int, loss_weights: Any
         model, arguments, collator, rows["train"], rows.get("validation"), processing_class=collator.processor
     )
     trainer.train()
-    if "validation" in rows:
-        trainer.evaluate()
-    return trainer.state.log_history
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset", metavar="DATASET", help="what `vlmprep prepare` wrote")
+    parser.add_argument("name", metavar="MODEL", help="the model for which it was prepared")
     parser.add_argument("out", metavar="OUT", help="the folder for checkpoints")
     parser.add_argument("--steps", type=int, default=100, help="optimizer steps (default: 100)")
     parser.add_argument("--accumulate", type=int, default=4, help="packs of each rank in a step (default: 4)")

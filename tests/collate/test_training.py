@@ -188,7 +188,7 @@ def with_weights(mix, tmp_path, monkeypatch):
 def test_the_example_logs_the_loss_of_each_source(mix, with_weights, monkeypatch, capsys):
     mix.prepare("out", model=with_weights, val_size=1)
     script = str(ROOT / "scripts" / "loss_by_source.py")
-    monkeypatch.setattr(sys, "argv", [script, "out", "checkpoints", "--steps", "1", "--loss-weights", "sqrt"])
+    monkeypatch.setattr(sys, "argv", [script, "out", with_weights, "checkpoints", "--steps=1", "--loss-weights=sqrt"])
     runpy.run_path(script, run_name="__main__")
     printed = capsys.readouterr().out
     assert all(f"'loss/{source}'" in printed for source in mix.sources.values())

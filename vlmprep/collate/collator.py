@@ -96,11 +96,12 @@ class Collator:
             raise UsageError("flash_attention joins a batch's rows, and keep_rows keeps them. Give only one of them.")
         if loss_weights not in (None, *WEIGHT_POWERS):
             raise UsageError(f'loss_weights must be "sample", "sqrt" or None, not {loss_weights!r}.')
-        manifest = read_manifest(dataset if isinstance(dataset, Location) else Location(dataset))
+        folder = dataset if isinstance(dataset, Location) else Location(dataset)
+        manifest = read_manifest(folder)
         if manifest["stage"] not in ("tokenized", "packed"):
-            raise UsageError(f"{dataset} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
+            raise UsageError(f"{folder} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
         if (target := target_of(manifest)) != "parquet":
-            raise UsageError(f"{dataset} is for {target}'s own collator. For this one, leave out --target.")
+            raise UsageError(f"{folder} is for {target}'s own collator. For this one, leave out --target.")
         self._dtype = _float_type(dtype)
         self._flash_attention = flash_attention
         self._keep_rows = keep_rows
@@ -108,7 +109,7 @@ class Collator:
         self.kinds = manifest["kinds"]  # What the rows teach, such as "chat" or "preference".
         self._is_kto = "kto" in self.kinds
         self._packed = manifest["stage"] == "packed"
-        self._model = matching_model(manifest, processor, dataset)
+        self._model = matching_model(manifest, processor, folder)
         # Without a config, the model that is loaded here knows less than the one that made the dataset.
         stored = msgspec.convert(manifest["model"], ModelInfo)
         known_here = self._model.info if self._model.family.config else stored

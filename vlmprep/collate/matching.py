@@ -14,14 +14,14 @@ from vlmprep.records import ModelInfo
 from vlmprep.storage import Location
 
 
-def matching_model(manifest: Manifest, processor: Any, dataset: str | os.PathLike[str]) -> Model:
+def matching_model(manifest: Manifest, processor: Any, dataset: Location) -> Model:
     """Return the dataset's model with its settings. `processor` is the collator's argument of that name."""
     stored = manifest["model"]
     recorded = msgspec.convert(stored, ModelInfo)
     args = manifest["settings"].get("processor_arg") or {}
     if processor is None:
         try:
-            with local_processor(Location(dataset), manifest) as own:  # It has one if tokens were added.
+            with local_processor(dataset, manifest) as own:  # It has one if tokens were added.
                 model = load_model(own, args) if own else load_recorded_model(recorded, args)
         except UsageError as error:
             raise UsageError(f"{error} If the model has moved, pass it: Collator(dataset, processor).") from None
