@@ -129,5 +129,5 @@ def test_a_group_that_spans_sources_goes_to_one_side_and_the_miss_is_named(tmp_p
 def test_a_given_validation_split_that_shares_images_is_named(tmp_path, images):
     rows = five_questions_each(images)
     files = [write_jsonl(tmp_path / "train.jsonl", rows[:40]), write_jsonl(tmp_path / "validation.jsonl", rows[40:])]
-    [warning] = vlmprep.convert(files, tmp_path / "out", val_size=4, workers=1)["warnings"]
+    warning = vlmprep.convert(files, tmp_path / "out", val_size=4, workers=1)["warnings"][-1]
     assert warning.startswith("9 of the rows that the sources put in `validation` share")

@@ -99,7 +99,7 @@ def _show_row(folder: Location, manifest: Manifest, split: str, row: int, model:
     from vlmprep.report.transcript import row_json, row_transcript
 
     samples = samples_at(folder, manifest, split, row)
-    decoder = load_decoder(manifest, model, Terminal().warn)
+    decoder = load_decoder(manifest, model, Terminal().warn, folder)
     views = [view_of(sample, decoder) for sample in samples]
     if json:
         print_json(row_json(views, split, row))

@@ -25,7 +25,7 @@ EVERY_ENTRY = "(all of --dataset-info)"  # The path of the source that stands in
 ColumnField = Literal[
     "id", "prompt", "query", "response", "history", "messages", "system", "tools",
     "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text", "options", "split", "objects",
-    "video_start", "video_end", "sample_fps",
+    "video_start", "video_end", "sample_fps", "chat_template_kwargs", "enable_thinking",
 ]  # fmt: skip
 
 FormatName = Literal["json", "jsonl", "csv", "tsv", "excel", "parquet", "arrow", "text", "webdataset"]

@@ -57,6 +57,8 @@ class ModelEntry(TypedDict):
     fingerprint: str | None
     processor: NotRequired[str]
     media_token_ids: NotRequired[list[int]]
+    added_tokens: NotRequired[list[str]]
+    vocab_size: NotRequired[int]
     unpackable: NotRequired[str | None]
     packing_risk: NotRequired[str]
 

@@ -2,8 +2,15 @@
 
 from dataclasses import dataclass
 
-from vlmprep.records import Media
+from vlmprep.notes import Note
+from vlmprep.records import Chat, Media
 from vlmprep.run.steps import Context, Row, Step
+
+_TEMPLATE_ARGS_LOST = Note(
+    "template_args_lost",
+    "rows lost their variables for the chat template, as the target has no column for them",
+    "verl's SFT loader reads enable_thinking: add --keep enable_thinking. To ignore a column, add --column NAME=",
+)
 
 
 @dataclass(frozen=True)
@@ -21,4 +28,10 @@ class Accept(Step):
             contents.traits.update(target.traits(record))
             if media:
                 contents.media.update(kind for kind, items in media.items() if items)
+        if row.chat.template_args and not target.holds_template_args and not _keeps_switch(row.chat):
+            context.notes[_TEMPLATE_ARGS_LOST] += 1
         row.selectable = True
+
+
+def _keeps_switch(chat: Chat) -> bool:
+    return "enable_thinking" in (chat.kept or ())
