@@ -14,9 +14,13 @@ from vlmprep.media.images import SKETCH_SIDE, open_resized
 
 # All differences are in levels of an 8-bit channel.
 _SKETCH_DIFFERENCE = 8  # The root mean square.
-_SPOT_DIFFERENCE = 24  # At the worst spot, once both are blurred.
-_NOISE, _NOISE_OF_CONTRAST = 1.5, 0.15  # The root mean square, once both are blurred.
-_BLURS = (1.5, 4, 4)  # For Y, Cb and Cr: JPEG keeps colour less sharply than brightness.
+# For Y, Cb and Cr: the blur, and the difference that any spot may have. JPEG keeps colour less sharply than brightness.
+_CHANNELS = ((1, 10), (4, 20), (4, 20))
+_MOST_DIFFERENCE = 60
+_EDGE = 32  # A tile with more contrast holds an edge.
+_NOISE, _NOISE_OF_CONTRAST = 2.5, 0.15  # The root mean square over the whole image.
+
+_TILE = 16
 _COMPARED_SIDE = 512
 _PREVIEW_SIDE = 320
 
@@ -52,13 +56,29 @@ def is_copy(one: bytes, one_size: Size, other: bytes, other_size: Size) -> bool:
         return True
     size = _within((min(one_size[0], other_size[0]), min(one_size[1], other_size[1])), _COMPARED_SIDE)
     channels = (open_resized(data, size).convert("YCbCr").split() for data in (one, other))
-    for blur, *pair in zip(_BLURS, *channels, strict=True):
+    for (blur, allowed), *pair in zip(_CHANNELS, *channels, strict=True):
         first, second = (np.asarray(own.filter(ImageFilter.GaussianBlur(blur)), np.int32) for own in pair)
-        difference = first - second
-        noise = np.sqrt(np.square(difference).mean())
-        if np.abs(difference).max() > _SPOT_DIFFERENCE or noise > _NOISE + _NOISE_OF_CONTRAST * first.std():
+        if not _differ_by_noise_alone(first, second, allowed):
             return False
     return True
+
+
+def _differ_by_noise_alone(first: np.ndarray, second: np.ndarray, allowed: int) -> bool:
+    """Resizing and saving disturb all edges about alike, while another number or letter stands out in one spot."""
+    difference = np.abs(first - second)
+    if np.sqrt(np.square(difference).mean()) > _NOISE + _NOISE_OF_CONTRAST * first.std():
+        return False
+    if difference.max() <= allowed:
+        return True
+    spots = _tile_maxima(difference)
+    at_edges = spots[_tile_maxima(first) + _tile_maxima(-first) > _EDGE]
+    return bool(len(at_edges) and spots.max() <= min(_MOST_DIFFERENCE, allowed + 2 * np.median(at_edges)))
+
+
+def _tile_maxima(values: np.ndarray) -> np.ndarray:
+    for axis in (0, 1):
+        values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], _TILE), axis)
+    return values
 
 
 def preview(data: bytes, size: Size) -> str:
