@@ -17,6 +17,7 @@ import xxhash
 TOLERANCE = 0.2  # By so many seconds a frame may miss the time that the header's rate gives it.
 ROUNDING = 0.0011  # Matroska rounds times to milliseconds.
 ORIGIN_BYTES = 2**16
+OWN_TARGETS = ("chat", "parquet")  # vlmprep reads their videos itself. The other targets' readers know no timelines.
 
 _MARK = b"vlmprep timeline"
 _MATROSKA = b"\x1a\x45\xdf\xa3"

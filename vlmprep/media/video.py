@@ -47,11 +47,6 @@ class _Scan(NamedTuple):
 _scans: dict[bytes, _Scan] = {}  # By the file's digest. Many rows may share a video, and several steps ask about it.
 
 
-def check_video(data: bytes, max_pixels: int) -> None:
-    """Raise `RowError` unless every frame decodes."""
-    _scan(data, max_pixels)
-
-
 def load_video(media: Media, max_pixels: int, notes: Notes, *, retime: bool) -> Media:
     """Check that the video decodes, and set its origin. If its header has the wrong rate, `retime` adds a timeline."""
     data = media.data
@@ -65,7 +60,7 @@ def load_video(media: Media, max_pixels: int, notes: Notes, *, retime: bool) -> 
 
 
 def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
-    """Return the video's shape, by its timeline if it has one."""
+    """Return the video's shape, by its timeline if it has one. Raise `RowError` unless every frame decodes."""
     return _scan(data, max_pixels).shape
 
 

@@ -54,7 +54,7 @@ def test_tags_name_other_keys_and_roles():
         (assistant("x", weight="heavy"), "bad_conversation", "weight is 'heavy'"),
         (user([{"type": "file", "file": {"file_id": "1"}}]), "unsupported_content", "type 'file'"),
         (user([{"type": "text", "text": "x", "image": "a.png"}]), "unsupported_content", "also holds 'image'"),
-        (user([{"type": "video", "video": ["1.png", "2.png"]}]), "unsupported_content", "frames"),
+        (user([{"type": "image", "image": ["1.png", "2.png"]}]), "unsupported_content", "frames"),
         (user([{"type": "image", "url": "data:image/png;base64,*"}]), "bad_media", "base64"),
         (user("cut \ud83d"), "unreadable", "U+D83D"),
         (assistant(None, tool_calls=[{"name": "f", "arguments": {"a": "\ud83d"}}]), "unreadable", "U+D83D"),

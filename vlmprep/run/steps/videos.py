@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -15,17 +15,18 @@ import xxhash
 
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import MissingFileError, RowError
-from vlmprep.media.timeline import ROUNDING, Timeline, origin_of, timeline_of
+from vlmprep.media.timeline import OWN_TARGETS, ROUNDING, Timeline, origin_of, timeline_of
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason, VideoSpec
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.media import find_media, media_name, read_media
+from vlmprep.run.steps.media import find_media, media_name, naming, read_media
 from vlmprep.sources.names import media_kind, natural
 from vlmprep.storage import Location, is_url, is_web, join, redact
 from vlmprep.storage.stamps import StampLog
 
 if TYPE_CHECKING:
+    from vlmprep.media.video import VideoShape
     from vlmprep.model.video_sizes import SeenVideo
 
 _USUAL_FPS = 2.0
@@ -71,7 +72,7 @@ class RewriteVideos(Step):
 
     def _rewritten(self, item: Media, context: Context) -> Media:
         data, resize = item.data or b"", context.source.resize
-        timeline, for_trainer = timeline_of(data) or Timeline(1), context.target.options.name != "parquet"
+        timeline, for_trainer = timeline_of(data) or Timeline(1), context.target.options.name not in OWN_TARGETS
         must_be_plain = for_trainer and bool(timeline.ticks or timeline.hides_frames)
         if not (resize or must_be_plain or timeline.thinned):
             return item
@@ -99,7 +100,7 @@ class RewriteVideos(Step):
         context.notes[_RESIZED if size != own or picked else _MADE_PLAIN] += 1
         return Media(new, _named(item.path, "", new), origin=item.origin)
 
-    def _seen(self, video: Any, context: Context) -> "SeenVideo | None":
+    def _seen(self, video: "VideoShape", context: Context) -> "SeenVideo | None":
         model = self.model and load_encoder(self.model, context.run_id).model
         return model.seen_video(video) if model and "video" in model.kinds else None
 
@@ -109,8 +110,7 @@ def _replace_each(row: Row, change: Callable[[Media], Media]) -> None:
         try:
             videos[position] = changed = change(item)
         except RowError as error:
-            name = redact(item.path) if item.path else f"number {position + 1}"
-            raise RowError(error.reason, f"video {name}: {error}") from None
+            raise naming(error, "video", item, position) from None
         row.size += len(changed.data or b"") - len(item.data or b"")
 
 
@@ -131,7 +131,7 @@ def _made(item: Media, context: Context) -> Media:
     """Return the video that a row's item stands for. One that is a whole file is left to `LoadMedia`."""
     spec = item.spec or VideoSpec()
     is_cut = bool(spec.start) or spec.end is not None
-    if spec.frames is None and item.data is None and item.path and media_kind(item.path) != "video":
+    if spec.frames is None and item.data is None and item.path:
         spec = msgspec.structs.replace(spec, frames=_frames_in(item.path, context))
     if spec.frames is None and spec.fps:
         context.notes[_RATE_UNUSED] += 1
@@ -152,7 +152,7 @@ def _named(path: str | None, span: str, data: bytes) -> str | None:
 
 def _frames_in(url: str, context: Context) -> list[Media] | None:
     """Return the pictures in a folder in their natural order, or None if there is no folder at this URL."""
-    if is_web(url):
+    if is_web(url) or (is_url(url) and media_kind(url) == "video"):  # Asking a store would cost a request.
         return None
     if is_url(url):
         find_media(url, context)  # It refuses a store that the user did not name.

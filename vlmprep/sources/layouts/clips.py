@@ -10,6 +10,7 @@ from vlmprep.errors import RowError
 from vlmprep.records import Media, Reason, VideoSpec
 from vlmprep.sources.layouts.columns import NAMES, ColumnPath, Columns, column_flag, folded
 from vlmprep.sources.layouts.values import RawRow, blank, mostly, shown, structured, unsupported
+from vlmprep.sources.names import media_kind
 
 CLIP_FIELDS = ("video_start", "video_end", "clip", "sample_fps")
 
@@ -107,13 +108,16 @@ def clip_videos(videos: list[Media], cells: dict[str, Any]) -> None:
 
 
 def take_clip_columns(columns: Columns) -> None:
-    """Choose the columns of a clip's start and end and of the frames' rate, if the rows have videos."""
+    """Choose the columns of a clip's start and end and of the frames' rate."""
     is_asked = any(map(columns.given, CLIP_FIELDS))
-    if not (is_asked or columns.chosen["videos"] or _has_video_part(columns.rows, _DEEPEST_PART)):
-        return
-    columns.take("sample_fps")
+    has_videos = is_asked or columns.chosen["videos"] or any(_has_video(row, _DEEPEST_PART) for row in columns.rows)
+    if not columns.take("sample_fps", None if has_videos else []):
+        _warn_of_unread_rate(columns)
     is_named = columns.given("video_start") or columns.given("video_end")
     if not is_named and columns.named.keys() & {"video_start", "video_end"}:  # Either flag, left empty, ends clipping.
+        return
+    if not has_videos:  # Videos, and these columns with them, may still come after the sample.
+        columns.chosen |= {"video_start": [], "video_end": [], "clip": []}
         return
     start, end = (_find_time(field, columns) for field in ("video_start", "video_end"))
     if not is_named:
@@ -129,13 +133,13 @@ def take_clip_columns(columns: Columns) -> None:
     columns.take("video_end", end)
 
 
-def _has_video_part(value: Any, depth: int) -> bool:
+def _has_video(value: Any, depth: int) -> bool:
     value = structured(value)
     if isinstance(value, dict):
         if any(not blank(value.get(key)) for key in ("video", "videos", "video_url")) or value.get("type") == "video":
             return True
         value = list(value.values())
-    return depth > 0 and isinstance(value, list) and any(_has_video_part(item, depth - 1) for item in value[:64])
+    return depth > 0 and isinstance(value, list) and any(_has_video(item, depth - 1) for item in value)
 
 
 def _find_time(field: str, columns: Columns) -> list[ColumnPath]:
@@ -184,3 +188,23 @@ def _warn_of_unread_times(columns: Columns) -> None:
         f"with {column_flag('video_start', start)} {column_flag('video_end', end)}. To keep it whole, as when the "
         "model is to find the times, add --column video_start="
     )
+
+
+def _warn_of_unread_rate(columns: Columns) -> None:
+    """Warn of an `fps` beside frames. It may be their rate, or that of the video from which they were taken."""
+
+    def are_frames(cell: Any) -> bool:
+        value = structured(cell)
+        if isinstance(value, list):
+            return any(map(are_frames, value))
+        return isinstance(value, str) and (media_kind(value) == "image" or "." not in value.rpartition("/")[2])
+
+    name = next((name for name in columns.free() if folded(name) in ("fps", "frame_rate")), None)
+    if name is None or "sample_fps" in columns.named or columns.settings.sample_fps:
+        return
+    template = columns.named["videos"] if "videos" in columns.path_fields else None
+    if mostly(are_frames, [template] if template else columns.values(columns.chosen["videos"])):
+        columns.warnings.append(
+            f"{name!r} may be the rate of the frames, which are taken to be 2 a second. To use it, add "
+            f"{column_flag('sample_fps', name)}. Otherwise give their rate with --sample-fps"
+        )

@@ -57,7 +57,7 @@ class _Fragment(Part):
     """Text with no marks that is to be joined to the marked text beside it."""
 
 
-def media_list(cell: Any, base: str, kind: MediaKind = "image") -> list[Media]:
+def media_list(cell: Any, base: str, kind: MediaKind) -> list[Media]:
     """Return the items of a cell. Where videos are expected, a list of pictures is the frames of one."""
     cell = structured(cell)
     if not isinstance(cell, list | tuple):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from vlmprep.sources.layouts.clips import take_clip_columns
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, column_flag, folded
 from vlmprep.sources.layouts.path_template import PathTemplates, is_path_template, parse_path_templates
 from vlmprep.sources.layouts.values import blank, structured
@@ -55,6 +56,7 @@ def take_media(columns: Columns) -> None:
                 f"{column_flag(field, ','.join(taken + others))}. To leave them out, add "
                 f"{column_flag(field, ','.join(taken))}"
             )
+    take_clip_columns(columns)
 
 
 def _is_of_rejected(name: str) -> bool:

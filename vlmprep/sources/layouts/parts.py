@@ -4,9 +4,10 @@ from typing import Any
 
 from vlmprep.notes import Note
 from vlmprep.records import MEDIA_KINDS, MediaKind, Message, Part
+from vlmprep.sources.layouts.clips import pop_clip_keys
 from vlmprep.sources.layouts.context import MediaSlot, RowContext, not_understood
 from vlmprep.sources.layouts.masks import MASK_KEYS, note_unread, take_switch
-from vlmprep.sources.layouts.media import media_item
+from vlmprep.sources.layouts.media import ClipSlot, media_item, take_clip, video_item
 from vlmprep.sources.layouts.tools import tool_calls
 from vlmprep.sources.layouts.values import as_text, blank, lowered, malformed, shown, unsupported
 from vlmprep.sources.layouts.vendors import CACHE_POINT, typed_part
@@ -111,10 +112,17 @@ def _slot(part: dict[str, Any], kind: MediaKind, name: str, context: RowContext)
     if "bytes" in part or "base64" in part or "data" in part:
         source: Any = {key: part.pop(key, None) for key in ("bytes", "base64", "data", "path")}
     else:
-        source = _pop_filled(part, name, kind, f"{kind}_url", "url", "path", "value", "source", "content")
+        source = _pop_filled(part, name, kind, f"{kind}_url", "url", "path", "value", "source", "content", "frames")
     index = part.pop("index", None)
-    media = None if source == f"<{kind}>" else media_item(source, context.media_base)
-    return MediaSlot(kind, media=media, number=index + 1 if isinstance(index, int) else None)
+    read = video_item if kind == "video" else media_item
+    media = None if source == f"<{kind}>" else read(source, context.media_base)
+    number = index + 1 if isinstance(index, int) else None
+    if kind != "video":
+        return MediaSlot(kind, media=media, number=number)
+    if media:
+        return MediaSlot(kind, media=take_clip(media, part), number=number)
+    clip = pop_clip_keys(part, may_be_frames=False)
+    return ClipSlot(kind, number=number, clip=clip) if clip else MediaSlot(kind, number=number)
 
 
 def _tool_result(part: dict[str, Any], context: RowContext) -> Message:

@@ -30,7 +30,7 @@ def typed_part(item: dict[Any, Any]) -> _Fields:
     for key, value in part.items():
         rewrite = _REWRITES.get(key.replace("_", ""))
         if rewrite and isinstance(value, dict) and (typed := rewrite(_fields(value))):
-            return {other: part[other] for other in part if other != key} | lowered(typed)
+            return _with_gemini_clip({other: part[other] for other in part if other != key} | lowered(typed))
     return part | {"type": "thinking"} if is_thought and "text" in part else part
 
 
@@ -47,6 +47,20 @@ def _gemini_media(body: _Fields) -> _Fields | None:
     if kind not in MEDIA_KINDS:
         raise unsupported(f"a content part holds {shown(mime_type or uri)}, which is not an image, audio or video")
     return {"type": kind, "data": body.get("data"), "url": uri or None}
+
+
+def _with_gemini_clip(part: _Fields) -> _Fields:
+    """Return the part with the offsets of its `videoMetadata`, if it has any, as a clip's start and end."""
+    key = next((key for key in ("videometadata", "video_metadata") if key in part), None)
+    if key is None or part["type"] != "video":
+        return part
+    metadata = _fields(part.pop(key))
+    for name, field in (("startoffset", "video_start"), ("endoffset", "video_end")):
+        offset = metadata.pop(name, None)
+        if duration := _fields(offset):  # Protocol buffers may spell a duration out.
+            offset = f"{duration.get('seconds', 0)}.{duration.get('nanos', 0)!s:0>9}"
+        part[field] = offset
+    return part | {key: metadata}
 
 
 def _bedrock_media(kind: str, body: _Fields) -> _Fields | None:
