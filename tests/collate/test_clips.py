@@ -80,3 +80,34 @@ def test_media_that_cannot_be_joined_get_a_way_round(tmp_path, tmp_path_factory)
     rows = build("tokenize", source, tmp_path / "out", folder, processor_arg=settings)
     with pytest.raises(UsageError, match=r"media of samples 0, 1 in one batch .* batch size of 1"):
         Collator(tmp_path / "out")(rows)
+
+
+@pytest.mark.parametrize("command", ["prepare", "tokenize"])
+def test_glm_takes_images_and_videos_in_one_batch(command, tmp_path, tmp_path_factory):
+    """The model refuses the two kinds in one call, so the reference is each sample alone."""
+    folder = shared_processor("glm4v", tmp_path_factory)
+    source, chats = write_chats(tmp_path, [["video"], ["image", "image"], [], ["video", "video"], ["image"]])
+    inputs = {key: reference_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
+    samples = {row["id"]: row for row in build("tokenize", source, tmp_path / "alone", folder)}
+    rows = build(command, source, tmp_path / command, folder)
+    order = [samples[key] for row in rows for key in row.get("ids") or [row["id"]]]
+    assert_own_logits(folder, Collator(tmp_path / command)(rows), order, inputs)
+
+
+@pytest.mark.parametrize("name", ["internvl", "glm4v"])
+def test_images_and_frames_that_share_a_tensor_are_in_the_order_of_their_tokens(name, tmp_path, tmp_path_factory):
+    folder = shared_processor(name, tmp_path_factory)
+    source, chats = write_chats(tmp_path, [["video", "image", "image", "video", "image"]])
+    (tmp_path / "4.mp4").write_bytes((tmp_path / "1.mp4").read_bytes())  # InternVL takes only equal clips in a chat.
+    rows = build("tokenize", source, tmp_path / "out", folder)
+    batch = Collator(tmp_path / "out")(rows)
+    parts = chats["0"][0]["content"][:5]
+    each = [reference_inputs(reference_processor(folder), [{"role": "user", "content": [part]}]) for part in parts]
+    expected = torch.cat([one.get("pixel_values", one.get("pixel_values_videos")) for one in each])
+    assert torch.equal(batch["pixel_values"], expected)
+
+
+def test_omni_is_told_the_time_between_the_frames_that_were_chosen(tmp_path, tmp_path_factory):
+    folder, settings = shared_processor("qwen2_5_omni", tmp_path_factory), {"fps": 1}
+    rows = build("tokenize", write_chats(tmp_path, [["video"]])[0], tmp_path / "out", folder, processor_arg=settings)
+    assert Collator(tmp_path / "out")(rows)["video_second_per_grid"].tolist() == [2.0]  # A step is two frames.

@@ -33,6 +33,12 @@ SHAPES = dict.fromkeys(FAMILIES, IMAGES) | {name: VIDEOS for name in FAMILIES if
 SHAPES |= {
     "qwen2_audio": [["audio"], [], ["audio", "audio"], ["audio"]],
     "llava_onevision": [*IMAGES, ["video"]],
+    "gemma4": [*IMAGES[:3], ["video", "audio"], ["audio", "image", "audio"]],
+    "gemma4_causal": [*IMAGES[:3], ["audio", "video"]],
+    "qwen2_5_omni": [*VIDEOS[:4], ["audio"], ["audio", "image", "audio"]],
+    "internvl": [*IMAGES, ["video", "image"]],
+    "glm4v": [*IMAGES, ["video"], ["video"] * 2],
+    "glm46v": [["video"], [], ["video"] * 2, ["video"]],
     "smolvlm": [*IMAGES, ["video"], ["video"] * 2],
 }
 TOLERANCE = 1e-4
@@ -49,7 +55,16 @@ def without_separation(batch):
 
 def attentions(model):
     supported = {"eager": True, "sdpa": model._supports_sdpa, FLASH: model._supports_flash_attn}
+    if getattr(model.config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        supported[FLASH] = False
     return [name for name in supported if supported[name]]
+
+
+def switch(model, attention):
+    use_attention(model, attention)
+    if model.config.model_type == "gemma4":  # Its audio tower has only eager attention.
+        use_attention(model.model.audio_tower, "eager")
+    return model
 
 
 def assert_separated(model, collators, rows, inputs):
@@ -57,10 +72,14 @@ def assert_separated(model, collators, rows, inputs):
     choices = [rows, [max(rows, key=lambda row: len(row["ids"]))]] if len(rows) > 1 else [rows]
     batches = [(collate(some), some) for collate in collators for some in choices]
     for attention in attentions(model):
-        alone = each_alone(use_attention(model, attention), inputs)  # Kernels round differently.
+        switch(model, attention)
+        # On flash attention, GLM-4V-MoE reads its three rows of positions as a pack, and so runs only with lengths.
+        needs_lengths = attention == FLASH and model.config.model_type == "glm4v_moe"
+        if not needs_lengths:
+            alone = each_alone(model, inputs)  # Kernels round differently.
+            assert gap(model, without_separation(batches[0][0]), rows, alone) > 100 * TOLERANCE, attention
         for batch, some in batches:
             assert gap(model, batch, some, alone) < TOLERANCE, (attention, len(some))
-        assert gap(model, without_separation(batches[0][0]), rows, alone) > 100 * TOLERANCE, attention
 
 
 def three_packs(name, tmp_path, tmp_path_factory):
@@ -77,17 +96,19 @@ def three_packs(name, tmp_path, tmp_path_factory):
     return folder, rows, inputs
 
 
-@pytest.mark.parametrize("name", sorted(MEDIA_MODELS))
-def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls):
+@pytest.mark.parametrize("name", sorted(MEDIA_MODELS | {"gemma4_causal"}))
+def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls, monkeypatch):
+    # This processor would enlarge each frame to 128 tokens.
+    monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {})
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
     collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]
     assert_separated(model, collators, rows, inputs)
-    # The text model is causal and the tower is not. transformers has no flash attention for Gemma 3's images.
-    assert set(flash_calls) == (set() if name == "gemma3" else {True, False})
+    # The text model is causal and the tower is not. transformers has no flash attention for two-way images.
+    assert set(flash_calls) == (set() if name in ("gemma3", "gemma4") else {True, False})
     assert [len(collate(rows)["input_ids"]) for collate in collators] == [1 if name == "llava" else 3, 1]
-    if name != "gemma3":  # With one row, the positions are enough.
-        alone = each_alone(use_attention(model, FLASH), inputs)
+    if name not in ("gemma3", "gemma4", "glm4v_moe"):  # With one row, the positions are enough.
+        alone = each_alone(switch(model, FLASH), inputs)
         assert gap(model, without(collators[1](rows), "cu_seq_lens"), rows, alone) < TOLERANCE
 
 
@@ -145,7 +166,8 @@ def test_real_smollm_gives_each_samples_own_logits(tmp_path):
 @pytest.mark.parametrize("model_type", sorted(TEXT_MODELS))
 def test_each_text_architecture_that_is_packed_keeps_samples_apart(model_type, text_packs, tmp_path):
     out, rows, _ = text_packs
-    model, rows = tiny_text_model(model_type), in_small_vocabulary(rows)
+    small = {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+    model, rows = tiny_text_model(model_type, **small if model_type == "gemma4_text" else {}), in_small_vocabulary(rows)
     if model_type == "gpt2":
         model.double()  # In float32, the flash route looks for a linear layer, and GPT-2's attention has none.
     collator = Collator(out, tf.GPT2Tokenizer.from_pretrained(save_text_model(tmp_path, model.config)))
@@ -262,6 +284,12 @@ def test_smolvlm_gets_images_and_frames_in_the_order_of_their_tokens(tmp_path, t
     assert torch.equal(batch["pixel_values"], torch.cat([one["pixel_values"] for one in each], dim=1))
 
 
-def test_gemma_is_not_packed_where_its_sliding_window_is_unknown(tmp_path, tmp_path_factory):
-    reference_processor(shared_processor("gemma3", tmp_path_factory)).save_pretrained(tmp_path)
+@pytest.mark.parametrize("name", ["gemma3", "gemma4"])
+def test_gemma_is_not_packed_where_its_masks_are_unknown(name, tmp_path, tmp_path_factory):
+    reference_processor(shared_processor(name, tmp_path_factory)).save_pretrained(tmp_path)
     assert "no config.json" in load_model(str(tmp_path), {}).info.unpackable
+
+
+def test_a_gemma_whose_text_attends_both_ways_is_not_packed(tmp_path):
+    folder = save_text_model(tmp_path, tf.Gemma4TextConfig(use_bidirectional_attention="all"))
+    assert "both directions" in load_model(folder, {}).info.unpackable

@@ -32,10 +32,11 @@ from vlmprep.errors import RowError
 from vlmprep.records import Media
 
 video, *names = sys.argv[1:]
-report = {}
+report, picture = {}, b"P5 90 70 255 " + bytes(90 * 70)
 for name in names:
     model = load_model(name, {})
     image = "image" in model.kinds and model.expand("image", [Media(size=(90, 70))], True)
+    assert not image or image == model.expand("image", [Media(picture)], False), name
     report[name] = [model.info.fingerprint, image]
 report["video"] = model.expand("video", [Media(open(video, "rb").read())], True)
 try:
@@ -123,15 +124,8 @@ def test_settings_vocabulary_and_template_each_change_the_fingerprint(smolvlm):
 @pytest.mark.slow
 def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, tmp_path_factory):
     families = [
-        "gemma3",
-        "llava",
-        "llava_next",
-        "mllama",
-        "qwen2_audio",
-        "smolvlm",
-        "qwen2_vl",
-        "qwen2_5_vl",
-        "qwen3_vl",
+        *("gemma3", "gemma4", "glm4v", "glm46v", "internvl", "lfm2_vl", "llava", "llava_next", "llava_onevision"),
+        *("mistral3", "mllama", "qwen2_5_omni", "qwen2_audio", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
     ]
     names = [SMOLLM, SMOLVLM, *(shared_processor(name, tmp_path_factory) for name in families)]
     video = write_video(tmp_path / "a.mp4", 20)

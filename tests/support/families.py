@@ -22,6 +22,8 @@ GRID = [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 VISION = LAYERS | {"image_size": 56, "patch_size": 14}
+WHISPER = {"num_mel_bins": 16, "max_source_positions": 200, "d_model": 32}
+WHISPER |= {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
 
 
 def template(marks, opening, closing, start=""):
@@ -144,11 +146,13 @@ def qwen4_moe():
     return qwen4(tf.Qwen4MoeConfig, shared_expert_intermediate_size=16, **EXPERTS, **ngrams)
 
 
-def lfm2_vl():
+def lfm2_vl(tile_size=64, max_image_tokens=6):
     """A hybrid: a short convolution, and then attention."""
     cells = [f"<|img_row_{row}_col_{column}|>" for row in range(1, 5) for column in range(1, 5)]
     processor = tf.Lfm2VlProcessor(
-        image_processor=tf.Lfm2VlImageProcessor(tile_size=64, max_tiles=4, min_image_tokens=2, max_image_tokens=6),
+        image_processor=tf.Lfm2VlImageProcessor(
+            tile_size=tile_size, max_tiles=4, min_image_tokens=2, max_image_tokens=max_image_tokens
+        ),
         tokenizer=vocabulary("<image>", "<|image_start|>", "<|image_end|>", "<|img_thumbnail|>", *cells),
         chat_template=template({"image": "<image>"}, **CHATML),
     )
@@ -158,6 +162,11 @@ def lfm2_vl():
         image_token_id=processor.image_token_id,
         projector_hidden_size=32,
     )
+
+
+def lfm2_vl_large():
+    """Its overview has room for a thin image, which gets a whole row of tokens."""
+    return lfm2_vl(128, 64)
 
 
 def cropped(processor_class, image_class, config_class, **grid):
@@ -185,7 +194,6 @@ def llava_next():
 
 
 def llava_onevision():
-    """vlmprep has no file for this family: it stands for any other processor."""
     size = {"height": 56, "width": 56}
     processor = tf.LlavaOnevisionProcessor(
         image_processor=tf.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=GRID),
@@ -205,6 +213,7 @@ def llava_onevision():
 
 
 def llava_next_video():
+    """vlmprep does not list this family: it stands for any other processor."""
     size = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
     processor = tf.LlavaNextVideoProcessor(
         image_processor=tf.LlavaNextImageProcessor(**size, image_grid_pinpoints=GRID),
@@ -257,6 +266,107 @@ def gemma3():
     )
 
 
+def gemma4(**text):
+    """Its images attend both ways, past a short sliding window. It has per-layer inputs, and layers that share keys."""
+    named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    marks = {kind: f"<|{kind}|>" for kind in ("image", "audio", "video")}
+    small = {"max_soft_tokens": 70, "patch_size": 4, "pooling_kernel_size": 2}
+    processor = tf.Gemma4Processor(
+        feature_extractor=tf.Gemma4AudioFeatureExtractor(feature_size=16),
+        image_processor=tf.Gemma4ImageProcessor(**small),
+        video_processor=tf.Gemma4VideoProcessor(**small, num_frames=2),
+        tokenizer=vocabulary("<|turn>", "<turn|>", bos="<bos>", eos="<eos>", **named),
+        chat_template=template(marks, "<|turn>ROLE\n", "<turn|>\n", "<bos>"),
+    )
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4, "sliding_window": 12}
+    layers |= {"num_kv_shared_layers": 2, "head_dim": 16, "global_head_dim": 16, "pad_token_id": 0}
+    layers |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(processor.tokenizer)}
+    vision = {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+    audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    return processor, tf.Gemma4Config(
+        text_config=text_config(processor, **layers | {"use_bidirectional_attention": "vision"} | text),
+        vision_config=LAYERS | vision | {"patch_size": 4, "pooling_kernel_size": 2},
+        audio_config=audio | {"subsampling_conv_channels": [16, 4]},
+        **{f"{kind}_token_id": getattr(processor, f"{kind}_token_id") for kind in marks},
+    )
+
+
+def gemma4_causal():
+    """As the small Gemma 4 models are, which flash attention can therefore run."""
+    return gemma4(use_bidirectional_attention=None)
+
+
+def mistral3():
+    processor = tf.PixtralProcessor(
+        image_processor=tf.PixtralImageProcessor(size={"longest_edge": 280}, patch_size=14),
+        tokenizer=vocabulary("[IMG]", "[IMG_BREAK]", "[IMG_END]"),
+        patch_size=14,
+        spatial_merge_size=2,
+        chat_template=template({"image": "[IMG]"}, **CHATML),
+    )
+    return processor, tf.Mistral3Config(
+        text_config=text_config(processor, "mistral", head_dim=16),
+        vision_config=VISION | {"model_type": "pixtral", "image_size": 280},
+        image_token_index=processor.image_token_id,
+    )
+
+
+def glm4v(prefix="Glm4v", config_class=None, **text):
+    marks = {kind: f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")}
+    ids = {"_token_id": "<|KIND|>", "_start_token_id": "<|begin_of_KIND|>", "_end_token_id": "<|end_of_KIND|>"}
+    tokens = {kind + key: token.replace("KIND", kind) for kind in marks for key, token in ids.items()}
+    size = {"shortest_edge": 2 * 56 * 56, "longest_edge": 2 * 28 * 28 * 160}
+    processor = getattr(tf, f"{prefix}Processor")(
+        image_processor=getattr(tf, f"{prefix}ImageProcessor")(size=size),
+        video_processor=getattr(tf, f"{prefix}VideoProcessor")(size=size | {"longest_edge": 2 * 28 * 28 * 16}),
+        tokenizer=vocabulary(*tokens.values()),
+        chat_template=template(marks, **CHATML),
+    )
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2], "partial_rotary_factor": 0.5}
+    vision = {"depth": 1, "num_heads": 2, "hidden_size": 32, "out_hidden_size": 32, "intermediate_size": 48}
+    return processor, (config_class or getattr(tf, f"{prefix}Config"))(
+        text_config=text_config(processor, rope_parameters=rope, **text),
+        vision_config=vision | {"image_size": 56},
+        **{key: processor.tokenizer.convert_tokens_to_ids(token) for key, token in tokens.items()},
+    )
+
+
+def glm4v_moe():
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return glm4v(config_class=tf.Glm4vMoeConfig, head_dim=16, **experts)
+
+
+def glm46v():
+    return glm4v("Glm46V")
+
+
+def qwen2_5_omni():
+    """The thinker alone."""
+    named = {f"{kind}_token": f"<|{kind.upper()}|>" for kind in ("image", "audio", "video")}
+    named |= {f"{kind}_{end}_token": f"<|{kind}_{end}|>" for kind in ("vision", "audio") for end in ("bos", "eos")}
+    marks = {kind: f"<|vision_bos|><|{kind.upper()}|><|vision_eos|>" for kind in ("image", "video")}
+    processor = tf.Qwen2_5OmniProcessor(
+        image_processor=tf.Qwen2VLImageProcessor(max_pixels=28 * 28 * 160),
+        video_processor=qwen2_video(),
+        feature_extractor=tf.WhisperFeatureExtractor(feature_size=16, chunk_length=4),
+        tokenizer=vocabulary(**named),
+        chat_template=template(marks | {"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>"}, **CHATML),
+    )
+    ids = dict(zip(named, processor.tokenizer.convert_tokens_to_ids(list(named.values())), strict=True))
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    vision = {"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 32}
+    return processor, tf.Qwen2_5OmniThinkerConfig(
+        text_config=text_config(processor, rope_parameters=rope),
+        vision_config=vision | {"fullatt_block_indexes": [0]},
+        audio_config=WHISPER | {"output_dim": 32},
+        initializer_range=0.2,
+        vision_start_token_id=ids["vision_bos_token"],
+        audio_start_token_id=ids["audio_bos_token"],
+        **{f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("image", "audio", "video")},
+    )
+
+
 def mllama():
     tokens = ("<|start_header_id|>", "<|end_header_id|>", "<|image|>", "<|python_tag|>")
     opening = "<|start_header_id|>ROLE<|end_header_id|>\n\n"
@@ -279,10 +389,8 @@ def qwen2_audio():
         tokenizer=vocabulary("<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"),
         chat_template=template({"audio": "<|audio_bos|><|AUDIO|><|audio_eos|>\n"}, **CHATML),
     )
-    audio = {"num_mel_bins": 16, "max_source_positions": 200, "d_model": 32}
-    audio |= {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 48}
     return processor, tf.Qwen2AudioConfig(
-        text_config=text_config(processor, "qwen2"), audio_config=audio, audio_token_index=processor.audio_token_id
+        text_config=text_config(processor, "qwen2"), audio_config=WHISPER, audio_token_index=processor.audio_token_id
     )
 
 
@@ -290,7 +398,8 @@ FAMILIES = {
     build.__name__: build
     for build in (
         *(idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe),
-        *(qwen3_5, qwen3_5_moe, qwen4, qwen4_moe, lfm2_vl),
+        *(qwen3_5, qwen3_5_moe, qwen4, qwen4_moe, lfm2_vl, lfm2_vl_large),
+        *(gemma4, gemma4_causal, mistral3, glm4v, glm4v_moe, glm46v, qwen2_5_omni),
         *(llava, llava_next, llava_next_video, llava_onevision, internvl, gemma3, mllama, qwen2_audio),
     )
 }
@@ -314,8 +423,8 @@ def save_text_model(folder, config=None):
     return str(folder)
 
 
-def tiny_model(path, attention="sdpa"):
-    """A seeded random model for a folder that `build_processor` wrote."""
+def tiny_model(path, attention=None):
+    """A seeded random model for a folder that `build_processor` wrote. By default, it is on SDPA where it can be."""
     import torch
 
     torch.manual_seed(0)

@@ -55,11 +55,9 @@ def _pad_sample(sample: BatchSample, longest: int, token: int, per_frame: int, p
     starts[0] = 0  # The first clip's padding can stand before the whole sample, which leaves the sample in one piece.
     before = np.repeat(starts, (longest - lengths) * per_frame)
     padded = [_choose_frames(clip, [0] * (longest - len(clip[0])) + list(range(len(clip[0])))) for clip in clips]
-    return BatchSample(
-        sample.id,
-        np.insert(sample.input_ids, before, token),
-        np.insert(sample.labels, before, MASKED),
-        np.insert(sample.is_real, before, False),
-        sample.media | {"video": padded},
-        sample.source,
+    return sample._replace(
+        input_ids=np.insert(sample.input_ids, before, token),
+        labels=np.insert(sample.labels, before, MASKED),
+        is_real=np.insert(sample.is_real, before, False),
+        media=sample.media | {"video": padded},
     )

@@ -1,9 +1,9 @@
 """Defines `Model`: a loaded processor, with the text that it writes for each media item."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -14,7 +14,9 @@ from vlmprep.media.audio import count_samples
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.video import VideoShape, describe_video
 from vlmprep.model import reference
+from vlmprep.model.counting import ImageCounter
 from vlmprep.model.families import family_of
+from vlmprep.model.families.base import Family
 from vlmprep.model.lengths import length_limits
 from vlmprep.model.packing_risks import packing_rules
 from vlmprep.model.settings import (
@@ -22,7 +24,10 @@ from vlmprep.model.settings import (
     settings_error,
 )
 from vlmprep.model.torchless import Sidecar
+from vlmprep.model.video_sizes import SeenVideo, seen_video
 from vlmprep.records import Chat, Media, MediaKind, ModelInfo, Reason
+
+_Result = TypeVar("_Result")
 
 _CACHED_SIZES = 2048
 _PROBE_SIZE = (448, 112)
@@ -44,17 +49,18 @@ class Model:
         template = processor.chat_template or self.tokenizer.chat_template
         template = template.get("default") if isinstance(template, dict) else template
         self._own_template = template
-        self.family = family_of(processor)(processor, config)
+        self.family = family_of(processor)(processor, config, processor_args)
         self.chat_template = self.family.chat_template(template)
         self.placeholders = self.family.placeholders()
         self.kinds = tuple(self.placeholders)
-        self._image_text = lru_cache(_CACHED_SIZES)(self.family.image_text)
+        self._image_text = lru_cache(_CACHED_SIZES)(self._count_image)
         self._blank_texts = lru_cache(_CACHED_SIZES)(self._expand_blanks)
+        self._counter = ImageCounter(processor, self._expand_blank, self.family.has_tested_count)
         with self._as_settings_error():
-            if "image" in self.kinds:
-                self._image_text(*_PROBE_SIZE)
-            image_caps = self.family.image_caps()
-        if processor_args:
+            has_formula = "image" in self.kinds and type(self.family).image_text is not Family.image_text
+            formula_fails = has_formula and not self._if_it_fits(self.family.image_text, *_PROBE_SIZE)
+            image_caps = self._if_it_fits(self.family.image_caps) or []
+        if processor_args or formula_fails:
             self._probe_media()
         # Padding is never attended to or supervised, so any text token will do where there is none for it.
         pad_ids = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
@@ -102,7 +108,22 @@ class Model:
         if "image" not in self.kinds:
             return None
         with self._as_row_error("image"):
-            return self.family.seen_size(width, height)
+            return self._if_it_fits(self.family.seen_size, width, height)
+
+    def counts_by_size(self, kind: MediaKind) -> bool:
+        """Tell whether several items of this kind are counted without the processor's work on pixels or samples."""
+        if kind == "video":
+            return self.family.takes_meta_video
+        if kind == "image":
+            return self._image_texts((_PROBE_SIZE, _PROBE_SIZE)) is not None
+        return self._if_it_fits(self.family.audio_text, 16_000) is not None
+
+    def seen_video(self, video: VideoShape) -> SeenVideo:
+        """Return the frames that the model sees of such a video, and the smallest size that gives the same tokens."""
+        if self._sidecar:
+            return SeenVideo(*self._sidecar.call("seen_video", video))
+        with self._as_row_error("video"):
+            return seen_video(self.family, video)
 
     def reference_ids(self, text: str, chat: Chat) -> list[int]:
         """Return the unmodified processor's ids for a rendered chat and its media."""
@@ -135,14 +156,36 @@ class Model:
     def _expand_blanks(self, sizes: tuple[Any, ...]) -> list[str]:
         return self._expand("image", [Image.new("RGB", size) for size in sizes])
 
+    def _expand_blank(self, width: int, height: int) -> str:
+        return self._blank_texts(((width, height),))[0]
+
+    def _if_it_fits(self, method: Callable[..., _Result], *args: Any) -> _Result | None:
+        """Call one of the family's fast paths, or return None if it relies on what this transformers does not have."""
+        try:
+            return method(*args)
+        except (AttributeError, ImportError, KeyError, NotImplementedError, TypeError):
+            return None
+
+    def _count_image(self, width: int, height: int) -> str | None:
+        return self._if_it_fits(self.family.image_text, width, height) or self._counter.text(width, height)
+
+    def _image_texts(self, sizes: tuple[Any, ...]) -> list[str] | None:
+        """Return the texts for one chat's images without running the processor, or None if that cannot be done."""
+        if len(sizes) > 1 and type(self.family) is Family:
+            return None  # A processor that is not known may treat several images in its own way.
+        if len(sizes) > 1 and self.family.fixes_several_images:
+            return self._blank_texts((_PROBE_SIZE, _PROBE_SIZE))[:1] * len(sizes)
+        texts = [self._image_text(*size) for size in sizes]
+        return None if None in texts else texts  # type: ignore[return-value]
+
     def _expand_by_size(self, kind: MediaKind, items: list[Media]) -> list[str] | None:
         if kind == "image":
             sizes = tuple(item.size or reference.decode(self.processor, kind, item).size for item in items)
-            texts = [self._image_text(*size) for size in sizes]
-            return list(self._blank_texts(sizes)) if None in texts else texts  # type: ignore[return-value]
+            return self._image_texts(sizes) or list(self._blank_texts(sizes))
         if kind == "audio":
             rate = reference.sampling_rate(self.processor)
-            texts = [self.family.audio_text(count_samples(media_bytes(item), rate)) for item in items]
+            lengths = [count_samples(media_bytes(item), rate) for item in items]
+            texts = [self._if_it_fits(self.family.audio_text, length) for length in lengths]
             return None if None in texts else texts  # type: ignore[return-value]
         if self.family.takes_meta_video:
             return self._expand(kind, [self._meta_video(item) for item in items])

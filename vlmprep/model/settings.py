@@ -60,12 +60,22 @@ def apply_arguments(processor: Any, args: dict[str, Any]) -> Any:
             )
         return processor
     settings = _by_component(processor, args)
-    if hasattr(processor, "video_processor"):
-        settings["video_processor"] = family_of(processor).video_settings(settings["video_processor"])
     try:
+        if hasattr(processor, "video_processor"):
+            settings["video_processor"] = _video_settings(processor, settings["video_processor"], args)
         return _rebuild(processor, {name: given for name, given in settings.items() if given})
     except Exception as error:  # Each component checks its values in its own way.
         raise settings_error(args, error) from None
+
+
+def _video_settings(processor: Any, given: dict[str, Any], args: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that have the effect which the user asks for on this family's video processor."""
+    family = family_of(processor)
+    if family.caps_frames_apart:  # A `max_pixels` with no prefix stays with the images, as datasets were made so.
+        given = {key: value for key, value in given.items() if key != "max_pixels"}
+        if (pixels := args.get("video_processor.max_pixels")) is not None:
+            given = family.cap_frames(processor, pixels) | given
+    return family.video_settings(given)
 
 
 def settings_error(args: dict[str, Any], error: Exception) -> UsageError:
@@ -80,6 +90,8 @@ def _by_component(processor: Any, args: dict[str, Any]) -> dict[str, dict[str, A
     """Give each key to every component that knows it, or, if it is written COMPONENT.KEY, to that one alone."""
     known = {name: _setting_names(getattr(processor, name)) for name in CALL_SETTINGS if hasattr(processor, name)}
     known["processor"] = _setting_names(processor)
+    if "video_processor" in known and family_of(processor).caps_frames_apart:
+        known["video_processor"].add("max_pixels")
     settings: dict[str, dict[str, Any]] = {name: {} for name in known}
     for full_key, value in sorted(args.items(), key=lambda item: "." in item[0]):
         only, _, key = full_key.rpartition(".")
@@ -104,7 +116,7 @@ def _rebuild(processor: Any, settings: dict[str, dict[str, Any]]) -> Any:
     processor = copy.copy(processor)
     for name, given in settings.items():
         setattr(processor, name, _rebuild_component(getattr(processor, name), given))
-        passed = getattr(processor, CALL_SETTINGS[name], {})
+        passed = getattr(processor, CALL_SETTINGS[name], {}) | family_of(processor).call_settings(name, given)
         setattr(processor, CALL_SETTINGS[name], {key: given.get(key, value) for key, value in passed.items()})
     return processor
 

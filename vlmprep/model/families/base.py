@@ -4,23 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vlmprep.errors import DataError
+from vlmprep.errors import DataError, RowError
 from vlmprep.notes import Note
-from vlmprep.records import ImageCap, MediaKind, Tokens
+from vlmprep.records import ImageCap, MediaKind, Reason, Tokens
 
 # Restarted positions keep packed samples apart only where every layer is attention whose mask is built from them.
 # Recurrent and convolutional layers, ALiBi and older mask code all let one sample see the last, with no error.
 # So only these architectures, which the tests prove, are packed.
 TEXT_MODELS = frozenset(
-    """apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text glm glm4 glm4_moe gpt2
-    gpt_neox gpt_oss granite granitemoe helium llama llama4_text ministral ministral3 mistral mixtral nemotron olmo
+    """apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text gemma4_text glm glm4 glm4_moe
+    gpt2 gpt_neox gpt_oss granite granitemoe helium llama llama4_text ministral ministral3 mistral mixtral nemotron olmo
     olmo2 olmo3 olmoe phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss smollm3 stablelm starcoder2""".split()  # noqa: SIM905
 )
 # These wrap a text model, which must be proven too: one of the above, or their own, named TYPE_text.
 MEDIA_MODELS = frozenset(
-    """gemma3 idefics3 llava llava_next llava_onevision qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe
-    smolvlm""".split()  # noqa: SIM905
+    """gemma3 gemma4 glm46v glm4v glm4v_moe idefics3 internvl llava llava_next llava_onevision mistral3 qwen2_5_omni
+    qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe smolvlm""".split()  # noqa: SIM905
 )
+# These are other names for parts of the architectures above.
+_ALIASES = {"qwen2_5_omni_thinker": "qwen2_5_omni"}
+_BORROWED_TEXT_MODELS = {"glm46v": "glm4v_text"}
 # Flash attention's sequence lengths describe the text, and must reach the text model's attention and nothing else.
 _DROP_LENGTHS = frozenset({"nemotron", "stablelm"})
 _GIVE_LENGTHS_TO_TOWER = frozenset({"llava"})
@@ -45,6 +48,12 @@ CALL_SETTINGS = {
     "feature_extractor": "audio_kwargs",
 }
 
+_FRAMES_NOT_CAPPED = Note(
+    "frames_not_capped",
+    "rows have a video, and on this model max_pixels reaches only images",
+    "Give --processor-arg video_processor.max_pixels=N to cap each frame, or write image_processor.max_pixels=N.",
+)
+
 # One sample's media: PIL images, mono waveforms, and pairs of sampled frames and their metadata.
 DecodedMedia = dict[MediaKind, list[Any]]
 
@@ -57,6 +66,11 @@ class Segment:
     row: int
     input_ids: Tokens  # None for a part of a sample, whose tokens the family checks itself.
     media: DecodedMedia
+
+    def part(self, **media: list[Any]) -> "Segment":
+        """Return a part of the sample that has only these media, given by kind."""
+        only: Any = {"image": [], "audio": [], "video": []} | media
+        return Segment(self.id, self.row, None, only)
 
     def mismatch(self, stored: str, made: str) -> DataError:
         return DataError(
@@ -81,10 +95,18 @@ class Family:
 
     model_type: str | None = None  # The usual model, assumed where a processor comes with no config.json.
     takes_meta_video = False  # Whether the video processor runs on meta tensors, which have only a shape.
+    has_tested_count = False  # Whether the tests show that the processor's own size-to-tokens method is right.
+    fixes_several_images = False  # Whether all images get one text, whatever their sizes, where a chat has several.
+    caps_frames_apart = False  # Whether frames have a `max_pixels` of their own, which `cap_frames` applies.
 
-    def __init__(self, processor: Any, config: dict[str, Any]) -> None:
+    def __init__(self, processor: Any, config: dict[str, Any], processor_args: dict[str, Any] | None = None) -> None:
         self.processor = processor
         self.config = config
+        self._processor_args = processor_args or {}
+
+    def is_given(self, component: str, *keys: str) -> bool:
+        """Tell whether the user gave a component one of these settings."""
+        return any(key in self._processor_args or f"{component}.{key}" in self._processor_args for key in keys)
 
     @classmethod
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -92,23 +114,41 @@ class Family:
         implied = {"do_sample_frames": True} if given.get("fps") or given.get("num_frames") else {}
         return implied | given
 
+    @classmethod
+    def cap_frames(cls, processor: Any, pixels: int) -> dict[str, Any]:
+        """Return the video processor's settings that leave each frame at most this many pixels."""
+        return {"max_pixels": pixels}
+
+    @classmethod
+    def call_settings(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
+        """Return those of a component's settings that the processor reads only from the arguments of a call."""
+        return {}
+
     def unpackable(self) -> str | None:
         """Return the reason why samples cannot share a row, or None if they can."""
         # With no config, the family's usual model is assumed. A tokenizer alone says nothing of its model.
         assumed = self.model_type or (type(self.processor).__name__ if self.placeholders() else None)
-        outer = self.config.get("model_type") or assumed
+        outer = self._outer_type() or assumed
+        text = self.config.get("text_config") or self.config
+        if text.get("use_bidirectional_attention") in (True, "all"):
+            return f"in this {outer}, all text attends in both directions"
         inner = (self.config.get("text_config") or {}).get("model_type", outer)
-        if outer is None or (outer in TEXT_MODELS | MEDIA_MODELS and inner in {*TEXT_MODELS, outer, f"{outer}_text"}):
+        own = {outer, f"{outer}_text", _BORROWED_TEXT_MODELS.get(str(outer))}
+        if outer is None or (outer in TEXT_MODELS | MEDIA_MODELS and inner in TEXT_MODELS | own):
             return None
         name = inner if outer in MEDIA_MODELS else outer
         return f"{name} is not among the architectures that are proven to keep packed samples apart"
 
     def takes_lengths(self, has_media: bool) -> bool:
         """Tell whether flash attention's sequence lengths keep the samples of such a batch apart."""
-        outer = self.config.get("model_type") or self.model_type
+        outer = self._outer_type() or self.model_type
         if (self.config.get("text_config") or {}).get("model_type", outer) in _DROP_LENGTHS:
             return False
         return not has_media or outer in MEDIA_MODELS - _GIVE_LENGTHS_TO_TOWER
+
+    def _outer_type(self) -> str | None:
+        name = self.config.get("model_type")
+        return _ALIASES.get(str(name), name)
 
     def chat_template(self, own: str | None) -> str | None:
         """Return the template that the processor applies, given the one in the model's files."""
@@ -133,7 +173,7 @@ class Family:
         return sorted(token for token in found if token is not None)
 
     def image_text(self, width: int, height: int) -> str | None:
-        """Return what the processor writes for an image of this size, or None to run it on a blank one."""
+        """Return what the processor writes for an image of this size, or None to ask the processor itself."""
         return None
 
     def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
@@ -147,12 +187,27 @@ class Family:
         """Return what the processor writes for a clip of this length, or None to run it on the clip."""
         return None
 
+    def heard_samples(self) -> int | None:
+        """Return the length at which the processor cuts a clip, if it does and `audio_text` knows of it."""
+        return None
+
     def check_expansion(self, kind: MediaKind, text: str) -> None:
         """Raise a `RowError` for an item that the processor takes but the model cannot."""
+        if kind == "audio" and self.heard_samples() and self.processor.audio_token not in text:
+            raise RowError(Reason.BAD_MEDIA, "the clip is too short to get a token; use one of 0.1 s or more")
 
     def notes(self, expansions: dict[MediaKind, list[str]]) -> list[Note]:
         """Return the notes on a row whose media expand to these texts."""
-        return []
+        notes = []
+        if "audio" in expansions and (most := self.heard_samples()) and self.audio_text(most) in expansions["audio"]:
+            seconds = most / self.processor.feature_extractor.sampling_rate
+            text = f"rows have a clip that reaches {seconds:g} s, and the model hears nothing past that"
+            notes.append(Note("audio_truncated", text))
+        if "video" in expansions and self.caps_frames_apart and "max_pixels" in self._processor_args:
+            is_capped = self.is_given("video_processor", "size", "max_video_tokens")
+            if not is_capped and "video_processor.max_pixels" not in self._processor_args:
+                notes.append(_FRAMES_NOT_CAPPED)
+        return notes
 
     def image_caps(self) -> list[ImageCap]:
         """Return the settings that make images cheaper, the mildest first."""

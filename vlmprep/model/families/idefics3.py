@@ -28,20 +28,31 @@ class Idefics3(Family):
         return self._grid_text(0, 0) if grid == (1, 1) else self._grid_text(*grid)
 
     def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
-        grid, tile = self._grid(width, height), self.processor.image_processor.max_image_size["longest_edge"]
-        return grid and (grid[1] * tile, grid[0] * tile)
+        """Return the smaller, for each side, of the processor's two sizes: the first resize, and the grid of tiles."""
+        if not (grid := self._grid(width, height)) or not (resized := self._resized(width, height)):
+            return None
+        tile = self.processor.image_processor.max_image_size["longest_edge"]
+        return min(resized[0], grid[1] * tile), min(resized[1], grid[0] * tile)
 
-    def _grid(self, width: int, height: int) -> tuple[int, int] | None:
-        """Return the rows and columns. `get_number_of_image_patches` is wrong unless `size` is a number of tiles."""
+    def _resized(self, width: int, height: int) -> tuple[int, int] | None:
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         images = self.processor.image_processor
+        if not images.do_resize:
+            return width, height
+        if not (longest := images.size.longest_edge):
+            return None
+        height, width = get_resize_output_image_size(SimpleNamespace(shape=(height, width)), longest)
+        return width, height
+
+    def _grid(self, width: int, height: int) -> tuple[int, int] | None:
+        """Return the rows and columns. `get_number_of_image_patches` is wrong unless `size` is a number of tiles."""
+        images = self.processor.image_processor
         if not images.do_image_splitting:
             return 1, 1
-        if images.do_resize:
-            if not (longest := images.size.longest_edge):
-                return None
-            height, width = get_resize_output_image_size(SimpleNamespace(shape=(height, width)), longest)
+        if not (resized := self._resized(width, height)):
+            return None
+        width, height = resized
         tile, aspect = images.max_image_size["longest_edge"], width / height
         if width >= height:
             columns = math.ceil(width / tile)
@@ -126,8 +137,7 @@ class SmolVLM(Idefics3):
         return [(frames if frame else images).pop(0) for frame in is_frame]
 
     def _alone(self, segment: Segment, featurize: Featurize, **media: list[Any]) -> list[tuple[Any, Any]]:
-        only: Any = {"image": [], "audio": [], "video": []} | media
-        return super()._tiles(Segment(segment.id, segment.row, None, only), featurize)
+        return super()._tiles(segment.part(**media), featurize)
 
     @cached_property
     def _tile_pattern(self) -> re.Pattern[str]:

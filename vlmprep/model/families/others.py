@@ -1,4 +1,4 @@
-"""Holds the families that need little code: LLaVA, LLaVA-NeXT, Mllama and Qwen2-Audio."""
+"""Holds the families that need little code: the LLaVAs, Mistral 3, Mllama and Qwen2-Audio."""
 
 from typing import Any
 
@@ -6,8 +6,7 @@ import numpy as np
 
 from vlmprep.errors import RowError
 from vlmprep.model.families.base import Family, Featurize, Segment, effective_settings
-from vlmprep.notes import Note
-from vlmprep.records import MediaKind, Reason
+from vlmprep.records import ImageCap, MediaKind, Reason
 
 
 class Llava(Family):
@@ -18,6 +17,15 @@ class Llava(Family):
     def image_text(self, width: int, height: int) -> str | None:
         crop = self._blank_crop()
         return None if crop is None else str(self.processor.replace_image_token({"pixel_values": [crop]}, 0))
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        images = self.processor.image_processor
+        if not images.do_resize or getattr(images, "do_pad", False):
+            return None
+        if not (side := images.size.get("shortest_edge")):
+            return images.size["width"], images.size["height"]
+        shorter = min(width, height)
+        return int(side * width / shorter), int(side * height / shorter)
 
     def features(self, segments: list[Segment], input_ids: Any, featurize: Featurize) -> dict[str, Any]:
         """Also tell the model to drop or keep the class token as the processor counted it, if its config differs."""
@@ -47,6 +55,61 @@ class LlavaNext(Llava):
             return None
         return str(self.processor.replace_image_token({"pixel_values": [[crop]], "image_sizes": [(height, width)]}, 0))
 
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        return _size_in_best_grid(self.processor, width, height)
+
+
+class LlavaOnevision(Family):
+    """LLaVA-OneVision, which has LLaVA-NeXT's grid for a chat's only image, and one crop for each of several."""
+
+    model_type = "llava_onevision"
+    takes_meta_video = True
+    has_tested_count = True
+    fixes_several_images = True
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        return _size_in_best_grid(self.processor, width, height)
+
+
+def _size_in_best_grid(processor: Any, width: int, height: int) -> tuple[int, int]:
+    """Return the size at which an image fills the grid of crops that suits it best, with its proportions kept."""
+    from transformers.image_processing_utils import get_patch_output_size, select_best_resolution
+
+    grid = select_best_resolution((height, width), processor.image_processor.image_grid_pinpoints)
+    height, width = get_patch_output_size(np.broadcast_to(0, (3, height, width)), grid, "channels_first")
+    return width, height
+
+
+class Mistral3(Family):
+    """Mistral 3 and Pixtral, which have a token for each cell of a patch grid, and one that ends each of its rows."""
+
+    model_type = "mistral3"
+
+    def image_text(self, width: int, height: int) -> str | None:
+        if not (size := self.seen_size(width, height)) or not all(size):
+            return None
+        return str(self.processor.replace_image_token({"image_sizes": [size[::-1]]}, 0))
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
+
+        images, blank = self.processor.image_processor, np.broadcast_to(0, (3, height, width))
+        if not (images.do_resize and images.size.longest_edge) or images.do_center_crop:
+            return None
+        height, width = get_resize_output_image_size(blank, images.size.longest_edge, self._cell(), "channels_first")
+        return width, height
+
+    def image_caps(self) -> list[ImageCap]:
+        longest, cell = self.processor.image_processor.size.longest_edge or 0, self._cell()
+        return [
+            ImageCap([f'size={{"longest_edge":{side * cell}}}'], side * (side + 1))
+            for side in (32, 24, 16, 8)
+            if side * cell < longest
+        ]
+
+    def _cell(self) -> int:
+        return int(self.processor.patch_size * self.processor.spatial_merge_size)
+
 
 class Mllama(Family):
     """Mllama (Llama 3.2 Vision), which has one token for an image and reads its features by cross-attention."""
@@ -56,6 +119,14 @@ class Mllama(Family):
 
     def image_text(self, width: int, height: int) -> str | None:
         return str(self.processor.image_token)
+
+    def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
+        from transformers.models.mllama import image_processing_pil_mllama as sizes
+
+        images = self.processor.image_processor
+        canvas = sizes.get_optimal_tiled_canvas(height, width, images.max_image_tiles, images.size["height"])
+        height, width = sizes.get_image_size_fit_to_canvas(height, width, *canvas, images.size["height"])
+        return int(width), int(height)
 
     def features(self, segments: list[Segment], input_ids: Any, featurize: Featurize) -> dict[str, Any]:
         """Give every row an entry, as the model needs. A text-only row gets what the processor pads with."""
@@ -77,22 +148,22 @@ class Mllama(Family):
         return batch | {"cross_attention_mask": mask}
 
 
+def whisper_tokens(extractor: Any, samples: int) -> int:
+    """Return the tokens that Qwen's audio models have for a clip: one for every four of Whisper's frames."""
+    frames = min(-(-samples // extractor.hop_length), extractor.n_samples // extractor.hop_length)
+    return int(frames + 1) // 4
+
+
 class Qwen2Audio(Family):
-    """Qwen2-Audio, which has a token for every four of Whisper's frames."""
+    """Qwen2-Audio, which hears a clip through Whisper's features."""
 
     model_type = "qwen2_audio"
 
     def audio_text(self, samples: int) -> str | None:
-        extractor = self.processor.feature_extractor
-        frames = min(-(-samples // extractor.hop_length), extractor.n_samples // extractor.hop_length)
-        return str(self.processor.audio_token) * ((frames + 1) // 4)
+        return str(self.processor.audio_token) * whisper_tokens(self.processor.feature_extractor, samples)
 
-    def notes(self, expansions: dict[MediaKind, list[str]]) -> list[Note]:
-        extractor = self.processor.feature_extractor
-        if self.audio_text(extractor.n_samples) not in expansions.get("audio", ()):
-            return []
-        text = f"rows have a clip that reaches {extractor.chunk_length} s, and the model hears nothing past that"
-        return [Note("audio_truncated", text)]
+    def heard_samples(self) -> int | None:
+        return int(self.processor.feature_extractor.n_samples)
 
     def check_expansion(self, kind: MediaKind, text: str) -> None:
         # The model takes a lone audio token for one that it has yet to expand, and rewrites the whole batch.

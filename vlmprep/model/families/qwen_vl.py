@@ -1,4 +1,4 @@
-"""Counts the tokens of the Qwen-VL models, and builds their three-dimensional positions."""
+"""Counts the tokens of the Qwen-VL models and Qwen2.5-Omni, and builds their three-dimensional positions."""
 
 import warnings
 from types import SimpleNamespace
@@ -6,10 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from vlmprep.model.families.base import Family
+from vlmprep.model.families.base import Family, effective_settings
+from vlmprep.model.families.others import whisper_tokens
+from vlmprep.notes import Note
 from vlmprep.records import ImageCap, MediaKind
 
-_BUDGETS = (4096, 2048, 1024, 512, 256, 128, 64)
+BUDGETS = (4096, 2048, 1024, 512, 256, 128, 64)  # The caps on an image's tokens that are offered.
+_RATE_ASSUMED = Note(
+    "video_rate_assumed",
+    "rows have a video whose frames the model will take to be half a second apart, whatever their times",
+    "Give --processor-arg fps=2, or another rate, to choose the frames by time.",
+)
 
 
 class Qwen2VL(Family):
@@ -45,7 +52,7 @@ class Qwen2VL(Family):
         cell = (images.patch_size * images.merge_size) ** 2
         return [
             ImageCap([f"max_pixels={tokens * cell}"], tokens + 2)  # With the tokens that open and close the image.
-            for tokens in _BUDGETS
+            for tokens in BUDGETS
             if images.size["shortest_edge"] < tokens * cell < images.size["longest_edge"]
         ]
 
@@ -56,24 +63,33 @@ class Qwen2VL(Family):
     def _positions(self, text: Any, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
         """Stack the text positions, which keep samples apart, on the model's own time, height and width."""
         import torch
-        import transformers
         from torch.nn.utils.rnn import pad_sequence
 
-        if "mm_token_type_ids" not in batch:
+        if not batch.keys() & {"image_grid_thw", "video_grid_thw"}:
             return text.expand(4, -1, -1).contiguous()
         flat = [length for row in lengths for length in row]
-        ids, types, mask = (
-            pad_sequence(tensor.flatten().split(flat), batch_first=True)
-            for tensor in (batch["input_ids"], batch["mm_token_type_ids"], torch.ones_like(text))
-        )
+        tokens = {key: batch[key] for key in ("input_ids", "mm_token_type_ids") if key in batch}
+        tokens["attention_mask"] = torch.ones_like(text)
+        alone = {key: pad_sequence(value.flatten().split(flat), batch_first=True) for key, value in tokens.items()}
+        space = self._rope_index(alone, batch)
+        return torch.cat([text[None], space[:, alone["attention_mask"].bool()].view(3, *text.shape)])
+
+    def _rope_index(self, alone: dict[str, Any], batch: dict[str, Any]) -> Any:
+        """Return the model's own positions for the batch's samples, which `alone` holds one a row."""
         grids = {key: batch[key] for key in ("image_grid_thw", "video_grid_thw", "second_per_grid_ts") if key in batch}
-        # The model's own code makes the positions. It reads two settings and no weights, so none are built.
+        model = self._empty_model(vision_config=SimpleNamespace(**self._vision_config(batch)))
+        return model.get_rope_index(**alone, **grids)[0]
+
+    def _empty_model(self, **config: Any) -> Any:
+        """Return a model with these settings and no weights, which is all that its code for positions reads."""
+        import torch
+        import transformers
+
         cls = getattr(transformers, self.model_class)
         model = cls.__new__(cls)
         torch.nn.Module.__init__(model)
-        model.config = SimpleNamespace(vision_config=SimpleNamespace(**self._vision_config(batch)))
-        space, _ = model.get_rope_index(input_ids=ids, mm_token_type_ids=types, attention_mask=mask, **grids)
-        return torch.cat([text[None], space[:, mask.bool()].view(3, *text.shape)])
+        model.config = SimpleNamespace(**config)
+        return model
 
     def _vision_config(self, batch: dict[str, Any]) -> dict[str, Any]:
         return {"spatial_merge_size": self.processor.image_processor.merge_size}
@@ -99,9 +115,71 @@ class Qwen3VL(Qwen2VL):
 
     model_type = "qwen3_vl"
     model_class = "Qwen3VLModel"
+    caps_frames_apart = True
+
+    @classmethod
+    def cap_frames(cls, processor: Any, pixels: int) -> dict[str, Any]:
+        """Use the cap on a frame's tokens, as this processor's `size` counts the pixels of a whole video."""
+        videos = processor.video_processor
+        if not hasattr(videos, "max_video_tokens"):
+            raise ValueError("this version of transformers caps only whole videos, by video_processor.size")
+        tokens = max(1, pixels // (videos.patch_size * videos.merge_size) ** 2)
+        # The processor would raise a cap that is not a little over the least size.
+        size = dict(videos.size) | {"shortest_edge": min(videos.size["shortest_edge"], int(pixels * 0.9))}
+        return {"cap_pixels_per_frame": True, "max_video_tokens": tokens, "size": size}
 
     def placeholders(self) -> dict[MediaKind, str]:
         """Include a video's opening and closing tokens, as each frame brings its own in place of the template's."""
         processor = self.processor
         video = processor.vision_start_token + processor.video_token + processor.vision_end_token
         return super().placeholders() | {"video": video}
+
+
+class Qwen25Omni(Qwen2VL):
+    """The thinker of Qwen2.5-Omni, which has Qwen2.5-VL's images and video, and Qwen2-Audio's tokens for audio."""
+
+    model_type = "qwen2_5_omni"
+    model_class = "Qwen2_5OmniThinkerForConditionalGeneration"
+    caps_frames_apart = True
+
+    @classmethod
+    def cap_frames(cls, processor: Any, pixels: int) -> dict[str, Any]:
+        """Use `size`, as the processor passes one on every call, which overrules `max_pixels`."""
+        least = effective_settings(processor, "video_processor")["size"]["shortest_edge"]
+        return {"size": {"shortest_edge": min(least, pixels), "longest_edge": pixels}}
+
+    @classmethod
+    def call_settings(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
+        """Pass the rate, from which the processor works out the time between frames."""
+        return {"fps": given["fps"]} if component == "video_processor" and given.get("fps") else {}
+
+    def audio_text(self, samples: int) -> str | None:
+        return str(self.processor.audio_token) * whisper_tokens(self.processor.feature_extractor, samples)
+
+    def heard_samples(self) -> int | None:
+        return int(self.processor.feature_extractor.n_samples)
+
+    def notes(self, expansions: dict[MediaKind, list[str]]) -> list[Note]:
+        assumed = "video" in expansions and not self.is_given("video_processor", "fps")
+        return super().notes(expansions) + ([_RATE_ASSUMED] if assumed else [])
+
+    def _rope_index(self, alone: dict[str, Any], batch: dict[str, Any]) -> Any:
+        processor, thinker = self.processor, self.config.get("thinker_config", self.config)
+        tokens = {kind: f"{kind}_token" for kind in ("image", "video", "audio")}
+        tokens |= {"vision_start": "vision_bos_token", "audio_start": "audio_bos_token"}
+        vocabulary = processor.tokenizer.convert_tokens_to_ids
+        model = self._empty_model(
+            position_id_per_seconds=thinker.get("position_id_per_seconds", 25),
+            seconds_per_chunk=thinker.get("seconds_per_chunk", 2),
+            **{f"{name}_token_id": vocabulary(getattr(processor, token)) for name, token in tokens.items()},
+        )
+        model.spatial_merge_size = processor.image_processor.merge_size
+        heard = batch.get("feature_attention_mask")
+        return model.get_rope_index(
+            alone["input_ids"],
+            batch.get("image_grid_thw"),
+            batch.get("video_grid_thw"),
+            alone["attention_mask"],
+            audio_seqlens=None if heard is None else heard.sum(1),
+            second_per_grids=batch.get("video_second_per_grid"),
+        )[0]
