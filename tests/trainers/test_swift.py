@@ -1,11 +1,14 @@
 import os
+import random
 from pathlib import Path
 
 import pytest
 
+from tests.support.boxes import answers, chat_row, write_photo
 from tests.support.cli import read_manifest_json, write_jsonl
 from tests.support.targets import build, card_recipe, doc_blocks, talk, tool_talk
 from tests.support.trainers import CHATS, IMAGE_CHATS, ask, judged, pairs, shell
+from vlmprep import convert, tokenize
 
 pytestmark = pytest.mark.trainers
 
@@ -64,3 +67,29 @@ def test_pairs_kto_rows_and_plain_text_load(tmp_path, text_model):
     [pair, _], kto, [text] = ask("swift", requests)
     assert (pair["chosen_labels"], pair["rejected_labels"]) == ("Good.<|im_end|>\n", "Quite bad.<|im_end|>\n")
     assert [item["label"] for item in kto] == [True, False] and "Some prose." in text["labels"]
+
+
+def test_boxes_have_the_numbers_of_ms_swifts_own_templates(monkeypatch, real_data):
+    """ms-swift encodes the source, and also what `--target jsonl` makes of it."""
+    rng, rows = random.Random(0), []
+    for number in range(12):
+        sizes = [(rng.randint(120, 1100), rng.randint(120, 1100)) for _ in range(2)]
+        images = [write_photo(Path(f"{number}-{at}.jpg").absolute(), size) for at, size in enumerate(sizes)]
+        xs, ys = (sorted(rng.sample(range(side + 1), 2)) for side in sizes[1])
+        point = [rng.uniform(0, side) for side in sizes[0]]
+        objects = {"ref": [f"thing {number}"], "bbox": [[xs[0], ys[0], xs[1], ys[1]], point], "image_id": [1, 0]}
+        if number % 3 == 0:
+            objects |= {"bbox": [[0.0125, 0.2, rng.uniform(0.5, 1), 1.0], [0.5, rng.random()]], "bbox_type": "norm1"}
+        rows.append(chat_row(images, "<image><image>Find it.", "The <ref-object><bbox>, by <bbox>.", objects=objects))
+    write_jsonl("data.jsonl", rows)
+    # ms-swift resizes by its own limit, and not the processor's.
+    monkeypatch.setenv("MAX_PIXELS", "200704")
+    convert("data.jsonl", "exported", target="jsonl", media="link", workers=1)
+    requests, ours = [], []
+    for family, form in (("qwen2_vl", "legacy"), ("qwen2_5_vl", "new"), ("qwen3_vl", "new")):
+        model = str(real_data / "models" / family)
+        tokenize("data.jsonl", family, model=model, processor_arg={"max_pixels": 200704}, workers=1)
+        common = {"model": model, "family": family, "template": family, "variables": {"QWENVL_BBOX_FORMAT": form}}
+        requests += [{"words": [file], **common} for file in ("data.jsonl", "exported/train/part-00000.jsonl")]
+        ours += [answers(family, model)] * 2
+    assert [[item["labels"].removesuffix("<|im_end|>\n") for item in items] for items in ask("swift", requests)] == ours

@@ -1,6 +1,7 @@
 """Runs in ms-swift's environment: loads the files that a recipe names, and encodes each row with the template."""
 
 import json
+import os
 from pathlib import Path
 
 from swift.arguments import SftArguments
@@ -9,7 +10,8 @@ from swift.model import get_processor
 from swift.template import get_template
 
 
-def read(words, model, family, template, mode="train"):
+def read(words, model, family, template, mode="train", variables=()):
+    os.environ.update(variables)
     flags = [word for word in words if word in ("--dataset", "--val_dataset")]
     assert all(flag[2:] in SftArguments.__dataclass_fields__ for flag in flags)
     encoder = get_template(get_processor(model, model_type=family), template_type=template, default_system="")

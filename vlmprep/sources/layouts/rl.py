@@ -20,6 +20,7 @@ Detector = Callable[[list[RawRow], SourceSettings, Set[str]], Layout]
 # verl's prompt is finished, so no column is read into it unless the user asks for that.
 _UNREAD_FIELDS = ("messages", "chosen", "rejected", "kto_tag", "query", "options", "history", "system", "tools")
 _CHAT_COLUMNS = ("prompt", "images", "audios", "videos")
+_READ_AND_PASSED = (*NAMES["id"], *NAMES["objects"])
 _NESTED_COLUMNS = ("reward_model", "extra_info")
 
 
@@ -57,7 +58,7 @@ class _VerlLayout(Layout):
         self._reads_answer = "response" not in fields
         self._chats = chats = detect(rows, settings.model_copy(update={"column": fields | settings.column}), names)
         read = {name for name in names if isinstance(chats, ColumnLayout) and chats.reads(name)}
-        self._not_passed = {*_CHAT_COLUMNS, *(name for name in read if folded(name) not in NAMES["id"])}
+        self._not_passed = {*_CHAT_COLUMNS, *(name for name in read if folded(name) not in _READ_AND_PASSED)}
         self._other = other
         self.unused = other.unused if other else []
         self.hints = other.hints if other else []
