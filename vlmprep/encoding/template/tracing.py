@@ -111,10 +111,14 @@ class Tracer:
     """Runs a template on slots, in a Jinja environment whose operations are watched."""
 
     def __init__(self, source: str) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self._words: set[str] = set()
-        plain = _compile_jinja_template(source).environment
+        try:
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            plain = _compile_jinja_template(source).environment
+        except (AttributeError, ImportError, TypeError):  # The name is private. Without it, nothing is ever proven.
+            self._template = None
+            return
         watched = copy.copy(plain)
         watched.filters = {name: self._watch(name, call, self._filter) for name, call in plain.filters.items()}
         watched.tests = {name: self._watch(name, call, self._test) for name, call in plain.tests.items()}
@@ -128,6 +132,8 @@ class Tracer:
 
         An object slot comes out as a plain one, which stands for the object's JSON text.
         """
+        if self._template is None:
+            return None
         self._words = set()
         try:
             return self._template.render(**_hide_objects(variables)), self._words
