@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
-from vlmprep.cli import building, copy, geometry3k, inspect
+from vlmprep.cli import building, check, copy, geometry3k, inspect
 from vlmprep.cli.terminal import show_error
 from vlmprep.engine.executors import WORKER_ENVIRONMENT
 from vlmprep.errors import VlmprepError
 from vlmprep.process import interruptible, own_process
 from vlmprep.version import VERSION
+
+# `check` leaves torch all the cores, and gets the batches of one rank of torchrun however many GPUs there are.
+_CHECK_ENVIRONMENT = {"LOCAL_RANK": "0", "OMP_WAIT_POLICY": "PASSIVE"}
 
 app = typer.Typer(
     name="vlmprep",
@@ -20,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (*building.COMMANDS, inspect.inspect, copy.copy, geometry3k.prepare_geometry3k):
+for command in (*building.COMMANDS, inspect.inspect, check.check, copy.copy, geometry3k.prepare_geometry3k):
     app.command()(command)
 
 
@@ -45,7 +48,7 @@ def _root(
 
 def main() -> None:
     own_process()
-    for name, value in WORKER_ENVIRONMENT.items():
+    for name, value in (_CHECK_ENVIRONMENT if sys.argv[1:2] == ["check"] else WORKER_ENVIRONMENT).items():
         os.environ.setdefault(name, value)
     try:
         with interruptible():

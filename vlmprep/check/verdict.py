@@ -1,0 +1,201 @@
+"""Runs the whole check, and decides from its findings whether the dataset passes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+import transformers
+
+from vlmprep.check import models
+from vlmprep.check.logits import Comparer, Comparison, ModelError, Rows, shares_a_row, without_separation
+from vlmprep.check.prompts import PromptFindings, check_prompts
+from vlmprep.check.rows import choose_rows, media_kinds, read_text_samples
+from vlmprep.collate.batch import Batch
+from vlmprep.collate.collator import Collator
+from vlmprep.collate.hybrids import must_be_adapted
+from vlmprep.dataset.manifest import read_manifest
+from vlmprep.dataset.rows import sequences
+from vlmprep.errors import DataError, UsageError, VlmprepError
+from vlmprep.model.files import find_files
+from vlmprep.model.torchless import quiet
+from vlmprep.records import MEDIA_KINDS, ModelInfo
+from vlmprep.report.text import counted
+from vlmprep.storage import Location
+
+# The largest gap that rounding explains. docs/check.md has the gaps that were measured.
+TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
+
+
+class _Trial(NamedTuple):
+    """A batch to compare, with its description and the rows that it was made of."""
+
+    name: str
+    batch: Batch
+    rows: Rows
+
+
+@dataclass
+class Findings:
+    """What the check ran and what it found. `--json` prints it."""
+
+    model: str
+    model_type: str
+    weights: bool
+    attention: str
+    dtype: str
+    device: str
+    versions: dict[str, str]
+    samples: list[str]
+    tokens: int
+    media: list[str]
+    tolerance: float
+    batches: list[Comparison]
+    control: Comparison | None  # There is none where no batch has two samples in one row.
+    needs_adapt: bool
+    prompts: PromptFindings
+    warnings: list[str]
+
+    def agrees(self, comparison: Comparison) -> bool:
+        return comparison.gap is not None and comparison.gap <= self.tolerance
+
+    def faults(self) -> list[str]:
+        """Return what is wrong, each with its fix. The dataset passes if there is nothing."""
+        faults = []
+        if wrong := [each for each in self.batches if not self.agrees(each)]:
+            faults.append(self._wrong_logits(wrong))
+        elif self.control and (self.control.error or self.agrees(self.control)):
+            cause = "did not run" if self.control.error else "shows no difference"
+            other = "--dtype float32" if self.dtype != "float32" else "no --weights" if self.weights else "--weights"
+            faults.append(f"The control {cause}, so a leak could go unseen. Run the check with {other}.")
+        for each in self.prompts.mismatches:
+            faults.append(f"Inference would prompt {counted(each.turns, 'supervised turn')} otherwise. {each.fix}")
+        return faults
+
+    def _wrong_logits(self, wrong: list[Comparison]) -> str:
+        if all(each.error for each in wrong):
+            return f"The model cannot run the collator's batch on {self.attention} attention. Try another --attention."
+        fixes = "Try another --attention or version of transformers"
+        fixes += (
+            ", or train on samples that are not packed (--pack never)." if self.control else ", or a batch size of 1."
+        )
+        rounding = "" if self.dtype == "float32" else " --dtype float32 tells rounding from a leak."
+        return f"Samples do not get their own logits in a batch, which would harm training. {fixes}{rounding}"
+
+
+def check_dataset(
+    folder: Location,
+    *,
+    model: str | None = None,
+    attention: str | None = None,
+    weights: bool = False,
+    dtype: str | None = None,
+) -> Findings:
+    """Run the check. `model` names a copy of the dataset's model, and the other arguments are the command's flags."""
+    manifest = read_manifest(folder)
+    collator = _collator(folder, model)
+    if not (rows := choose_rows(folder, manifest)):
+        raise DataError(f"{folder} has no rows to check.")
+    samples = [sample for row in rows for sample in row]
+    lengths = [len(ids) for sample in samples for ids, _ in sequences(sample).values()]
+    files = find_files(model or msgspec.convert(manifest["model"], ModelInfo).pinned_name)
+    with quiet():
+        config = models.read_config(files)
+        device = models.choose_device(attention, prefers_gpu=weights or collator.is_hybrid)
+        dtype = dtype or models.choose_dtype(config, device)
+        warnings = models.nest_text_settings(files, config)
+        warnings += models.match_token_ids(files, config, collator.processor, weights)
+        models.attend_to_whole_samples(config, max(lengths))
+        options = {"attn_implementation": attention, "dtype": getattr(torch, dtype)}
+        network = models.make_model(files, config, len(collator.loaded.tokenizer), weights, device, options)
+        collators = {False: collator if dtype == "float32" else _collator(folder, model, dtype=dtype)}
+        is_packed = manifest["stage"] == "packed"
+        if not is_packed or "flash" in (attention or ""):
+            collators[True] = _collator(folder, model, dtype=dtype, flash_attention=True)
+        batches, control, needs_adapt = _compare(network, collators, rows, is_packed, weights)
+    media = [kind for kind in MEDIA_KINDS if any(sample[f"{kind}s"] for sample in samples)]
+    if unseen := [kind for kind in media_kinds(manifest) if kind not in media]:
+        warnings.append(f"No {' or '.join(unseen)} was among the rows that were searched, so none is checked.")
+    prompts, prompt_warnings = check_prompts(collator.loaded, manifest, read_text_samples(folder, manifest))
+    return Findings(
+        model=files.name,
+        model_type=config.model_type,
+        weights=weights,
+        attention=network.config.get_text_config()._attn_implementation,
+        dtype=dtype,
+        device=device,
+        versions={"transformers": transformers.__version__, "torch": str(torch.__version__)},
+        samples=[str(sample["id"]) for sample in samples],
+        tokens=sum(lengths),
+        media=media,
+        tolerance=TOLERANCES[dtype],
+        batches=batches,
+        control=control,
+        needs_adapt=needs_adapt,
+        prompts=prompts,
+        warnings=warnings + prompt_warnings,
+    )
+
+
+def _collator(folder: Location, model: str | None, **options: Any) -> Collator:
+    try:
+        return Collator(folder, model, **options)
+    except UsageError as error:
+        raise UsageError(str(error).replace("pass it: Collator(dataset, processor)", "name it with -m")) from None
+
+
+def _compare(
+    network: Any, collators: dict[bool, Collator], rows: Rows, is_packed: bool, weights: bool
+) -> tuple[list[Comparison], Comparison | None, bool]:
+    """Return how each batch and the control compare, and whether the model runs the batches only once it is adapted.
+
+    `collators` has one for each value of `flash_attention` that is to be checked.
+    """
+    is_hybrid = is_packed and collators[False].is_hybrid
+    adapts_first = is_hybrid and must_be_adapted()  # With such a transformers, the collator gives no batch until then.
+    try:
+        for collator in collators.values() if adapts_first else ():
+            collator.adapt(network)
+        comparer = Comparer(network, collators[False], rows, is_packed)
+        trials = list(_trials(comparer, collators, rows, is_packed, network.config))
+    except UsageError as error:  # Training would stop here too, so the dataset has failed the check.
+        raise DataError(f"The collator refuses the dataset's rows. {error}") from None
+    except ModelError as error:
+        fix = "Try another --attention" + ("." if weights else ", or the real model with --weights.")
+        raise VlmprepError(f"The model cannot run even one sample alone ({error}). {fix}") from None
+    shared = [trial for trial in trials if shares_a_row(trial.batch, trial.rows)]
+    control = None
+    if shared:
+        smallest = min(shared, key=lambda trial: trial.batch["input_ids"].numel())
+        control = comparer.compare("without the separation", without_separation(smallest.batch), smallest.rows)
+    batches = [comparer.compare(*trial) for trial in trials]
+    if adapts_first or not is_hybrid:
+        return [replace(each, adapted=adapts_first) for each in batches], control, adapts_first
+    # A hybrid whose kernels are absent may refuse a batch until it is adapted. It may never give wrong logits.
+    ran = [each for each in batches if not each.error]
+    collators[False].adapt(network)
+    adapted = [replace(comparer.compare(*trial), adapted=True) for trial in trials]
+    return ran + adapted, control, len(ran) < len(batches)
+
+
+def _trials(
+    comparer: Comparer, collators: dict[bool, Collator], rows: Rows, is_packed: bool, config: Any
+) -> Iterator[_Trial]:
+    """Yield the batches that training would meet: all rows together, and each pack by itself.
+
+    A pack by itself is reversed, so that every sample has stood behind another.
+    """
+    groups = [rows if len(rows) > 1 else rows * 2]
+    if getattr(config.get_text_config(), "cross_attention_layers", None):
+        # As in the processor's own batch, Mllama's text attends to the images with which a row is padded.
+        counts = sorted({len(row[0]["images"]) for row in rows})
+        groups = [[row for row in rows if len(row[0]["images"]) == count] for count in counts]
+    for group, (joins, collator) in product(groups, collators.items()):
+        name = f"a batch of {counted(len(group), 'pack' if is_packed else 'row')}"
+        batch = comparer.collate(collator, group)
+        if not joins or len(batch["input_ids"]) == 1 < len(group):  # Otherwise the setting has changed nothing.
+            yield _Trial(name + (" with flash_attention=True" if joins else ""), batch, group)
+    for row in (row for row in rows if len(row) > 1):
+        yield _Trial("a batch of 1 pack", comparer.collate(collators[False], [row[::-1]]), [row[::-1]])
