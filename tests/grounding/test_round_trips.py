@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from tests.support.boxes import (
     PATCH,
     answers,
     chat_row,
+    chat_texts,
     numbers,
     red_patch,
     swift_row,
@@ -24,7 +26,7 @@ from tests.support.cli import read_rejected, read_rows, shard_checksums
 from tests.support.rows import png
 from vlmprep import convert, pack, prepare, tokenize
 from vlmprep.dataset.verify import verify
-from vlmprep.errors import UsageError
+from vlmprep.errors import DataError, UsageError
 from vlmprep.grounding.geometry import placed
 from vlmprep.records import Box, BoxScale, Media
 from vlmprep.storage import Location
@@ -144,6 +146,18 @@ def test_the_column_is_there_only_where_there_are_boxes(run, photo):
     grounding = {"boxes": [box], "refs": ["patch"], "written_as": None}
     assert [row["grounding"] for row in read_rows(out)] == [None, grounding]
     assert manifest["format_version"] == 1
+
+
+def test_a_file_of_a_chat_dataset_keeps_its_boxes_away_from_its_manifest(run, photo, tmp_path):
+    chats, _ = run(convert, [chat_row(photo, "<image>What?", "A patch."), swift_row(photo)])
+    out, _ = run(convert, shutil.copy(chats / "train/part-00000.parquet", tmp_path), box_style="pixels")
+    assert chat_texts(out)[1] == ["Where is the patch?", '[{"bbox_2d": [90, 240, 630, 420], "label": "patch"}]']
+
+
+def test_a_mark_that_was_left_with_no_box_rejects_its_row(run, photo):
+    row = chat_row(photo, "<image>Where?", "<bbox_1>", grounding={"boxes": [{"coordinates": [0, 1]}], "refs": []})
+    with pytest.raises(DataError, match=r"bad_box.*<bbox_1>"):
+        run(convert, [row], target="jsonl")
 
 
 def test_boxes_that_convert_wrote_as_text_are_not_scaled_again(run, model, photo):

@@ -52,6 +52,19 @@ def test_pictures_are_drawn_and_enlarge_by_keyboard(page):
     assert not page.locator("dialog").is_visible()
 
 
+def test_an_excluded_row_stands_beside_the_row_that_it_matches(browser, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture((80, 60)))
+    (tmp_path / "b.jpg").write_bytes(picture((40, 30), format="JPEG"))
+    rows = [{"question": "Is <b> red?", "answer": "Yes.", "image": "a.png"}, *questions(2)]
+    benchmark = write_jsonl(tmp_path / "bench.jsonl", [{"id": "q7", "question": "IS <B> RED", "image": "b.jpg"}])
+    convert(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", exclude=benchmark, workers=1)
+    with opened(browser, written(tmp_path / "out", tmp_path)) as page:
+        assert [text.strip() for text in page.locator(".pair .text").all_inner_texts()] == ["Is <b> red?", "IS <B> RED"]
+        assert "bench.jsonl, row 1, id q7" in page.locator(".pair figcaption").last.inner_text()
+        left, right = page.locator(".pair img").evaluate_all(BOXES)
+        assert left["right"] < right["left"] and (left["width"], right["width"]) == (82, 42)
+
+
 def test_plots_are_drawn_to_scale(page, mixed):
     counts = [
         bar["samples"] for bar in read_manifest_json(mixed)["statistics"]["lengths"]["histogram"] if bar["samples"]

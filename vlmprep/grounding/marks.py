@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from vlmprep.errors import RowError
-from vlmprep.records import Chat, Message, Reason
+from vlmprep.records import Chat, Grounding, Message, Reason
 
 MARK = re.compile(r"<(bbox|ref)_([0-9]{1,9})>")
 
@@ -47,6 +47,20 @@ def check_no_marks(chat: Chat) -> None:
     """Reject a chat whose own text would be taken for the marks that it is about to get."""
     if holds(chat, MARK):
         raise bad_box("the text holds a tag such as <bbox_0> or <ref_0>, which would be taken for a box; reword it")
+
+
+def check_marks(chat: Chat, grounding: Grounding) -> None:
+    """Reject a stored chat that was edited so that a mark names no item."""
+    for message in all_turns(chat):
+        for kind, number in MARK.findall("".join(texts_in(message))):
+            if int(number) >= len(grounding.boxes if kind == "bbox" else grounding.refs):
+                raise bad_box(f"the text has the mark <{kind}_{number}>, but `grounding` has no such item")
+
+
+def with_phrases(text: str, grounding: Grounding) -> str:
+    """Return the text with each phrase in place of its mark, for comparing its words. Boxes stay marks."""
+    refs = {f"<ref_{number}>": ref for number, ref in enumerate(grounding.refs)}
+    return MARK.sub(lambda mark: refs.get(mark[0], mark[0]), text)
 
 
 def rewritten(chat: Chat, change: Callable[[str, TextPlace], str]) -> Chat:

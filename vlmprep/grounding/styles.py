@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlmprep.grounding.marks import MARK, TextPlace, all_turns, bad_box, rewritten, texts_in
+from vlmprep.grounding.marks import MARK, TextPlace, all_turns, rewritten, texts_in
 from vlmprep.grounding.typed import KEY, NUMBER, numbers_in
 from vlmprep.records import Box, Chat
 
@@ -109,17 +109,13 @@ class _Writer:
         self._extent_of = extent_of
 
     def text(self, text: str, place: TextPlace) -> str:
-        marks = MARK.findall(text)
-        if not marks:
+        if not MARK.search(text):
             return text
-        for kind, number in marks:
-            if int(number) >= len(self._boxes if kind == "bbox" else self._refs):
-                raise bad_box(f"the text has the mark <{kind}_{number}>, but `grounding` has no such item")
         if place.is_arguments:
             text = _QUOTED_MARK.sub(lambda mark: mark[1] if self._boxes[int(mark[2])].bare else mark[0], text)
         elif self._style.y_first:
             text = _KEY_OF_MARK.sub(lambda key: self._style.keys[key["key"] == "point"] + key["assignment"], text)
-        is_json = place.is_arguments or any(box.bare for box in self._marked_boxes(text))
+        is_json = place.is_arguments or text.startswith(("[", "{")) or any(box.bare for box in self._marked_boxes(text))
         answer = ""
         if not (self._style.box_tags or is_json) and (start := _start_of_listing(text, place)) is not None:
             text, answer = text[:start], self._listing(self._marked_boxes(text[start:]))

@@ -58,6 +58,7 @@ def render_page(
         exhibits=exhibits,
         packs=packs,
         rejections=rejections,
+        excluded=gallery.excluded_pairs(folder, manifest),
         short=text.short_names([*manifest["statistics"]["sources"], *(row.source for row in rejections)]),
         style=Markup(assets.get_source(environment, "page.css")[0]),
         script=Markup(script),

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import msgspec
 from PIL import Image
 
-from vlmprep.dataset.manifest import REJECTED, Manifest
+from vlmprep.dataset.manifest import EXCLUDED_PAIRS, REJECTED, Manifest
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import DataError, RowError, VlmprepError
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
-from vlmprep.records import MASKED, Media, MediaKind, Rejection
+from vlmprep.records import MASKED, Media, MediaKind, Rejection, ShownRow
 from vlmprep.report.lookup import PickedRow, in_turns
 from vlmprep.report.page.boxes import Overlay, overlay
 from vlmprep.report.samples import Decoder, View, media_name, view_of
@@ -120,6 +120,16 @@ def rejections(folder: Location, manifest: Manifest) -> list[Rejection]:
         if seen[rejection.source, rejection.reason] <= _REJECTED_EACH and rejection not in firsts:
             later.append(rejection)
     return firsts + later[:_MOST_REJECTED]
+
+
+def excluded_pairs(folder: Location, manifest: Manifest) -> list[tuple[ShownRow, ShownRow]]:
+    """Return the excluded rows that the dataset keeps as examples, each with the benchmark's row that it matches."""
+    if not any(file["path"] == EXCLUDED_PAIRS for file in manifest["files"]):
+        return []
+    try:
+        return msgspec.json.Decoder(tuple[ShownRow, ShownRow]).decode_lines((folder / EXCLUDED_PAIRS).read())
+    except ValueError as error:
+        raise DataError(f"{folder / EXCLUDED_PAIRS} is damaged ({error}). Build or copy the dataset again.") from None
 
 
 def _anchor(row_number: int, sample_number: int) -> str:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import UsageError
 from vlmprep.grounding.geometry import look_like_fractions, placed
-from vlmprep.grounding.marks import bad_box, check_no_marks, texts_in
+from vlmprep.grounding.marks import bad_box, check_marks, check_no_marks, texts_in
 from vlmprep.grounding.styles import STYLES, BoxStyle, PixelSize, SeenSize, chosen_style, written
 from vlmprep.grounding.swift import SWIFT_MARK
 from vlmprep.grounding.typed import has_typed_boxes, take_typed_boxes, typed_boxes
@@ -67,6 +67,7 @@ class PlaceBoxes(Step):
         if grounding := chat.grounding:
             if grounding.written_as:
                 return
+            check_marks(chat, grounding)
             # With no scale they come from a chat dataset, and are only checked again.
             scale, own_frame = (grounding.scale, frame) if grounding.scale else (BoxScale("norm1"), "upright")
             chat.grounding = Grounding(placed(grounding.boxes, scale, chat.images, own_frame, notes), grounding.refs)

@@ -31,7 +31,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     ),
     "audios": ("audios audio", "wav flac mp3 ogg", "audio_path audio_paths audio_file audio_filepath", "audio_url"),
     "videos": ("videos video", "mp4 webm", "video_path video_paths video_file", "video_url"),
-    "objects": ("objects",),
+    "objects": ("objects grounding",),
     "video_start": ("video_start clip_start start_time start_seconds start_sec start",),
     "video_end": ("video_end clip_end end_time end_seconds end_sec end",),
     "clip": ("clip",),  # InternVL's pair of a start and an end.

@@ -14,7 +14,7 @@ from vlmprep.sources.layouts.doubts import Converted, check_media_ids, warn_of_u
 from vlmprep.sources.layouts.layout import ColumnLayout, Layout, LayoutMatch, MixedLayout
 from vlmprep.sources.layouts.media_columns import take_media, take_path_templates
 from vlmprep.sources.layouts.no_prompt import match_captions, match_detection, match_donut, match_text
-from vlmprep.sources.layouts.objects import are_objects
+from vlmprep.sources.layouts.objects import are_objects, is_grounding
 from vlmprep.sources.layouts.options import check_answers_are_no_index, take_options
 from vlmprep.sources.layouts.questions import match_questions, prompt_is_turns
 from vlmprep.sources.layouts.suggestions import likely_flags, with_examples
@@ -143,7 +143,7 @@ def _choose(columns: Columns) -> LayoutMatch:
     take_media(columns)
     columns.take("system")
     columns.take("tools", columns.find("tools", fits=are_definitions))
-    columns.take("objects", columns.find("objects", fits=are_objects))
+    columns.take("objects", columns.find("objects", fits=lambda cell: are_objects(cell) or is_grounding(cell)))
     match = next(filter(None, (matcher(columns) for matcher in _LAYOUTS)), None)
     if match is None:
         check_media_ids(columns, needs_images=not any(columns.chosen[field] for field in MEDIA_FIELDS))

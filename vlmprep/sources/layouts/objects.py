@@ -3,11 +3,13 @@
 from itertools import groupby
 from typing import Any
 
+import msgspec
+
 from vlmprep.errors import RowError
 from vlmprep.grounding.marks import bad_box, holds
 from vlmprep.grounding.swift import SWIFT_MARK, with_objects
 from vlmprep.notes import Note, Notes
-from vlmprep.records import Box, BoxScale, Chat, Reason
+from vlmprep.records import Box, BoxScale, Chat, Grounding, Reason
 from vlmprep.sources.layouts.values import as_text, blank, lowered, shown, structured
 
 _KEYS = {"ref", "bbox", "bbox_type", "image_id"}
@@ -22,8 +24,23 @@ def are_objects(cell: Any) -> bool:
     return "bbox" in keys and ("ref" in keys or keys <= _KEYS)
 
 
+def is_grounding(cell: Any) -> bool:
+    """Tell whether a cell is our own `grounding`, as in a chat dataset's file that is read without its manifest."""
+    return isinstance(cell, dict) and cell.keys() >= {"boxes", "refs"}
+
+
+def as_grounding(cell: Any) -> Grounding:
+    try:
+        return msgspec.convert(cell, Grounding, strict=False)  # A reader gives floats as text.
+    except msgspec.ValidationError as error:
+        raise bad_box(f"`grounding` is not as vlmprep stores it: {error}") from None
+
+
 def add_objects(chat: Chat, cell: Any, notes: Notes) -> Chat:
     """Return the chat with the boxes of this cell, if its text has marks for any."""
+    if is_grounding(cell):
+        chat.grounding = as_grounding(cell)
+        return chat
     if not holds(chat, SWIFT_MARK):
         if are_objects(cell) and lowered(structured(cell))["bbox"]:
             notes[_UNUSED] += 1

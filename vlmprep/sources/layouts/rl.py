@@ -20,7 +20,7 @@ Detector = Callable[[list[RawRow], SourceSettings, Set[str]], Layout]
 # verl's prompt is finished, so no column is read into it unless the user asks for that.
 _UNREAD_FIELDS = ("messages", "chosen", "rejected", "kto_tag", "query", "options", "history", "system", "tools")
 _CHAT_COLUMNS = ("prompt", "images", "audios", "videos")
-_READ_AND_PASSED = (*NAMES["id"], *NAMES["objects"])
+_READ_AND_PASSED = (*NAMES["id"], "objects", "grounding")
 _NESTED_COLUMNS = ("reward_model", "extra_info")
 
 

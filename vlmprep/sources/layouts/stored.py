@@ -9,9 +9,9 @@ import msgspec
 
 from vlmprep.errors import RowError
 from vlmprep.notes import Notes
-from vlmprep.records import MEDIA_KINDS, Chat, Grounding, Reason, marked_parts
+from vlmprep.records import MEDIA_KINDS, Chat, Reason, marked_parts
 from vlmprep.sources.layouts.layout import Layout, add_default_system
-from vlmprep.sources.layouts.objects import add_objects
+from vlmprep.sources.layouts.objects import add_objects, as_grounding
 from vlmprep.sources.layouts.template_args import template_args
 from vlmprep.sources.layouts.values import RawRow, json_text, without_nulls
 from vlmprep.storage import join, parent
@@ -64,8 +64,8 @@ def _as_chat(row: RawRow) -> Chat:
         if not isinstance(row, dict):
             raise
     sides = {name: without_nulls(row[name]) for name in ("messages", "chosen", "rejected") if name in row}
-    if row.get("grounding"):  # A reader gives floats as text.
-        sides["grounding"] = msgspec.convert(row["grounding"], Grounding, strict=False)
+    if row.get("grounding"):
+        sides["grounding"] = as_grounding(row["grounding"])
     return msgspec.convert(row | sides, Chat)
 
 
