@@ -50,6 +50,7 @@ class Dialect(Struct, frozen=True):
     takes_results: bool = False
     text_arguments: bool = False
     needs_call_ids: bool = False
+    takes_no_parts: bool = False  # Whether a call can come with an empty list of parts.
 
     def render(self, messages: list[Message], tools: str | None = None, prompt: bool = False) -> str:
         """Render messages with transformers' own code. With `prompt`, the text ends in the generation prompt."""
@@ -93,6 +94,9 @@ class Dialect(Struct, frozen=True):
     def _content(self, message: Message) -> Any:
         if message.role not in self.typed_roles and all(part.type == "text" for part in message.content):
             return "".join(part.text or "" for part in message.content)
+        # To Gemma 4 and Qwen3-VL, a list with an empty text is still content, and they write what would follow it.
+        if self.takes_no_parts and message.tool_calls and all(_is_empty(part) for part in message.content):
+            return []
         return [
             {"type": "text", "text": part.text or ""} if part.type == "text" else {"type": part.type}
             for part in message.content or [Part("text")]
@@ -102,6 +106,10 @@ class Dialect(Struct, frozen=True):
         arguments = call.arguments if self.text_arguments else parse_json(call.arguments, "A tool call's arguments")
         fields = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
         return fields if call.id is None else fields | {"id": call.id}
+
+
+def _is_empty(part: Part) -> bool:
+    return part.type == "text" and not part.text
 
 
 def _number_calls(chat: list[dict[str, Any]]) -> None:
@@ -138,7 +146,8 @@ def _learn_tools(dialect: Dialect, prefer_parts: bool) -> Dialect:
         replace(dialect, needs_call_ids=ids, text_arguments=text) for ids, text in product((False, True), repeat=2)
     ]
     if found := _first_showing(forms, [ASK, CALL], tools, "Valueq"):
-        dialect = replace(found, takes_calls=True)
+        bare = _first_showing([replace(found, takes_no_parts=True)], [ASK, CALL], tools, "Valueq")
+        dialect = replace(bare or found, takes_calls=True)
     chat = [ASK, CALL if dialect.takes_calls else ANSWER, RESULT, LAST_ANSWER]
     forms = _forms(dialect, ("tool",), prefer_parts)
     forms += [replace(form, needs_call_ids=True) for form in forms]
