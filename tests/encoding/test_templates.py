@@ -13,7 +13,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from tests.support.chats import as_dicts, assistant, chat, encode, encoder_for, masked, turn, user
+from tests.support.chats import FAST, as_dicts, assistant, chat, encode, encoder_for, masked, turn, user
 from tests.support.reference import reference_ids, reference_processor, supervised
 from vlmprep.records import ToolCall
 
@@ -166,6 +166,18 @@ def test_reasoning_is_supervised_where_the_template_keeps_it_and_reported_where_
     assert all(text.endswith(case.stops) for text in turns)
     assert [word in text for word in thoughts] == [word in "".join(turns) for word in thoughts]
     assert ("reasoning_dropped" in notes) == any(word not in text for word in thoughts)
+
+
+@pytest.mark.parametrize("messages", [PLAIN, [*INLINE[:3], THINKING[3]]], ids=["plain", "reasoning"])
+def test_by_turn_each_answer_is_learned_once_with_what_it_has_as_a_last_turn(case, messages):
+    samples = case.encoder.encode_turns(chat(*messages), FAST, Counter())
+    turns = [text for sample in samples for text in supervised(case.tokenizer, sample.input_ids, sample.labels)]
+    assert len(turns) == 2
+    for end, text, sample in zip((2, 4), turns, (samples[0], samples[-1]), strict=True):
+        alone = case.tokenizer.decode(case.expected_ids(messages[:end]))
+        answer = "Paris" if end == 2 else "Lisbon"
+        assert answer in text and ("Seine" in text) == (end == 2 and "Seine" in alone)
+        assert case.tokenizer.decode(sample.input_ids).startswith(alone[: alone.rindex(answer)])
 
 
 def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):

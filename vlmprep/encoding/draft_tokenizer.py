@@ -17,7 +17,6 @@ from vlmprep.encoding.tokens import kernel
 from vlmprep.encoding.tokens.long_text import MOST_FOR_REFERENCE, WINDOW, LongTextTokenizer
 from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 from vlmprep.errors import RowError, UsageError
-from vlmprep.model.families.base import Family
 from vlmprep.model.processor import Model
 from vlmprep.notes import Note
 from vlmprep.records import Chat, Media, MediaKind, MediaSpan, Reason, Tokens
@@ -115,8 +114,8 @@ class DraftTokenizer:
 
         A processor may give each item fewer tokens where there are more of them, but not half as many in all.
         """
-        limit, sized, family = attempt.limit.rejects_over, kind in attempt.fast_paths.sized_media, self._model.family
-        if not limit or (sized and _has_formula(family, kind)):
+        limit, sized = attempt.limit.rejects_over, kind in attempt.fast_paths.sized_media
+        if not limit or (sized and self._model.counts_by_size(kind)):
             return
         count = _ORDINARY_ITEMS
         while count < len(items):
@@ -159,13 +158,6 @@ class DraftTokenizer:
             first, end = len(draft.masked), len(found) - len(draft.media)
             found = spans_without(found[first:end], found[:first]) + found[end:]
         return ids, found
-
-
-def _has_formula(family: Family, kind: MediaKind) -> bool:
-    """Tell whether the family counts this kind's tokens without the processor's work on pixels or samples."""
-    if kind == "video":
-        return family.takes_meta_video
-    return (family.image_text(448, 448) if kind == "image" else family.audio_text(16_000)) is not None
 
 
 def _wrapped(prefix: list[int], ids: Tokens, suffix: list[int]) -> Tokens:

@@ -7,7 +7,6 @@ from vlmprep.errors import RowError
 from vlmprep.records import Reason
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.fit import Fit
 
 
 @dataclass(frozen=True)
@@ -15,13 +14,12 @@ class LimitPrompt(Step):
     """Counts the tokens of the prompt that the target will write, and keeps none of them."""
 
     settings: ModelSettings
-    limit: int | Fit
+    limit: int
 
     def apply(self, row: Row, context: Context) -> None:
         prompt = context.target.prompt(row.chat)
-        limit = (self.limit.max_length or 0) if isinstance(self.limit, Fit) else self.limit
         if not prompt.messages:
             return
         length = load_encoder(self.settings, context.run_id, context.model).prompt_length(prompt, context.fast_paths)
-        if length > limit:
-            raise RowError(Reason.TOO_LONG, f"the prompt has {length:,} tokens, over --max-prompt-length {limit}")
+        if length > self.limit:
+            raise RowError(Reason.TOO_LONG, f"the prompt has {length:,} tokens, over --max-prompt-length {self.limit}")
