@@ -7,6 +7,7 @@ from typing import Any
 from vlmprep.errors import UsageError
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
 from vlmprep.model.processor import Model
+from vlmprep.model.releases import with_right_tokenizer
 from vlmprep.model.settings import apply_arguments, check_tokenizer_takes, tokenizer_arguments
 from vlmprep.model.torchless import has_torch, quiet, skip_torch, tokenizer_warnings
 from vlmprep.model.torchless_loading import load_without_torch, loads_without_torch
@@ -60,13 +61,17 @@ def wrap_processor(processor: Any, processor_args: dict[str, Any], recorded: Mod
     tokenizer = getattr(processor, "tokenizer", processor)
     for part in (processor, tokenizer):
         if type(part).__name__ == "MistralCommonBackend":  # It has no template to compare, so its folder is loaded.
-            return load_model(os.path.dirname(os.path.abspath(part._tokenizer_path)), processor_args)
+            if file := getattr(part, "_tokenizer_path", None):
+                return load_model(os.path.dirname(os.path.abspath(file)), processor_args)
+            if recorded:  # That name is private. Where it has gone, the dataset's own model serves.
+                return load_recorded_model(recorded, processor_args)
     name = tokenizer.name_or_path
-    try:
-        config = find_files(recorded.pinned_name if recorded and recorded.name == name else name).read("config.json")
-    except UsageError:
-        config = {}  # The processor was built in memory, or its folder is gone.
+    config = {}
     with quiet():
+        with suppress(UsageError):  # The processor may have been built in memory, or its folder may be gone.
+            files = find_files(recorded.pinned_name if recorded and recorded.name == name else name)
+            config = files.read("config.json")
+            processor = with_right_tokenizer(processor, files, tokenizer_arguments(processor_args))
         return Model(name, apply_arguments(processor, processor_args), processor_args, config, [])
 
 
@@ -86,6 +91,7 @@ def _load_processor(files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
             processor = transformers.AutoProcessor.from_pretrained(name, **options)
         else:
             processor = load_without_torch(str(files.processor_class), name, options)
+        processor = with_right_tokenizer(processor, files, tokenizer_args)
     except Exception as error:  # transformers raises all sorts on files that it cannot use.
         raise UsageError(_load_error(name, error)) from None
     tokenizer = getattr(processor, "tokenizer", processor)

@@ -1,0 +1,19 @@
+"""Tells which release of transformers is installed, without importing it."""
+
+import re
+from functools import cache
+
+
+@cache
+def transformers_version() -> str:
+    from importlib.metadata import version  # Slow to import, and `--help` does not need it.
+
+    return version("transformers")
+
+
+def transformers_is_before(release: str) -> bool:
+    return release_numbers(transformers_version()) < release_numbers(release)
+
+
+def release_numbers(release: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", release)[:3]]
