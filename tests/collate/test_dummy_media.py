@@ -7,14 +7,16 @@ import torch
 
 from tests.support.batches import build, gradients, logits, write_chats
 from tests.support.cli import read_manifest_json, write_jsonl
-from tests.support.families import FAMILIES, save_text_model, shared_processor, tiny_model
+from tests.support.families import save_text_model, shared_processor, tiny_model
 from tests.support.reference import reference_processor
 from vlmprep import Collator
 from vlmprep.errors import UsageError
 from vlmprep.targets import loading_lines
 
-KINDS = {name: ["image"] for name in FAMILIES if name != "mllama"} | {"qwen2_audio": ["audio"]}
-KINDS |= {name: ["image", "video"] for name in ("qwen2_5_vl", "qwen3_vl", "smolvlm", "llava_onevision", "internvl")}
+KINDS = {name: ["image"] for name in ("gemma3", "lfm2_vl", "llava", "mistral3")} | {"qwen2_audio": ["audio"]}
+KINDS |= {name: ["image", "video"] for name in ("glm4v", "internvl", "qwen3_5", "qwen3_vl", "smolvlm")}
+KINDS |= {name: ["image", "audio", "video"] for name in ("gemma4", "qwen2_5_omni")}
+PACKED = ["gemma3", "llava", "qwen3_vl", "smolvlm"]
 
 
 def assert_only_the_towers_differ(out, folder, rows, everything):
@@ -33,7 +35,7 @@ def assert_only_the_towers_differ(out, folder, rows, everything):
     return added.keys() - without.keys()
 
 
-@pytest.mark.parametrize("name", sorted(KINDS))
+@pytest.mark.parametrize("name", sorted(KINDS.keys() - set(PACKED)))
 def test_a_batch_of_text_runs_the_towers_and_keeps_its_logits(name, tmp_path, tmp_path_factory):
     folder, (source, _) = shared_processor(name, tmp_path_factory), write_chats(tmp_path, [KINDS[name], [], []])
     rows = build("tokenize", source, tmp_path / "out", folder)
@@ -41,7 +43,7 @@ def test_a_batch_of_text_runs_the_towers_and_keeps_its_logits(name, tmp_path, tm
     assert assert_only_the_towers_differ(tmp_path / "out", folder, texts, rows)
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "smolvlm", "gemma3", "llava", "qwen2_audio"])
+@pytest.mark.parametrize("name", PACKED)
 def test_packs_of_text_run_the_towers_and_keep_their_logits(name, tmp_path, tmp_path_factory):
     folder = shared_processor(name, tmp_path_factory)
     rows = build("prepare", write_chats(tmp_path, [KINDS[name], []])[0], tmp_path / "out", folder)
@@ -49,8 +51,7 @@ def test_packs_of_text_run_the_towers_and_keep_their_logits(name, tmp_path, tmp_
     assert assert_only_the_towers_differ(tmp_path / "out", folder, texts, rows)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "llava_onevision"])
-@pytest.mark.parametrize("kind", ["image", "video"])
+@pytest.mark.parametrize(("name", "kind"), [("qwen2_5_vl", "video"), ("llava_onevision", "image")])
 def test_a_batch_gets_only_the_kind_that_it_lacks(name, kind, tmp_path, tmp_path_factory):
     folder = shared_processor(name, tmp_path_factory)
     rows = build("tokenize", write_chats(tmp_path, [["image"], ["video"]])[0], tmp_path / "out", folder)

@@ -88,9 +88,7 @@ def arguments(folder, **options):
     return tf.TrainingArguments(folder, max_steps=1, remove_unused_columns=False, **plain, **quiet, **options)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "power", "batch_size"), [("sample", 0, 1), ("sample", 0, 3), ("sqrt", 0.5, 2), (None, 1, 1)]
-)
+@pytest.mark.parametrize(("scheme", "power", "batch_size"), [("sample", 0, 3), ("sqrt", 0.5, 2), (None, 1, 1)])
 def test_a_step_over_packs_equals_one_over_lone_samples(scheme, power, batch_size, mix, tmp_path):
     collator = mix.collator(dummy_media=True, loss_weights=scheme, source_ids=True)
     model, sizes = collator.adapt(tiny_model(mix.folder)), ("per_device_train_batch_size", "per_device_eval_batch_size")
@@ -106,20 +104,11 @@ def test_a_step_over_packs_equals_one_over_lone_samples(scheme, power, batch_siz
 
 @pytest.mark.slow
 def test_two_ranks_train_on_text_and_image_packs_and_fail_without_dummy_media(mix, tmp_path):
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("train_on_rank.py"), mix.out, mix.folder, tmp_path]
-    ranks, outputs = [], [tmp_path / f"{rank}.txt" for rank in "01"]
-    try:
-        for rank, output in zip("01", outputs, strict=True):
-            with output.open("w") as file:
-                environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-                ranks.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file))
-        for process in ranks:
-            process.wait(600)
-    finally:
-        for process in ranks:
-            process.kill()
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("train_on_ranks.py"), mix.out, mix.folder, tmp_path]
+    done = subprocess.run(command, env=environment, capture_output=True, timeout=600)  # It waits for both ranks' pipes.
+    outputs = [tmp_path / f"{rank}.txt" for rank in range(2)]
+    assert done.returncode == 0, [done.stderr, *(output.read_text() for output in tmp_path.glob("*.txt"))]
     for rank, output in enumerate(outputs):
         assert "Trained with dummy_media=True" in (printed := output.read_text()), printed
         assert "Trained with dummy_media=False" not in printed

@@ -1,11 +1,12 @@
-"""One of two ranks that train on the CPU: `python train_on_rank.py DATASET MODEL FOLDER`, with RANK set.
+"""Trains on the CPU in two processes: `python train_on_ranks.py DATASET MODEL FOLDER`.
 
-The ranks meet through a file, and talk over the loopback interface.
+The ranks meet through a file, and talk over the loopback interface. Each prints to FOLDER/RANK.txt.
 """
 
 import json
 import os
 import sys
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,7 +19,11 @@ from vlmprep import Collator
 from vlmprep.collate.trainer import WeightedTrainer
 
 dataset, folder, work = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-rank = int(os.environ["RANK"])
+child = os.fork()  # After the imports, which are most of the cost.
+rank = 0 if child else 1
+os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+sys.stdout = sys.stderr = (work / f"{rank}.txt").open("w", buffering=1)
 torch.set_num_threads(1)
 torch.distributed.init_process_group("gloo", f"file://{work}/meeting", timedelta(seconds=300), 2, rank)
 rows = datasets.load_dataset(dataset, split="train", cache_dir=str(work / f"cache-{rank}"))
@@ -53,4 +58,8 @@ def two_steps_by_hand(dummy_media):
 
 one_step_with_trainer()
 two_steps_by_hand(True)
-two_steps_by_hand(False)
+try:
+    two_steps_by_hand(False)
+except RuntimeError:
+    traceback.print_exc()
+os._exit(0)  # The other rank may be waiting for this one, and must see it go.
