@@ -137,7 +137,8 @@ def test_a_sketch_and_a_small_copy_show_the_upright_image(format, mode, orientat
     data = photo((701, 403), orientation, format=format, mode=mode)
     shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     assert difference(open_resized(data, (40, 70)), shown.resize((40, 70))) < 1.5
-    assert difference(list(sketch_of(data)), np.ravel(shown.convert("L").resize((16, 16), Image.Resampling.BOX))) < 2
+    grey = shown.convert("L").resize((16, 16), Image.Resampling.BILINEAR)
+    assert difference(list(sketch_of(data)), np.ravel(grey)) < 2
     checked = check_image(Media(data), 10**8, sketch=True)
     assert (checked.size, checked.orientation) == (shown.size, orientation)
     assert checked.data is not data or checked.sketch == sketch_of(data)

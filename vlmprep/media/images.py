@@ -186,7 +186,9 @@ def _resized(image: Image.Image, size: tuple[int, int] | None) -> tuple[Image.Im
     orientation = _orientation(image)
     image = _rgb(image)
     if size and image.size != _turned(size, orientation):
-        image = image.resize(_turned(size, orientation), Image.Resampling.BICUBIC, box)
+        # A JPEG's decoder has done most of the shrinking. For the rest, Hamming is close to bicubic and much quicker.
+        resampling = Image.Resampling.HAMMING if box else Image.Resampling.BICUBIC
+        image = image.resize(_turned(size, orientation), resampling, box)
     return _upright(image, orientation), orientation
 
 
@@ -195,7 +197,8 @@ def _sketch(image: Image.Image) -> bytes:
     image.load()
     orientation = _orientation(image)
     grey = image if image.mode == "L" and not image.has_transparency_data else _rgb(image).convert("L")
-    return _upright(grey.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BOX, box), orientation).tobytes()
+    small = grey.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR, box)
+    return _upright(small, orientation).tobytes()
 
 
 def _draft(image: Image.Image, mode: str | None, size: tuple[int, int]) -> tuple[float, float, float, float] | None:

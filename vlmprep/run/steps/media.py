@@ -136,9 +136,11 @@ def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> 
 
         check_audio(data)
     else:
+        from vlmprep.media.timeline import OWN_TARGETS
         from vlmprep.media.video import load_video
 
-        return load_video(Media(data, name), max_pixels, context.notes, retime=context.target.options.name == "parquet")
+        retime = context.target.options.name in OWN_TARGETS
+        return load_video(Media(data, name), max_pixels, context.notes, retime=retime)
     return Media(data, name)
 
 
