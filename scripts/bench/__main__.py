@@ -1,6 +1,7 @@
 """vlmprep beside its peers: python -m scripts.bench [PART...]
 
-The parts are english, chinese, tools, smolvlm, qwen2-vl, packing, workers and start. Inputs are kept between runs.
+The parts are english, chinese, tools, smolvlm, qwen2-vl, photos, packing, workers and start.
+Inputs are kept between runs.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from scripts.bench import inputs, packing
+from scripts.bench import inputs, packing, photos
 from scripts.bench.cases import Case, cases
 from scripts.bench.compare import Comparison, compare, prepare
 from scripts.bench.plot import PEERS, plot
@@ -49,6 +50,14 @@ def floors(results: list[Comparison]) -> str:
 def packs(data: Path, model: str, work: Path, items: int) -> str:
     tokenize([data / "llamafactory" / name for name in REAL_TEXT], work / "lengths", model=model, overwrite=True)
     return packing.report(packing.measure(packing.lengths_of([work / "lengths"]), items=items))
+
+
+def phone_photos(known: dict[str, Case], work: Path, count: int) -> str:
+    models = {
+        "Qwen2-VL": ["-m", known["qwen2-vl"].model(), "--processor-arg", f"max_pixels={1280 * 28 * 28}"],
+        "SmolVLM": ["-m", known["smolvlm"].model()],
+    }
+    return photos.report(models, work, count)
 
 
 def workers(chosen: list[tuple[Case, int]], work: Path) -> str:
@@ -92,6 +101,7 @@ def main() -> None:
     known = cases(data, work, arguments.scale)
     english = known["english"]
     others = {
+        "photos": lambda: phone_photos(known, work, int(400 * arguments.scale)),
         "packing": lambda: packs(data, english.model(), work, int(10**6 * arguments.scale)),
         "workers": lambda: workers([(english, 4), (known["smolvlm"], 2)], work),
         "start": lambda: start(english, work),
