@@ -23,6 +23,13 @@ _PACKED_FROM = {
     "ministral3": "5.24.1",  # Flash attention got no positions.
     "nemotron": "5.13.1",  # The same.
 }
+# A fingerprint leaves out the settings that are at their default, so all releases must go by the newest one's.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "PixtralImageProcessor": {"do_pad": True},
+    # Older releases overwrite this one, for the whole class, with the `max_pixels` of each model that they load.
+    "Qwen2VLImageProcessor": {"size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}},
+}
+_CALL_DEFAULTS = {("Qwen2AudioProcessor", "audio_kwargs"): {"return_attention_mask": True}}
 _SMOLVLM_VIDEO = "5.25.1"
 _CALL_GROUPS = ("images_kwargs", "videos_kwargs", "audio_kwargs")
 # The `tokenizer_class` in these models' files is wrong, and older releases believe it. Qwen3.5 then splits words at
@@ -72,13 +79,19 @@ def _tokenizer_class(files: ModelFiles, loaded_as: str) -> str:
     return loaded_as
 
 
+def newest_defaults(component: Any) -> dict[str, Any]:
+    """Return those defaults of a processor's component that an older release has otherwise, or lacks."""
+    return _DEFAULTS.get(type(component).__name__.removesuffix("Pil"), {})
+
+
 def call_settings(processor: Any, group: str) -> dict[str, Any]:
     """Return what a processor passes to a component on every call. `group` is a name such as `images_kwargs`.
 
     The newest release keeps these in attributes of the processor, which is also where `--processor-arg` puts them.
     Older ones keep them in a class beside it.
     """
-    return _older_defaults(processor).get(group, {}) | getattr(processor, group, {})
+    known = _CALL_DEFAULTS.get((type(processor).__name__, group), {})
+    return known | _older_defaults(processor).get(group, {}) | getattr(processor, group, {})
 
 
 def unread_call_settings(processor: Any, given: dict[str, Any]) -> dict[str, dict[str, Any]]:
