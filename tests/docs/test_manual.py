@@ -173,6 +173,16 @@ def test_every_command_and_setting_is_in_the_manual():
 
 
 @pytest.mark.slow
+def test_the_page_on_held_out_rows():
+    write_jsonl("questions.jsonl", questions(5))
+    write_jsonl("benchmark.jsonl", [{"question": "What is 3?"}])
+    shell(*blocks("docs/held-out.md", "sh"))
+    Path("c.yaml").write_text(*blocks("docs/held-out.md", "yaml"))
+    vlmprep.convert("questions.jsonl", "other", config="c.yaml", workers=1)
+    assert [line["id"] for line in read_rejected("out") + read_rejected("other")] == ["3", "3"]
+
+
+@pytest.mark.slow
 def test_the_mixing_page(monkeypatch):
     write_jsonl("chats.jsonl", questions(150))
     write_jsonl("maths.jsonl", questions(50))

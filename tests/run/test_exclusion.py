@@ -133,6 +133,20 @@ def test_a_turned_photo_matches_its_upright_copy_and_another_colour_does_not(opt
     assert excluded(training, benchmark, **options)[0] == [0, 2]
 
 
+def test_grounding_questions_on_one_image_differ_by_their_phrases():
+    noise_image(40, 40).save("a.png")
+
+    def ask(phrase):
+        objects = {"ref": [phrase], "bbox": [[1, 1, 9, 9]]}
+        return {"question": "Find the <ref-object>.", "answer": "<bbox>", "image": "a.png", "objects": objects}
+
+    assert excluded([ask("cat"), ask("dog")], [ask("dog")])[0] == [1]
+
+
+def test_excluding_most_rows_is_a_warning():
+    assert "leaves out 30 of the 31 rows" in excluded(questions(30), questions(30))[1]["warnings"][0]
+
+
 def test_a_generic_question_on_another_video_stays():
     write_video("a.mp4", 4)
     write_video("b.mp4", 5)

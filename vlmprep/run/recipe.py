@@ -134,7 +134,8 @@ def make_recipe(settings: Settings) -> Recipe:
     exclusion = None
     if settings.exclude:
         benchmarks = SourceInput.find(settings.exclude, settings.storage_options, settings.seed)
-        input, exclusion = input.depending_on(benchmarks), Exclusion(benchmarks, (MakeVideos(), LoadMedia(link=False)))
+        input = input.depending_on(benchmarks)
+        exclusion = Exclusion(benchmarks, (MakeVideos(), LoadMedia(link=False), PlaceBoxes()))
     stored = settings.stored()
     if settings.model:  # The steps get a commit in place of a branch or tag, so that every worker loads the same.
         settings = settings.model_copy(update={"model": pin_revision(settings.model)})

@@ -18,7 +18,9 @@ from vlmprep.run.spill import KEPT, REASONS, SURPLUS, Index
 from vlmprep.sources.names import split_in
 
 DUPLICATE = REASONS.index(Reason.DUPLICATE)
+_EXCLUDED = REASONS.index(Reason.EXCLUDED)
 _TRAIN, _VALIDATION = 0, 1
+_FEW_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def select(index: Index, recipe: Recipe, warn: Callable[[str], None]) -> Selecti
     if rules.dedup:
         duplicates, originals = _duplicates(index, np.flatnonzero(live))
         fates[duplicates], live[duplicates] = DUPLICATE, False
+    if recipe.exclusion and (excluded := int((fates == _EXCLUDED).sum())) > max(_FEW_ROWS, len(fates) / 2):
+        warn(f"--exclude leaves out {excluded:,} of the {len(fates):,} rows. Check that it names only benchmarks.")
     if recipe.holds_out:
         _hold_out(index, live, recipe, warn)
     splits, mix = {}, list[SourceUse]()

@@ -15,7 +15,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from vlmprep.records import Chat, Media
+from vlmprep.grounding.marks import with_phrases
+from vlmprep.records import Chat, Grounding, Media
 from vlmprep.run.exclusion import pictures
 from vlmprep.run.exclusion.questions import RUN_WORDS, QuestionIndex, holds_the_other
 from vlmprep.storage import Location
@@ -63,7 +64,15 @@ def questions_of(chat: Chat) -> list[str]:
     """Return the text of each user turn. Plain text is its own question."""
     if chat.text is not None:
         return [chat.text]
-    return [" ".join([part.text or "" for part in turn.content]) for turn in chat.messages if turn.role == "user"]
+    texts = [" ".join([part.text or "" for part in turn.content]) for turn in chat.messages if turn.role == "user"]
+    return [_with_boxes(text, chat.grounding) for text in texts] if chat.grounding else texts
+
+
+def _with_boxes(text: str, grounding: Grounding) -> str:
+    """Fill in the marks, since two questions on one image may differ only in the phrase or the box that they ask of."""
+    for number, box in enumerate(grounding.boxes):
+        text = text.replace(f"<bbox_{number}>", str([round(100 * fraction) for fraction in box.coordinates]))
+    return with_phrases(text, grounding)
 
 
 def recordings_of(chat: Chat) -> list[bytes]:

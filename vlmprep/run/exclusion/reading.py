@@ -1,5 +1,6 @@
 """Reads the sources of `--exclude` into work files, before the first pass."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -53,20 +54,19 @@ def scan_benchmarks(benchmarks: SourceInput, executor: Executor, reporter: Repor
 
 
 def _scan(benchmark: SourceInput, executor: Executor, reporter: Reporter) -> list[ChunkTask]:
-    """Read the source as one that has no answers. Captions fit no layout then, and are read as they are."""
+    """Where it is unclear what the source's answers are, it is read as one that has none."""
+    with suppress(UsageError):
+        return benchmark.chunk_tasks(executor, reporter)
     [source] = benchmark.sources
     columns = {"response": "", "kto_tag": ""} | source.settings.column
     bare = msgspec.structs.replace(source, settings=source.settings.model_copy(update={"column": columns}))
     try:
         return replace(benchmark, sources=[bare]).chunk_tasks(executor, reporter)
-    except UsageError:
-        try:
-            return benchmark.chunk_tasks(executor, reporter)
-        except UsageError as error:
-            raise UsageError(
-                f"--exclude: {error} For a benchmark, give such a setting in its entry of `exclude` in the YAML, as in "
-                "{path: FILE, column: {prompt: NAME}}."
-            ) from None
+    except UsageError as error:
+        raise UsageError(
+            f"--exclude: {error} For a benchmark, give such a setting in its entry of `exclude` in the YAML, as in "
+            "{path: FILE, column: {prompt: NAME}}."
+        ) from None
 
 
 def read_benchmarks(
