@@ -63,10 +63,10 @@ def _as_chat(row: RawRow) -> Chat:
     except msgspec.ValidationError:
         if not isinstance(row, dict):
             raise
-    sides = {name: without_nulls(row[name]) for name in ("messages", "chosen", "rejected") if name in row}
+    cells: RawRow = {name: without_nulls(row[name]) for name in ("messages", "chosen", "rejected") if name in row}
     if row.get("grounding"):
-        sides["grounding"] = as_grounding(row["grounding"])
-    return msgspec.convert(row | sides, Chat)
+        cells["grounding"] = as_grounding(row["grounding"])
+    return msgspec.convert(row | cells, Chat)
 
 
 class ExportedLayout(StoredLayout):
