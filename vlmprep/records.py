@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType, field
 
+from vlmprep.installed import transformers_is_before, transformers_version
+
 MASKED = -100
 
 MediaKind = Literal["image", "audio", "video"]
@@ -250,6 +252,8 @@ class ModelInfo(Struct, kw_only=True):
     image_caps: list[ImageCap] = field(default_factory=list, name="savers")  # The mildest first.
     unpackable: str | None = None  # Why this family's samples cannot share a row, if they cannot.
     packing_risk: PackingRisk | UnsetType = UNSET  # Set where `--pack always` overrules `unpackable`.
+    # Set where older releases of transformers, though vlmprep runs on them, let packed samples see each other.
+    packs_need_transformers: str | UnsetType = UNSET
     max_positions: int | None = None  # The longest sequence that the model's config allows, where that is known.
     max_packed_sample: int | None = None  # A longer sample changes the rope frequencies of all that run with it.
     max_pack_length: int | None = None  # Past this place in a row, attention is scaled, whatever the positions say.
@@ -266,6 +270,11 @@ class ModelInfo(Struct, kw_only=True):
         """Say why samples of up to `longest_sample` tokens cannot share packs of `max_length`, if they cannot."""
         if self.unpackable:
             return self.unpackable
+        if self.packs_need_transformers is not UNSET and transformers_is_before(self.packs_need_transformers):
+            return (
+                f"transformers {transformers_version()} lets this model's packed samples see each other "
+                f"({self.packs_need_transformers} and later keep them apart)"
+            )
         if self.max_packed_sample and longest_sample > self.max_packed_sample:
             return (
                 f"a sample has {longest_sample:,} tokens, and past {self.max_packed_sample:,} this model's rope "
