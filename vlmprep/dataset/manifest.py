@@ -61,6 +61,7 @@ class ModelEntry(TypedDict):
     vocab_size: NotRequired[int]
     unpackable: NotRequired[str | None]
     packing_risk: NotRequired[str]
+    packs_need_transformers: NotRequired[str]
 
 
 class Counts(TypedDict):
