@@ -13,5 +13,5 @@ $(TOKENS)/geometry/manifest.json:
 $(TOKENS)/support/manifest.json: configs/data/support.csv
 	$(TOKENIZE) $< --column prompt=Ticket --column response=Reply -o $(@D)
 
-$(TOKENS)/shapes/manifest.json: $(wildcard configs/data/shards/*.tar)
-	$(TOKENIZE) configs/data/shards -o $(@D)
+$(TOKENS)/shapes/manifest.json: $(wildcard configs/data/llamafactory/*.json configs/data/llamafactory/images/*)
+	$(TOKENIZE) shapes --dataset-info configs/data/llamafactory -o $(@D)

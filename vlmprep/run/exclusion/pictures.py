@@ -24,8 +24,6 @@ _TILE = 16
 _COMPARED_SIDE = 512
 _PREVIEW_SIDE = 320
 
-Size = tuple[int, int]
-
 
 class SketchIndex:
     """The sketches of a benchmark's images."""
@@ -50,7 +48,7 @@ def _vectors(sketches: list[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(sketches), np.uint8).reshape(-1, SKETCH_SIDE**2).astype(np.float32) - 128
 
 
-def is_copy(one: bytes, one_size: Size, other: bytes, other_size: Size) -> bool:
+def is_copy(one: bytes, one_size: tuple[int, int], other: bytes, other_size: tuple[int, int]) -> bool:
     """Compare two images at the smaller one's size. They are blurred a little, as resizing moves edges."""
     if one == other:
         return True
@@ -81,7 +79,7 @@ def _tile_maxima(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def preview(data: bytes, size: Size) -> str:
+def preview(data: bytes, size: tuple[int, int]) -> str:
     """Return the image as a small JPEG, in base64."""
     buffer = io.BytesIO()
     image = open_resized(data, _within(size, _PREVIEW_SIDE))
@@ -89,6 +87,6 @@ def preview(data: bytes, size: Size) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _within(size: Size, side: int) -> Size:
+def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
     scale = min(1, side / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
