@@ -34,6 +34,7 @@ SHAPES |= {
     "qwen2_audio": [["audio"], [], ["audio", "audio"], ["audio"]],
     "llava_onevision": [*IMAGES, ["video"]],
     "gemma4": [*IMAGES[:3], ["video", "audio"], ["audio", "image", "audio"]],
+    "gemma4_unified": [*IMAGES[:3], ["audio", "video"]],
     "gemma4_causal": [*IMAGES[:3], ["audio", "video"]],
     "qwen2_5_omni": [*VIDEOS[:4], ["audio"], ["audio", "image", "audio"]],
     "internvl": [*IMAGES, ["video", "image"]],
@@ -41,6 +42,7 @@ SHAPES |= {
     "glm46v": [["video"], [], ["video"] * 2, ["video"]],
     "smolvlm": [*IMAGES, ["video"], ["video"] * 2],
 }
+TWO_WAY = ("gemma3", "gemma4", "gemma4_unified")
 TOLERANCE = 1e-4
 FLASH = "flash_attention_2"
 
@@ -67,10 +69,22 @@ def switch(model, attention):
     return model
 
 
+def each_in_its_own_row(model, inputs):
+    """Each text sample's own logits, from one call. The model is causal, so no token sees the padding after it."""
+    ids = [one["input_ids"][0] for one in inputs.values()]
+    lines = logits(model, {"input_ids": torch.nn.utils.rnn.pad_sequence(ids, batch_first=True), "use_cache": False})
+    return {key: line[: len(own)] for key, line, own in zip(inputs, lines, ids, strict=True)}
+
+
 def assert_separated(model, collators, rows, inputs):
-    """Check batches of one pack and of all the packs on each attention, and that they leak without the separation."""
-    choices = [rows, [max(rows, key=lambda row: len(row["ids"]))]] if len(rows) > 1 else [rows]
-    batches = [(collate(some), some) for collate in collators for some in choices]
+    """Check batches of one pack and of all the packs on each attention, and that they leak without the separation.
+
+    Returns each sample's own logits on the last attention.
+    """
+    batches = [(collate(rows), rows) for collate in collators]
+    if len(rows) > 1:  # Joining the rows changes nothing in a batch of one.
+        fullest = [max(rows, key=lambda row: len(row["ids"]))]
+        batches.append((collators[0](fullest), fullest))
     for attention in attentions(model):
         switch(model, attention)
         # On flash attention, GLM-4V-MoE reads its three rows of positions as a pack, and so runs only with lengths.
@@ -80,6 +94,7 @@ def assert_separated(model, collators, rows, inputs):
             assert gap(model, without_separation(batches[0][0]), rows, alone) > 100 * TOLERANCE, attention
         for batch, some in batches:
             assert gap(model, batch, some, alone) < TOLERANCE, (attention, len(some))
+    return alone
 
 
 def three_packs(name, tmp_path, tmp_path_factory):
@@ -103,12 +118,11 @@ def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_f
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
     collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]
-    assert_separated(model, collators, rows, inputs)
+    alone = assert_separated(model, collators, rows, inputs)
     # The text model is causal and the tower is not. transformers has no flash attention for two-way images.
-    assert set(flash_calls) == (set() if name in ("gemma3", "gemma4") else {True, False})
+    assert set(flash_calls) == (set() if name in TWO_WAY else {True, False})
     assert [len(collate(rows)["input_ids"]) for collate in collators] == [1 if name == "llava" else 3, 1]
-    if name not in ("gemma3", "gemma4", "glm4v_moe"):  # With one row, the positions are enough.
-        alone = each_alone(switch(model, FLASH), inputs)
+    if name not in (*TWO_WAY, "glm4v_moe"):  # With one row, the positions are enough. The model is still on flash.
         assert gap(model, without(collators[1](rows), "cu_seq_lens"), rows, alone) < TOLERANCE
 
 
@@ -171,13 +185,13 @@ def test_each_text_architecture_that_is_packed_keeps_samples_apart(model_type, t
     if model_type == "gpt2":
         model.double()  # In float32, the flash route looks for a linear layer, and GPT-2's attention has none.
     collator = Collator(out, tf.GPT2Tokenizer.from_pretrained(save_text_model(tmp_path, model.config)))
-    assert len(collator(rows)["input_ids"]) == (1 if model_type in ("nemotron", "stablelm") else 3)
+    batch, one_row = collator(rows), without(collator(rows[:1]), "cu_seq_lens")
+    assert len(batch["input_ids"]) == (1 if model_type in ("nemotron", "stablelm") else 3)
     for attention in attentions(model):
-        alone = each_alone(use_attention(model, attention), text_inputs(rows))
-        assert gap(model, collator(rows), rows, alone) < TOLERANCE, attention
-        # With one row, the positions are enough.
-        assert gap(model, without(collator(rows[:1]), "cu_seq_lens"), rows[:1], alone) < TOLERANCE, attention
-    assert gap(model, without_separation(collator(rows)), rows, alone) > 10 * TOLERANCE
+        alone = each_in_its_own_row(use_attention(model, attention), text_inputs(rows))
+        assert gap(model, batch, rows, alone) < TOLERANCE, attention
+        assert gap(model, one_row, rows[:1], alone) < TOLERANCE, attention  # With one row, the positions are enough.
+    assert gap(model, without_separation(batch), rows, alone) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("attention", [FLASH, "flash_attention_3"])

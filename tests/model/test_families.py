@@ -23,6 +23,7 @@ from vlmprep.records import Chat, Media
 IMAGE_FAMILIES = [
     *("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "llava", "llava_next", "gemma3", "mllama"),
     *("gemma4", "glm4v", "glm46v", "internvl", "lfm2_vl_large", "llava_onevision", "mistral3", "qwen2_5_omni"),
+    "gemma4_unified",
 ]
 EDGES = [(1, 1), (3, 3), (2, 150), (150, 2), (56, 56), (57, 56), (112, 113), (224, 224), (42, 70), (900, 300)]
 SIZES = EDGES + [
@@ -204,7 +205,7 @@ def test_an_image_too_thin_to_share_a_batch_is_bad_media(folder):
         our_ids(plain_model(folder), [image((400, 8))])
 
 
-@pytest.mark.parametrize("name", ["qwen2_audio", "qwen2_5_omni", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen2_audio", "qwen2_5_omni", "gemma4", "gemma4_unified"])
 def test_clips_of_64_lengths_give_the_reference_ids_without_features(folder, monkeypatch):
     model = plain_model(folder)
     several = [audio(5000), audio(70_000), audio(1200)]

@@ -138,7 +138,7 @@ def test_a_worker_gives_the_same_answers_in_silence_and_with_no_torch(tmp_path, 
         image = "image" in model.kinds and model.expand("image", [Media(size=(90, 70))], True)
         expected[name] = [model.info.fingerprint, image]
     assert json.loads(done.stdout) == expected | {"video": model.expand("video", [Media(video.read_bytes())], False)}
-    assert classes >= set(FAMILIES)
+    assert classes >= set(FAMILIES) - {"Gemma4UnifiedProcessor"}  # Its image processor has no version for Pillow.
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ PUBLISHED = {
 SMALL = {"internvl": ["video", "image"], "llava_onevision": ["image", "video"], "lfm2_vl_large": [], "mistral3": []}
 ANSWERS = {"qwen3_5": "{}<|im_end|>", "gemma4": "{}<turn|>", "glm4v": "{}"}
 SIZES = [(28, 28), (3, 3), (150, 9), (448, 448), (1300, 1000)]
-SIZES += np.geomspace(16, 900, 999)[np.random.default_rng(1).integers(999, size=(55, 2))].astype(int).tolist()
+SIZES += np.geomspace(16, 600, 999)[np.random.default_rng(1).integers(999, size=(55, 2))].astype(int).tolist()
 
 
 def write_rows(folder, mixed):

@@ -266,16 +266,16 @@ def gemma3():
     )
 
 
-def gemma4(**text):
+def gemma4(prefix="Gemma4", **text):
     """Its images attend both ways, past a short sliding window. It has per-layer inputs, and layers that share keys."""
     named = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
     named |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
     marks = {kind: f"<|{kind}|>" for kind in ("image", "audio", "video")}
     small = {"max_soft_tokens": 70, "patch_size": 4, "pooling_kernel_size": 2}
-    processor = tf.Gemma4Processor(
-        feature_extractor=tf.Gemma4AudioFeatureExtractor(feature_size=16),
-        image_processor=tf.Gemma4ImageProcessor(**small),
-        video_processor=tf.Gemma4VideoProcessor(**small, num_frames=2),
+    processor = getattr(tf, f"{prefix}Processor")(
+        feature_extractor=getattr(tf, f"{prefix}AudioFeatureExtractor")(feature_size=16 if prefix == "Gemma4" else 640),
+        image_processor=getattr(tf, f"{prefix}ImageProcessor")(**small),
+        video_processor=getattr(tf, f"{prefix}VideoProcessor")(**small, num_frames=2),
         tokenizer=vocabulary("<|turn>", "<turn|>", bos="<bos>", eos="<eos>", **named),
         chat_template=template(marks, "<|turn>ROLE\n", "<turn|>\n", "<bos>"),
     )
@@ -295,6 +295,18 @@ def gemma4(**text):
 def gemma4_causal():
     """As the small Gemma 4 models are, which flash attention can therefore run."""
     return gemma4(use_bidirectional_attention=None)
+
+
+def gemma4_unified():
+    processor, towered = gemma4("Gemma4Unified")
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12, "pad_token_id": 0}
+    vision = {"patch_size": 4, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}
+    return processor, tf.Gemma4UnifiedConfig(
+        text_config=text_config(processor, head_dim=16, global_head_dim=16, **layers),
+        vision_config=vision,
+        audio_config={},
+        **{f"{kind}_token_id": getattr(towered, f"{kind}_token_id") for kind in ("image", "audio", "video")},
+    )
 
 
 def mistral3():
@@ -399,7 +411,7 @@ FAMILIES = {
     for build in (
         *(idefics3, smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe),
         *(qwen3_5, qwen3_5_moe, qwen4, qwen4_moe, lfm2_vl, lfm2_vl_large),
-        *(gemma4, gemma4_causal, mistral3, glm4v, glm4v_moe, glm46v, qwen2_5_omni),
+        *(gemma4, gemma4_causal, gemma4_unified, mistral3, glm4v, glm4v_moe, glm46v, qwen2_5_omni),
         *(llava, llava_next, llava_next_video, llava_onevision, internvl, gemma3, mllama, qwen2_audio),
     )
 }

@@ -19,6 +19,7 @@ _VIDEO_WORDS = ("video", "frame", "fps", "duration", "initial_shift")  # A setti
 _TORCH_MODULES = ("torch", "torchvision", "torchvision.transforms", "torchvision.transforms.v2")
 # The file of transformers, and the function in it, without which each of these processors is loaded with torch.
 _RELIED_ON = {
+    "Gemma4UnifiedProcessor": ("gemma4_unified/image_processing_pil_gemma4_unified.py", "_preprocess"),
     "Lfm2VlProcessor": ("lfm2_vl/image_processing_lfm2_vl.py", "_get_split_layout"),
     "PixtralProcessor": ("pixtral/image_processing_pil_pixtral.py", "get_resize_output_image_size"),
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 from vlmprep.model.families.base import Family
 from vlmprep.model.families.gemma3 import Gemma3
-from vlmprep.model.families.gemma4 import Gemma4
+from vlmprep.model.families.gemma4 import Gemma4, Gemma4Unified
 from vlmprep.model.families.glm4v import Glm4V
 from vlmprep.model.families.idefics3 import Idefics3, SmolVLM
 from vlmprep.model.families.internvl import InternVL
@@ -16,6 +16,7 @@ from vlmprep.model.families.qwen_vl import Qwen2VL, Qwen3VL, Qwen25Omni, Qwen25V
 FAMILIES: dict[str, type[Family]] = {
     "Gemma3Processor": Gemma3,
     "Gemma4Processor": Gemma4,
+    "Gemma4UnifiedProcessor": Gemma4Unified,
     "Glm46VProcessor": Glm4V,
     "Glm4vProcessor": Glm4V,
     "Idefics3Processor": Idefics3,

@@ -18,8 +18,8 @@ TEXT_MODELS = frozenset(
 )
 # These wrap a text model, which must be proven too: one of the above, or their own, named TYPE_text.
 MEDIA_MODELS = frozenset(
-    """gemma3 gemma4 glm46v glm4v glm4v_moe idefics3 internvl llava llava_next llava_onevision mistral3 qwen2_5_omni
-    qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe smolvlm""".split()  # noqa: SIM905
+    """gemma3 gemma4 gemma4_unified glm46v glm4v glm4v_moe idefics3 internvl llava llava_next llava_onevision mistral3
+    qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_vl qwen3_vl qwen3_vl_moe smolvlm""".split()  # noqa: SIM905
 )
 # These are other names for parts of the architectures above.
 _ALIASES = {"qwen2_5_omni_thinker": "qwen2_5_omni"}

@@ -77,3 +77,21 @@ class Gemma4(Family):
         padded = min(samples, _HEARD_SAMPLES) + extractor.frame_length // 2
         frames = max(0, (padded - extractor.frame_length - 1) // extractor.hop_length + 1)
         return str(processor.boa_token + processor.audio_token * -(-frames // 4) + processor.eoa_token)
+
+
+class Gemma4Unified(Gemma4):
+    """The Gemma 4 with no towers, which embeds patches and 40 ms pieces of a waveform as they are."""
+
+    model_type = "gemma4_unified"
+
+    def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
+        """Give only positions, as this model's own masks find an image's tokens by their place in the row."""
+        return Family.separation(self, batch, lengths)
+
+    def heard_samples(self) -> int | None:
+        return None
+
+    def audio_text(self, samples: int) -> str | None:
+        processor = self.processor
+        tokens = -(-samples // processor.feature_extractor.audio_samples_per_token)
+        return str(processor.boa_token + processor.audio_token * tokens + processor.eoa_token)
