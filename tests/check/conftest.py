@@ -5,18 +5,14 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from tests.collate.conftest import flash_calls, no_gpus, one_thread  # noqa: F401  (They are fixtures.)
 from vlmprep.cli import app
 from vlmprep.errors import VlmprepError
 
 
 @pytest.fixture(autouse=True)
-def one_cpu_thread(monkeypatch):
+def on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -9,15 +9,17 @@ import transformers as tf
 
 import vlmprep
 from tests.support.batches import tiny_text_model, write_chats
-from tests.support.cli import vlmprep as command
 from tests.support.cli import write_jsonl
 from tests.support.families import FAMILIES, save_text_model, shared_processor
 from tests.support.rows import questions
 from vlmprep import Collator
+from vlmprep.dataset.copy import copy_dataset
+from vlmprep.engine.progress import Reporter
 from vlmprep.model.families.base import Family
 from vlmprep.model.families.gemma3 import Gemma3
 from vlmprep.model.families.qwen_vl import Qwen2VL
 from vlmprep.model.loading import load_model
+from vlmprep.storage import Location
 
 
 def prepare(source, folder, model, command=vlmprep.prepare, **settings):
@@ -143,6 +145,32 @@ def test_the_attention_that_is_named_runs(attention, check, llama_packs):
     assert check(llama_packs, "--attention", attention, "--json").json["attention"] == attention
 
 
+def test_a_tower_that_lacks_the_attention_keeps_its_own(check, tmp_path, tmp_path_factory):
+    assert check(image_packs("gemma4", tmp_path, tmp_path_factory), "--attention", "sdpa", "--json").json["passed"]
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen3_vl", "glm4v_moe"])
+def test_flash_attention_passes_and_fails_without_the_lengths(
+    name, check, tmp_path, tmp_path_factory, monkeypatch, flash_calls
+):
+    monkeypatch.setattr("vlmprep.check.models.choose_device", lambda *_, **__: "cpu")
+    monkeypatch.setattr("transformers.modeling_utils.is_kernels_available", lambda: False)
+    monkeypatch.setattr(tf.PreTrainedModel, "_flash_attn_can_dispatch", lambda *_, **__: True)
+    out = image_packs(name, tmp_path, tmp_path_factory)
+    check(out, "--attention", "flash_attention_2")
+    assert flash_calls
+    if name == "qwen3_vl":
+        monkeypatch.setattr("vlmprep.collate.collator.flash_lengths", lambda lengths: {})
+        check(out, "--attention", "flash_attention_2", status=1)
+
+
+def test_added_tokens_pass_with_and_without_the_weights(check, llama_packs, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Which?", "completion": "<risk>"}] * 2)
+    out = prepare(source, tmp_path, llama_packs.parent / "model", add_token=["<risk>"])
+    check(out)
+    check(out, "--weights", "-m", llama_packs.parent / "model")
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_real_weights_pass_in_each_precision(dtype, check, llama_packs):
     found = check(llama_packs, "--weights", "--dtype", dtype, "--json").json
@@ -202,10 +230,9 @@ def test_wrong_usage_is_told_apart_from_a_failure(check, llama_packs, tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_command_checks_a_remote_dataset(llama_packs, proxied):
-    command("copy", llama_packs, f"{proxied.url}/packs")
-    done = command("check", f"{proxied.url}/packs")
-    assert [line.split()[0] for line in done.stdout.splitlines() if line[0] != " "] == [
-        *("model", "rows", "logits", "control", "prompts")
-    ]
+def test_a_remote_dataset_is_checked(check, llama_packs, proxied):
+    copy_dataset(Location(llama_packs), Location(f"{proxied.url}/packs"), overwrite=False, reporter=Reporter())
+    done = check(f"{proxied.url}/packs")
+    labels = [line.split()[0] for line in done.stdout.splitlines() if line[0] != " "]
+    assert labels == ["model", "rows", "logits", "control", "prompts"]
     assert done.stderr.endswith("passes the check.\n")

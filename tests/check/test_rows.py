@@ -1,5 +1,7 @@
 """The rows that are checked have all that the dataset has, and stay small."""
 
+import pyarrow.parquet as pq
+
 import vlmprep
 from tests.support.cli import read_rows, write_jsonl
 from tests.support.families import shared_processor
@@ -26,13 +28,7 @@ def test_one_image_and_one_long_sample_are_found_among_many_chats(check, tmp_pat
     assert found["input_ids"] == stored["rare"]["input_ids"][: len(found["input_ids"])]
     assert [rows.as_pack(split_pack(row)) for row in read_rows(out)] == read_rows(out)
 
-    shards = rows._shuffled_shards(manifest)
-    without_image = [each for each in shards if each["path"] not in _shards_with_images(out, shards)]
-    monkeypatch.setattr(rows, "_shuffled_shards", lambda _: without_image)
+    shards = manifest["splits"]["train"]["files"]
+    texts = [each for each in shards if not any(pq.read_table(out / each["path"])["images"].to_pylist())]
+    monkeypatch.setattr(rows, "_shuffled_shards", lambda _: texts)
     assert "No image was among the rows" in check(out).stderr
-
-
-def _shards_with_images(out, shards):
-    import pyarrow.parquet as pq
-
-    return [each["path"] for each in shards if any(pq.read_table(out / each["path"])["images"].to_pylist())]

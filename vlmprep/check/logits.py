@@ -7,14 +7,15 @@ import numpy as np
 import torch
 
 from vlmprep.check.rows import as_pack
-from vlmprep.collate.batch import Batch
+from vlmprep.collate.batch import Batch, flash_lengths
 from vlmprep.collate.collator import Collator
 from vlmprep.dataset.rows import StoredRow, sequences
 from vlmprep.errors import DataError
 from vlmprep.model.files import first_sentence
 
 # The keys of a batch that keep its samples apart start with these.
-_SEPARATION = ("position_ids", "attention_mask", "cu_seq_lens", "max_length", "seq_idx")
+_LENGTHS = ("cu_seq_lens", "max_length")
+_SEPARATION = ("position_ids", "attention_mask", "seq_idx", *_LENGTHS)
 
 _START = 8  # In tokens.
 
@@ -76,6 +77,7 @@ class Comparer:
         mask[0, place] = 1
         inputs = Batch(without_separation(batch), attention_mask=mask)
         if not mask.all():  # The sample's clips were padded to one length.
+            inputs = Batch({key: value for key, value in inputs.items() if not key.startswith(_LENGTHS)})
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         return self._logits(inputs)[place]
 
@@ -106,8 +108,12 @@ class Comparer:
 
 
 def without_separation(batch: Batch) -> Batch:
-    """Return the batch as a collator would make it that only laid samples end to end."""
-    return Batch({key: value for key, value in batch.items() if not key.startswith(_SEPARATION)})
+    """Return the batch as a collator would make it that took each row for one sample."""
+    kept = Batch({key: value for key, value in batch.items() if not key.startswith(_SEPARATION)})
+    if "cu_seq_lens_q" in batch and "seq_idx" not in batch:  # Some models cannot run flash attention without them.
+        rows, width = batch["input_ids"].shape
+        kept |= flash_lengths([width] * rows)
+    return kept
 
 
 def shares_a_row(batch: Batch, rows: Rows) -> bool:

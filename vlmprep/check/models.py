@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -110,16 +111,23 @@ def make_model(
     known = (auto for auto, mapping in _AUTO_CLASSES.items() if type(config) in getattr(transformers, mapping))
     if not (auto := next(known, None)):
         raise UsageError(f"{files.name} is a {config.model_type}, which transformers has no language model for.")
-    try:
+    auto_class, attention = getattr(transformers, auto), options["attn_implementation"]
+
+    def make(**changed: Any) -> Any:
         if weights:
-            model = _real_model(getattr(transformers, auto), files, config, vocabulary, options).to(device)
-        else:
-            model = shrunken_model(getattr(transformers, auto), config, device, **options)
+            return _real_model(auto_class, files, config, vocabulary, options | changed).to(device).eval()
+        return shrunken_model(auto_class, config, device, **options | changed).eval()
+
+    try:
+        if attention and config.get_text_config() is not config:
+            with suppress(ValueError):  # A tower may not take this attention. Gemma 4's for audio takes only eager.
+                return make()
+            return make(attn_implementation={"": attention, "text_config": attention})
+        return make()
     except UsageError:
         raise
     except Exception as error:  # transformers raises all sorts for missing weights and kernels.
-        raise UsageError(_cannot_make(files.name, error, weights, options["attn_implementation"])) from None
-    return model.eval()
+        raise UsageError(_cannot_make(files.name, error, weights, attention)) from None
 
 
 def _real_model(auto_class: Any, files: ModelFiles, config: Any, vocabulary: int, options: dict[str, Any]) -> Any:

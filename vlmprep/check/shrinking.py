@@ -50,8 +50,7 @@ def shrunken_model(auto_class: Any, config: Any, device: str, **options: Any) ->
                 parameter.zero_()
         model.initialize_weights()  # This also works out the buffers, such as rope's frequencies.
         for module in running:
-            for parameter in module.parameters(recurse=False):
-                _randomize(parameter, module)
+            _randomize(module)
     return model
 
 
@@ -162,14 +161,19 @@ class _PassThrough:
         return hidden_states if self._others is None else (hidden_states, *self._others)
 
 
-def _randomize(parameter: torch.Tensor, module: nn.Module) -> None:
-    """Draw weights with which every part matters, so that a leak through any of them shows in the logits.
+def _randomize(module: nn.Module) -> None:
+    """Draw a module's own weights so that every part matters, and a leak through any of them shows in the logits.
 
     A model's usual start has attention that hardly counts, gates that are shut, and recurrent states that fade at once.
     """
-    if isinstance(module, nn.Embedding):
-        parameter.normal_(std=1 / float(getattr(module, "embed_scale", 1)))
-    elif parameter.ndim > 1:
-        parameter.normal_(std=parameter[0].numel() ** -0.5 if parameter.ndim != 3 else parameter.shape[-1] ** -0.5)
-    elif not (parameter == 1).all():  # Ones are the scales of norms.
-        parameter.normal_(std=0.2)
+    for parameter in module.parameters(recurse=False):
+        if isinstance(module, nn.Embedding):
+            parameter.normal_(std=1 / float(getattr(module, "embed_scale", 1)))
+        elif parameter.ndim > 1:
+            inputs = parameter.shape[-1] if parameter.ndim == 3 else parameter[0].numel()  # Experts are stacked.
+            parameter.normal_(std=inputs**-0.5)
+        elif not (parameter == 1).all():  # Ones are the scales of norms.
+            parameter.normal_(std=0.2)
+    if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
+        # Gemma 4 leaves this factor to its trained norms. Without it, attention is so sharp that it magnifies rounding.
+        module.scaling = min(module.scaling, module.head_dim**-0.5)
