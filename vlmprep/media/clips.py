@@ -186,14 +186,14 @@ class ClipCutter:
                     yield from [frame] * count
 
         with suppress(TooLargeError, load_av().FFmpegError, ValueError):  # H.264 lacks some pixel formats and sizes.
-            if _digests_of(data := encode_frames(frames(), timeline.fps, lossless=True, most=most)) == wanted:
+            if _digests_of(data := encode_frames(frames(), timeline.fps, most=most)) == wanted:
                 return _Stored(data, Timeline(timeline.fps))
         if copy:
             return copy
         first = next(frames())
         in_rgb = (rgb_frame(rgb_pixels(frame, first)) for frame in frames())
         try:
-            return _Stored(encode_frames(in_rgb, timeline.fps, lossless=True, most=most), Timeline(timeline.fps))
+            return _Stored(encode_frames(in_rgb, timeline.fps, most=most), Timeline(timeline.fps))
         except TooLargeError:
             raise self._too_large() from None
 

@@ -23,7 +23,9 @@ from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason
 
 _LOSSLESS = {"qp": "0"}
-_CLOSE = {"crf": "17"}
+_CLOSE = {"crf": "21"}
+_CLOSE_FOR_SPARSE = {"qp": "21"}  # A rate factor would spend several times the bytes on frames that stay long.
+_SPARSE_FPS = 10
 _X264 = {"preset": "veryfast", "bf": "0", "x264-params": "cpu-independent=1"}
 _JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
 
@@ -41,14 +43,22 @@ def new_container(buffer: io.BytesIO, format: str = "mp4", **options: str) -> It
 
 
 def encode_frames(
-    frames: Iterable[Any], fps: float, *, lossless: bool, ticks: Iterable[int] | None = None, most: int = sys.maxsize
+    frames: Iterable[Any],
+    fps: float,
+    quality: dict[str, str] = _LOSSLESS,
+    *,
+    ticks: Iterable[int] | None = None,
+    most: int = sys.maxsize,
 ) -> bytes:
-    """Return an H.264 file of PyAV's frames in their own pixel format, one at each tick or else at these `ticks`."""
+    """Return an H.264 file of PyAV's frames in their own pixel format, one at each tick or else at these `ticks`.
+
+    Raise `TooLargeError` as soon as it has more than `most` bytes.
+    """
     buffer, stream, rate, size = io.BytesIO(), None, _rate(fps), 0
     with new_container(buffer) as container:
         for tick, frame in zip(count() if ticks is None else ticks, frames, strict=False):
             if stream is None:
-                stream = _add_stream(container, frame, rate, _LOSSLESS if lossless else _CLOSE)
+                stream = _add_stream(container, frame, rate, quality)
             frame.pts, frame.time_base, frame.duration, frame.pict_type = tick, 1 / rate, 1, 0
             for packet in stream.encode(frame):
                 if (size := size + packet.size) > most:
@@ -125,8 +135,9 @@ def rewrite_video(data: bytes, size: tuple[int, int], origin: str | None, picked
     options = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG", "interpolation": exactly, "threads": 1}
     pixels = stored_frames(data, old.stored_frames(kept))
     frames = (convert(rgb_frame(one), *size, "yuv444p", **options) for one in pixels)  # 4:4:4 takes odd sizes too.
+    quality = _CLOSE_FOR_SPARSE if old.fps * len(kept) / total < _SPARSE_FPS else _CLOSE
     try:
-        written = encode_frames(frames, old.fps, lossless=False, ticks=starts)
+        written = encode_frames(frames, old.fps, quality, ticks=starts)
     except load_av().FFmpegError as error:
         message = f"it cannot be written at {size[0]} x {size[1]} ({error.strerror}); give a smaller --resize"
         raise RowError(Reason.BAD_MEDIA, message) from None

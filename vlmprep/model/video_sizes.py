@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vlmprep.media.video import VideoShape
 from vlmprep.model import reference
 from vlmprep.model.families.base import DecodedMedia, Family
@@ -29,29 +27,36 @@ def seen_video(family: Family, video: VideoShape) -> SeenVideo:
     full, own = _process(family, video), (video.width, video.height)
     if full.size is None or (scale := max(full.size[0] / own[0], full.size[1] / own[1])) >= 1:
         return SeenVideo(full.picked, own)
-    width, height = full.size if full.is_grid else (round(own[0] * scale), round(own[1] * scale))
-    is_same = _process(family, video._replace(width=width, height=height)) == full
-    return SeenVideo(full.picked, (width, height) if is_same else own)
+    covering = round(own[0] * scale), round(own[1] * scale)
+    for width, height in (full.size, covering) if full.is_grid else (covering,):
+        if _process(family, video._replace(width=width, height=height)) == full:
+            return SeenVideo(full.picked, (width, height))
+    return SeenVideo(full.picked, own)
+
+
+def _run(family: Family, metadata: Any, *, on_meta: bool) -> Any:
+    """Run the processor on blank frames, or on a meta tensor, which has a shape and no pixels."""
+    import torch
+
+    count, sides = len(metadata.frames_indices), (metadata.height, metadata.width)
+    frames = torch.zeros((count, 3, *sides), dtype=torch.uint8, device="meta" if on_meta else "cpu")
+    media: DecodedMedia = {"image": [], "audio": [], "video": [(frames, metadata)]}
+    return reference.run(family.processor, [family.placeholders()["video"]], [media])
 
 
 def _process(family: Family, video: VideoShape) -> _Outcome:
-    """Run the processor on blank frames, or where it can on a meta tensor, which has a shape and no pixels."""
-    import torch
-
-    processor = family.processor
-    metadata = reference.plan_frames(processor, video)
+    metadata = reference.plan_frames(family.processor, video)
     picked = list(metadata.frames_indices)
-    frames: Any
-    if family.takes_meta_video:
-        frames = torch.empty((len(picked), 3, video.height, video.width), dtype=torch.uint8, device="meta")
-    else:
-        frames = np.zeros((len(picked), video.height, video.width, 3), np.uint8)
-    media: DecodedMedia = {"image": [], "audio": [], "video": [(frames, metadata)]}
-    made = reference.run(processor, [family.placeholders()["video"]], [media])
+    made = _run(family, metadata, on_meta=family.takes_meta_video)
     ids = [int(token) for token in made["input_ids"][0]]
-    if "video_grid_thw" in made:
-        _, rows, columns = (int(side) * processor.video_processor.patch_size for side in made["video_grid_thw"][0])
-        return _Outcome(picked, ids, (columns, rows), True)
+    if "video_grid_thw" in made or "video_position_ids" in made:
+        if "video_grid_thw" in made:
+            _, rows, columns = made["video_grid_thw"][0]
+        else:  # Gemma 4 gives each patch's place. On a meta tensor those have no values, and one frame shows them all.
+            metadata.frames_indices = picked[:1]
+            columns, rows = _run(family, metadata, on_meta=False)["video_position_ids"][0].amax(0) + 1
+        patch = family.processor.video_processor.patch_size
+        return _Outcome(picked, ids, (int(columns) * patch, int(rows) * patch), True)
     pixels = made.get("pixel_values_videos", made.get("pixel_values"))
     shape = getattr(pixels[0] if isinstance(pixels, list) else pixels, "shape", ())
     # Frames that are cut into tiles or patches do not show their size.
