@@ -24,6 +24,7 @@ from tests.support.families import FAMILIES, save_text_model, shared_processor, 
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_inputs, reference_processor
 from vlmprep import Collator
+from vlmprep.installed import transformers_is_before
 from vlmprep.model.families.base import MEDIA_MODELS, TEXT_MODELS
 from vlmprep.model.loading import load_model
 
@@ -43,6 +44,8 @@ SHAPES |= {
     "smolvlm": [*IMAGES, ["video"], ["video"] * 2],
 }
 TWO_WAY = ("gemma3", "gemma4", "gemma4_unified")
+if transformers_is_before("5.25.1"):  # Its own route gives these families' videos wrong tokens, so it is no oracle.
+    SHAPES |= dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "smolvlm"], IMAGES)
 TOLERANCE = 1e-4
 FLASH = "flash_attention_2"
 
@@ -114,7 +117,7 @@ def three_packs(name, tmp_path, tmp_path_factory):
 @pytest.mark.parametrize("name", sorted(MEDIA_MODELS | {"gemma4_causal"}))
 def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls, monkeypatch):
     # This processor would enlarge each frame to 128 tokens.
-    monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {})
+    monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {}, raising=False)
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
     collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]

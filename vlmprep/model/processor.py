@@ -19,6 +19,7 @@ from vlmprep.model.families import family_of
 from vlmprep.model.families.base import Family
 from vlmprep.model.lengths import length_limits
 from vlmprep.model.packing_risks import packing_rules
+from vlmprep.model.releases import first_safe_release
 from vlmprep.model.settings import (
     fingerprint,
     settings_error,
@@ -72,6 +73,7 @@ class Model:
             media_token_ids=self.family.media_token_ids(),
             image_caps=image_caps,
             **packing_rules(self.family),
+            packs_need_transformers=first_safe_release(config),
             **length_limits(config),
         )
 

@@ -8,6 +8,7 @@ from vlmprep.media.audio import read_audio
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
 from vlmprep.media.video import VideoShape, describe_video, read_frames
+from vlmprep.model import releases
 from vlmprep.model.families.base import DecodedMedia, effective_settings
 from vlmprep.model.torchless import quiet
 from vlmprep.records import Media, MediaKind
@@ -54,8 +55,9 @@ def run(processor: Any, texts: list[str], chats: list[DecodedMedia], **options: 
     if videos := [video for chat in chats for video in chat["video"]]:
         frames, metadata = zip(*videos, strict=True)
         options.update(videos=list(frames), video_metadata=copy.deepcopy(list(metadata)), do_sample_frames=False)
+        texts = releases.texts_for_videos(processor, texts)
     with quiet():
-        return processor(text=texts, **options)
+        return processor(text=texts, **releases.unread_call_settings(processor, options), **options)
 
 
 def expansions(processor: Any, placeholder: str, kind: MediaKind, items: list[Any]) -> list[str]:

@@ -12,6 +12,7 @@ from huggingface_hub.dataclasses import validate_typed_dict
 from vlmprep.errors import UsageError
 from vlmprep.model.families import family_of
 from vlmprep.model.families.base import CALL_SETTINGS, effective_settings
+from vlmprep.model.releases import call_settings, newest_defaults
 
 # These arguments describe a call, not the model's inputs.
 _NOT_SETTINGS = {"self", "args", "kwargs", "chat_template", "tokenizer", "device", "disable_grouping", *CALL_SETTINGS}
@@ -112,11 +113,14 @@ def _rebuild(processor: Any, settings: dict[str, dict[str, Any]]) -> Any:
         if getattr(processor, "lacks_video", False):
             components["video_processor"] = None
         saved = processor.to_dict() | {"chat_template": processor.chat_template}
-        processor = processor.from_dict(saved | components | own)
+        accepted = {*inspect.signature(type(processor).__init__).parameters, *components}
+        processor = type(processor)(
+            **{key: value for key, value in (saved | components | own).items() if key in accepted}
+        )
     processor = copy.copy(processor)
     for name, given in settings.items():
         setattr(processor, name, _rebuild_component(getattr(processor, name), given))
-        passed = getattr(processor, CALL_SETTINGS[name], {}) | family_of(processor).call_settings(name, given)
+        passed = call_settings(processor, CALL_SETTINGS[name]) | family_of(processor).call_settings(name, given)
         setattr(processor, CALL_SETTINGS[name], {key: given.get(key, value) for key, value in passed.items()})
     return processor
 
@@ -157,7 +161,8 @@ def _non_default(component: Any, settings: dict[str, Any]) -> dict[str, Any]:
     changed = {}
     for key in _setting_names(component):
         value = _as_json(settings.get(key, getattr(component, key, None)))
-        if value not in (None, _as_json(getattr(kind, key, defaults.get(key)))):
+        default = newest_defaults(component).get(key, getattr(kind, key, defaults.get(key)))
+        if value not in (None, _as_json(default)):
             changed[key] = value
     return changed
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmprep.errors import DataError, RowError
+from vlmprep.model.releases import call_settings
 from vlmprep.notes import Note
 from vlmprep.records import ImageCap, MediaKind, Reason, Tokens
 
@@ -87,7 +88,7 @@ def effective_settings(processor: Any, name: str) -> dict[str, Any]:
     """Return a component's own settings, overruled by those that its processor passes on every call."""
     component = getattr(processor, name)
     keys = getattr(getattr(component, "valid_kwargs", None), "__annotations__", {})
-    return {key: getattr(component, key, None) for key in keys} | getattr(processor, CALL_SETTINGS[name], {})
+    return {key: getattr(component, key, None) for key in keys} | call_settings(processor, CALL_SETTINGS[name])
 
 
 class Family:

@@ -6,7 +6,7 @@ import numpy as np
 
 from vlmprep.errors import UsageError
 from vlmprep.model.families.base import Family, effective_settings
-from vlmprep.records import ImageCap
+from vlmprep.records import ImageCap, MediaKind
 
 _NO_WINDOW = "a Gemma 3 pack needs the sliding window's size, and there is no config.json beside the processor"
 
@@ -40,6 +40,9 @@ class Gemma3(Family):
 
     def unpackable(self) -> str | None:
         return super().unpackable() if self.config else _NO_WINDOW
+
+    def placeholders(self) -> dict[MediaKind, str]:
+        return {"image": str(self.processor.boi_token)}  # Older releases have another token as `image_token`.
 
     def image_text(self, width: int, height: int) -> str | None:
         return str(self.processor.replace_image_token({"num_crops": [self._crops(width, height)]}, 0))

@@ -50,9 +50,11 @@ class InternVL(Family):
         if stored != made:
             raise segment.mismatch(f"{stored} tiles", str(made))
         text, place, ordered = processor.tokenizer.decode(segment.input_ids), 0, []
+        frame = processor.image_token * processor.image_seq_length
+        frame = processor.start_image_token + frame + processor.end_image_token
         while images and videos:
             opening = text.index(processor.start_image_token, place)
-            video = processor.replace_video_token({"pixel_values_videos": videos}, 0)
+            video = "\n".join(f"Frame{number + 1}: {frame}" for number in range(len(videos[0])))
             start = opening - video.index(processor.start_image_token)
             is_video = start >= 0 and text.startswith(video, start)
             ordered.append((videos if is_video else images).pop(0))

@@ -41,7 +41,8 @@ class Lfm2Vl(Family):
         """Refuse an overview with more patches than the processor pads to, as it can share a batch with no other."""
         images = self.processor.image_processor
         most = images.max_num_patches // images.downsample_factor**2
-        if self.processor.use_image_special_tokens and self.processor.image_token * (most + 1) in text:
+        has_marks = getattr(self.processor, "use_image_special_tokens", True)  # Older releases always write them.
+        if has_marks and self.processor.image_token * (most + 1) in text:
             raise RowError(Reason.BAD_MEDIA, "the image is too thin for LFM2-VL; pad it or cut it up")
 
     def image_caps(self) -> list[ImageCap]:

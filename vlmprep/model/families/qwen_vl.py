@@ -34,7 +34,7 @@ class Qwen2VL(Family):
     def image_text(self, width: int, height: int) -> str | None:
         if not self.processor.image_processor.do_resize:
             return None
-        patches = self.processor.image_processor.get_number_of_image_patches(height, width)
+        patches = self.processor.image_processor.get_number_of_image_patches(height, width, {})
         return str(self.processor.replace_image_token({"image_grid_thw": np.array([[patches]])}, 0))
 
     def seen_size(self, width: int, height: int) -> tuple[int, int] | None:
