@@ -41,7 +41,8 @@ def matching_model(manifest: Manifest, processor: Any, dataset: Location) -> Mod
         raise UsageError(
             f"{dataset} was made with the {stored['processor']} of {stored['name']} (fingerprint "
             f"{stored['fingerprint']}), and the {model.info.processor} of {model.info.name} has fingerprint "
-            f"{model.info.fingerprint}: its class, vocabulary, chat template or settings differ. "
+            f"{model.info.fingerprint}: its class, vocabulary, chat template or settings differ, or another release of "
+            "transformers read them. "
             "Give the collator that processor unchanged, or its folder, or prepare the dataset again with this one."
         )
     return model

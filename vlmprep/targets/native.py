@@ -68,7 +68,11 @@ batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_cal
         columns = ["input_ids", "labels", "seq_lengths"] if manifest["stage"] == "packed" else ["input_ids", "labels"]
         rows = f"{training_rows(manifest, place)}.select_columns({columns!r})"
         options = f", model_init_kwargs={{'revision': {commit!r}}}" if (commit := named_commit(manifest)) else ""
-        return trl_lines("SFT", repr(model["name"]), rows, options)
+        lines = trl_lines("SFT", repr(model["name"]), rows, options)
+        if manifest["stage"] == "packed" and (release := model.get("packs_need_transformers")):
+            check = f"check_min_version({release!r})  # Before it, packed samples see each other."
+            return lines.replace("\n\n", f"\nfrom transformers.utils import check_min_version\n\n{check}\n", 1)
+        return lines
 
 
 class PackedTarget(TokenizedTarget):
