@@ -76,3 +76,10 @@ def test_mllama_refuses_them_and_its_recipe_asks_for_none(tmp_path, tmp_path_fac
     with pytest.raises(UsageError, match="would change Mllama's logits"):
         Collator(tmp_path / "out", dummy_media=True)
     assert "dummy_media" not in loading_lines(read_manifest_json(tmp_path / "out"), "out")
+
+
+def test_a_dummy_gets_no_row_of_its_own_where_padded_clips_need_a_mask(tmp_path, tmp_path_factory):
+    folder = shared_processor("llava_onevision", tmp_path_factory)
+    rows = build("tokenize", write_chats(tmp_path, [["image"], ["video"] * 3, []])[0], tmp_path / "out", folder)
+    batch = Collator(tmp_path / "out", dummy_media=True)(rows[1:])
+    assert (len(batch["input_ids"]), "pixel_values" in batch, "position_ids" in batch) == (2, True, True)

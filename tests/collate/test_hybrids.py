@@ -360,3 +360,7 @@ def test_the_collator_refuses_a_hybrid_that_is_not_proven(text_packs, tmp_path):
 )
 def test_hybrids_are_known_by_their_configs(model_type, risk):
     assert hybrid_risk(tf.AutoConfig.for_model(model_type).to_dict()) == risk
+
+
+def test_a_proven_model_is_no_hybrid_whatever_keys_its_config_has_gained():
+    assert hybrid_risk(tf.LlamaConfig(conv_mode="v1").to_dict()) is None

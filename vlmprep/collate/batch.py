@@ -34,7 +34,9 @@ def per_token(
     sequences: Sequences, values: Callable[[BatchSample], np.ndarray], padding: int, dtype: type = np.int64
 ) -> torch.Tensor:
     """Join the values of each row's samples, and pad the rows on the right to one length."""
-    joined = [np.concatenate([values(sample) for sample in samples], dtype=dtype) for samples in sequences]
+    joined: list[np.ndarray] = [
+        np.concatenate([values(sample) for sample in samples], dtype=dtype) for samples in sequences
+    ]
     width = max(map(len, joined))
     return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in joined]))
 

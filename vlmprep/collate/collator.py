@@ -173,7 +173,7 @@ class Collator:
         sequences = pad_clips(self._model, add_dummies(decoded, self._dummies))
         samples = list(chain.from_iterable(sequences))
         if any(map(_has_padding_inside, samples)):  # Only a mask can hide it, and a mask allows one sample a row.
-            batch = self._masked([[sample] for sample in samples])
+            batch = self._masked(_one_a_row(samples))
         elif self._risk and not self._limits.unpackable:
             batch = self._at_risk(sequences)
         elif self._flash_attention and not is_preference and self._can_share_a_row(samples):
@@ -224,7 +224,7 @@ class Collator:
         if hybrids.must_be_adapted() and not self._has_adapted:
             raise UsageError(_NOT_ADAPTED)
         if not self._can_share_a_row(samples):
-            return self._masked([[sample] for sample in samples])
+            return self._masked(_one_a_row(samples))
         batch, lengths = self._inputs([samples]), [len(sample.input_ids) for sample in samples]
         batch |= self._model.family.separation(batch, [lengths])
         batch |= hybrids.boundary_inputs(lengths) | hybrids.lock_inputs()
@@ -286,6 +286,17 @@ class Collator:
             for key, value in inputs.items()
             if self._dtype and torch.is_tensor(value) and value.is_floating_point() and value.ndim > 1
         }
+
+
+def _one_a_row(samples: list[BatchSample]) -> Sequences:
+    """Give each sample a row. Dummies stay behind the sample that they follow, so that pairs keep their places."""
+    rows: Sequences = []
+    for sample in samples:
+        if sample.source is None:
+            rows[-1].append(sample)
+        else:
+            rows.append([sample])
+    return rows
 
 
 def _has_padding_inside(sample: BatchSample) -> bool:

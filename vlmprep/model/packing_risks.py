@@ -1,18 +1,15 @@
-"""Sorts the models that only `--pack always` packs, and says what training on their packs needs.
+"""Sorts the models that only `--pack always` packs, by what training on their packs would risk.
 
 A hybrid has recurrent or convolutional layers. Restarted positions do not reach those, so they carry one packed sample
 into the next unless they are told where it starts.
 """
 
-from __future__ import annotations
-
 import json
 import re
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
-if TYPE_CHECKING:
-    from vlmprep.model.families.base import Family
-    from vlmprep.records import PackingRisk
+from vlmprep.model.families.base import Family
+from vlmprep.records import PackingRisk
 
 # The text models whose packs the tests prove, and the models that wrap them with a vision tower.
 HYBRID_TEXT_MODELS = frozenset(
@@ -25,22 +22,6 @@ _HYBRID_WORDS = re.compile(
     r"(?<![a-z])(conv|conv1d|mamba\d?|ssm|lru|rwkv|xlstm|cca|linear_(attn|attention|num)|state_size)(?![a-z])"
 )
 
-_TRAINING_NEEDS: dict[PackingRisk, str] = {
-    "hybrid": (
-        "Train on these packs with vlmprep's Collator, and call collator.adapt(model). That is slow unless the model's "
-        "kernels are installed: causal-conv1d, and for Qwen flash-linear-attention too. With another trainer's "
-        "collator, samples leak into each other with no error."
-    ),
-    "unproven": (
-        "Before you train on these packs, run `vlmprep check` on them with the attention that you will use. If it "
-        "fails, samples leak into each other with no error."
-    ),
-    "unproven_hybrid": (
-        "Training on these packs needs a collator and a model that restart those layers at each of `seq_lengths`. "
-        "vlmprep's Collator cannot do that for this model, and refuses them."
-    ),
-}
-
 
 class PackingRules(TypedDict, total=False):
     """The fields of `ModelInfo` that say whether samples may share a row."""
@@ -51,8 +32,6 @@ class PackingRules(TypedDict, total=False):
 
 def packing_rules(family: Family) -> PackingRules:
     """Return why the model is not packed by default, and what packing it would risk, if that may be asked for."""
-    from vlmprep.model.families.base import Family
-
     reason = family.unpackable()
     if reason is None or reason != Family.unpackable(family):  # A family's own reason holds whatever is asked for.
         return {"unpackable": reason}
@@ -66,6 +45,8 @@ def packing_rules(family: Family) -> PackingRules:
 
 def hybrid_risk(config: dict[str, Any]) -> PackingRisk | None:
     """Return which kind of hybrid the contents of a `config.json` describe, or None for a model of attention alone."""
+    if not Family(None, config).unpackable():  # A proven model's config may have any key that a trainer has added.
+        return None
     whole = config.get("thinker_config") or config
     text = whole.get("text_config") or whole
     outer = config.get("model_type")
@@ -74,7 +55,3 @@ def hybrid_risk(config: dict[str, Any]) -> PackingRisk | None:
         return "hybrid"
     names = [inner, *text, *(value for key, value in text.items() if key.endswith(("_types", "_type")))]
     return "unproven_hybrid" if inner in HYBRID_TEXT_MODELS or _HYBRID_WORDS.search(json.dumps(names)) else None
-
-
-def training_needs(risk: PackingRisk) -> str:
-    return _TRAINING_NEEDS[risk]

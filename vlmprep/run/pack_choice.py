@@ -5,8 +5,23 @@ from dataclasses import dataclass
 
 import msgspec
 
-from vlmprep.model.packing_risks import training_needs
-from vlmprep.records import ModelInfo
+from vlmprep.records import ModelInfo, PackingRisk
+
+_TRAINING_NEEDS: dict[PackingRisk, str] = {
+    "hybrid": (
+        "Train on these packs with vlmprep's Collator, and call collator.adapt(model). That is slow unless the model's "
+        "kernels are installed: causal-conv1d, and for Qwen flash-linear-attention too. With another trainer's "
+        "collator, samples leak into each other with no error."
+    ),
+    "unproven": (
+        "Before you train on these packs, run `vlmprep check` on them with the attention that you will use. If it "
+        "fails, samples leak into each other with no error."
+    ),
+    "unproven_hybrid": (
+        "Training on these packs needs a collator and a model that restart those layers at each of `seq_lengths`. "
+        "vlmprep's Collator cannot do that for this model, and refuses them."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -39,5 +54,5 @@ def choose_packing(
     if not always:
         return PackChoice(model.unpackable, " --pack always packs them, and says what training then needs.")
     return PackChoice(
-        caution=f"Packing by --pack always, though {model.unpackable}. {training_needs(model.packing_risk)}"
+        caution=f"Packing by --pack always, though {model.unpackable}. {_TRAINING_NEEDS[model.packing_risk]}"
     )
