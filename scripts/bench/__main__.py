@@ -53,10 +53,9 @@ def packs(data: Path, model: str, work: Path, items: int) -> str:
 
 
 def phone_photos(known: dict[str, Case], work: Path, count: int) -> str:
-    models = {
-        "Qwen2-VL": ["-m", known["qwen2-vl"].model(), "--processor-arg", f"max_pixels={1280 * 28 * 28}"],
-        "SmolVLM": ["-m", known["smolvlm"].model()],
-    }
+    qwen = ["-m", known["qwen2-vl"].model(), "--processor-arg"]
+    models = {f"Qwen2-VL, {tokens} tokens": [*qwen, f"max_pixels={tokens * 28 * 28}"] for tokens in (512, 1280)}
+    models["SmolVLM"] = ["-m", known["smolvlm"].model()]
     return photos.report(models, work, count)
 
 
@@ -101,7 +100,7 @@ def main() -> None:
     known = cases(data, work, arguments.scale)
     english = known["english"]
     others = {
-        "photos": lambda: phone_photos(known, work, int(400 * arguments.scale)),
+        "photos": lambda: phone_photos(known, work, max(8, int(400 * arguments.scale))),
         "packing": lambda: packs(data, english.model(), work, int(10**6 * arguments.scale)),
         "workers": lambda: workers([(english, 4), (known["smolvlm"], 2)], work),
         "start": lambda: start(english, work),

@@ -17,6 +17,7 @@ from vlmprep import Collator
 SIZE = (4032, 3024)
 SCENES = 4
 FEW, FEWEST = 40, 12  # The photos for the plain script, and for a run that resizes nothing.
+FIRST = 4  # The photos of a run that shows what start-up costs.
 COLLATED_PACKS = 4
 
 # The script that people write. It is told the longest side that vlmprep stored. Its filter is Pillow's default.
@@ -71,18 +72,20 @@ def album(folder: Path, count: int) -> Path:
 
 
 def report(models: dict[str, list[str]], work: Path, count: int) -> str:
-    """`models` has the flags that name each model. vlmprep's time includes its start-up, and the script's does not."""
+    """`models` has the flags that name each model. The plain script's time is taken without its start-up."""
     source, few = album(work / "photos", count), min(count, FEW)
     rows = []
     for name, flags in models.items():
         full = _prepare(inputs.head(source, min(count, FEWEST)), work / "full", *flags)
         small = _prepare(source, work / "small", *flags, "--resize", "model")
+        start = _prepare(inputs.head(source, FIRST), work / "start", *flags, "--resize", "model")
         script = [sys.executable, "-c", PLAIN, source.parent, work / "plain", _longest_side(work / "small")]
         plain = measure(*script, few, out=work / "plain").cpu - measure(*script, 0, out=work / "plain").cpu
         measures = {
             "on disk, MB": (full.written / min(count, FEWEST) / 1e6, small.written / count / 1e6),
             "CPU to collate, ms": (1000 * _collating(work / "full"), 1000 * _collating(work / "small")),
             "CPU to prepare, beside plain Pillow, ms": (1000 * plain / few, 1000 * small.cpu / count),
+            "the same, past start-up": (1000 * plain / few, 1000 * (small.cpu - start.cpu) / (count - FIRST)),
         }
         rows += [
             [f"{name}: {what}", f"{before:,.2f}", f"{after:,.2f}", f"**{before / after:.1f}×**"]
