@@ -15,6 +15,7 @@ from vlmprep.dataset.processor import read_processor
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import UsageError
+from vlmprep.notes import Note
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import Input, ReadTask
 from vlmprep.run.pack_choice import choose_packing
@@ -35,12 +36,14 @@ class RowGroupTask(ReadTask):
     row_group: int
     first_in_shard: int
     kept: list[str]
+    notes: dict[Note, int]
 
     def read(self, context: Context) -> Iterator[Row]:
         from vlmprep.dataset.rows import read_samples
 
         with open_shard(self.dataset, self.shard) as parquet:
             table = parquet.read_row_group(self.row_group, use_threads=False)
+        context.notes.update(self.notes)
         context.declared_types.update({name: table.schema.field(name).type for name in self.kept})
         samples = (sample for batch in table.to_batches() for sample in read_samples(batch, self.kept))
         for number, (sample, copies) in enumerate(zip(samples, self.copies(), strict=True), self.first_in_shard):
@@ -92,6 +95,7 @@ class TokenizedInput(Input):
 
     def _tasks(self, number: int) -> Iterator[RowGroupTask]:
         (dataset, manifest), settings = self.datasets[number], self.settings[number]
+        kept, notes = manifest.get("kept_columns", []), _inherited_notes(manifest)
         for name, split in manifest["splits"].items():
             weight, first = settings.weight if name == "train" else 1, 0
             for shard in split["files"]:
@@ -100,7 +104,8 @@ class TokenizedInput(Input):
                     sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
                 for group, rows in enumerate(sizes):
                     common = (number, settings, file, str(file), name, rows, first, weight, self.seed)
-                    yield RowGroupTask(*common, dataset, shard, group, first_in_shard, manifest.get("kept_columns", []))
+                    yield RowGroupTask(*common, dataset, shard, group, first_in_shard, kept, notes)
+                    notes = {}  # One task counts them.
                     first, first_in_shard = first + rows, first_in_shard + rows
 
 
@@ -118,6 +123,12 @@ def _packable_manifest(dataset: Location, settings: PackSettings) -> Manifest:
     if choice.obstacle:
         raise UsageError(f"{dataset} cannot be packed: {choice.obstacle}. Train on it as it is.{choice.remedy}")
     return manifest
+
+
+def _inherited_notes(manifest: Manifest) -> dict[Note, int]:
+    """Return the note that rows set template variables of their own. `check` needs it, as tokens do not show that."""
+    codes = manifest.get("note_codes", {}).items()
+    return {Note(code, text): manifest["notes"][text] for text, code in codes if code == "row_template_args"}
 
 
 def _model_settings(manifest: Manifest) -> dict[str, object]:
