@@ -33,7 +33,7 @@ from vlmprep.storage import Location
 
 _PILOT_ROWS = 4
 _FEWEST_ROWS = 32
-_MOST_ROWS = {"text": 8192, "image": 512, "audio": 128, "video": 32}
+_MOST_ROWS = {"text": 8192, "image": 512, "resized": 64, "audio": 128, "video": 32}
 _MOST_BYTES = 128 * 10**6
 _FEWEST_WINDOWS = 32
 # The sampled rows lie among others, which have to be read too, though not encoded.
@@ -168,6 +168,8 @@ def _rows_wanted(job: Job, task: ChunkTask, share: float) -> int:
     pilot_job = replace(job, work=job.work / "pilot")
     pilot = spill_task(pilot_job, (0, replace(task, rows=min(task.rows, _PILOT_ROWS), weight=1)))
     kinds = [*pilot.contents.media, "image" if task.chunk.layout.has_media else "text"]
+    if task.settings.resize and "image" in pilot.contents.media:  # Small as they end up, photos are slow to read.
+        kinds.append("resized")
     fitting = _MOST_BYTES * _PILOT_ROWS // max(1, pilot.size)
     most = min(fitting, *(_MOST_ROWS[kind] for kind in kinds))
     return max(round(most * share), min(fitting, _FEWEST_ROWS), _PILOT_ROWS)
