@@ -194,3 +194,9 @@ def test_the_printed_recipe_trains_and_refuses_data_parallel(mix, with_weights, 
     monkeypatch.setattr(tf.TrainingArguments, "n_gpu", 2)
     with pytest.raises(AssertionError, match="torchrun"):
         exec(recipe, {})
+
+
+def test_the_recipe_for_qwen2_5_omni_loads_the_thinker(mix):
+    manifest = read_manifest_json(mix.out)
+    manifest["model"]["processor"] = "Qwen2_5OmniProcessor"
+    assert "Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained" in loading_lines(manifest, "out")

@@ -92,6 +92,8 @@ def _trainer_lines(manifest: Manifest, place: str) -> str:
     first axis. Towers have weights that no batch uses, such as CLIP's last layer, so DDP must look for those.
     """
     auto = "AutoModelForMultimodalLM" if has_processor(manifest) else "AutoModelForCausalLM"
+    if manifest["model"].get("processor") == "Qwen2_5OmniProcessor":  # The whole model only generates speech and text.
+        auto = "Qwen2_5OmniThinkerForConditionalGeneration"
     revision = f", revision={commit!r}" if (commit := named_commit(manifest)) else ""
     model = f"{auto}.from_pretrained({manifest['model']['name']!r}{revision})"
     if manifest["stage"] == "packed" and manifest["model"].get("packing_risk"):
