@@ -10,7 +10,7 @@ from tests.support.families import build_processor
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_ids, reference_processor, supervised
 from vlmprep.encoding.fast_paths import FastPaths
-from vlmprep.encoding.template.renderer import Skeletons
+from vlmprep.encoding.template.skeletons import Skeletons
 from vlmprep.encoding.tokens import kernel
 from vlmprep.model.processor import Model
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.chats import assistant, turn, user
 from vlmprep.encoding.template.dialect import Dialect, learn_boundaries
-from vlmprep.encoding.template.renderer import Skeletons
+from vlmprep.encoding.template.skeletons import Skeletons
 from vlmprep.records import ToolCall
 
 
