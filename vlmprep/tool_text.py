@@ -36,6 +36,11 @@ def spell_out_tools(
 
     Gives `messages` itself where there is nothing to do.
     """
+    for message in messages:
+        if tools or message.tool_calls or message.role == "tool":
+            break
+    else:
+        return messages, tools  # Most chats have nothing to spell out.
     if not takes_calls and any(message.tool_calls for message in messages):
         messages = [_with_calls(message) if message.tool_calls else message for message in messages]
     if not takes_results and any(message.role == "tool" for message in messages):
