@@ -21,7 +21,7 @@ MEDIA_KINDS: tuple[MediaKind, ...] = ("image", "audio", "video")
 # What a row teaches. It decides the columns of a tokenized dataset, and whether the row can be packed.
 Kind = Literal["chat", "text", "preference", "kto"]
 
-# Why a model is packed only by `--pack always`. vlmprep/model/packing_risks.py says what each kind needs.
+# Why a model is packed only by `--pack always`. vlmprep/run/pack_choice.py says what each kind needs.
 PackingRisk = Literal["hybrid", "unproven", "unproven_hybrid"]
 
 # A one-dimensional int32 NumPy array. Not spelled so, as start-up must not import NumPy.
