@@ -26,7 +26,8 @@ from vlmprep.report.text import counted
 from vlmprep.storage import Location
 
 # The largest gap that rounding explains. docs/check.md has the gaps that were measured.
-TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
+_TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
+_SHRUNKEN_TOLERANCES = _TOLERANCES | {"float32": 1e-4}  # Few layers add up little rounding.
 
 
 class _Trial(NamedTuple):
@@ -123,14 +124,14 @@ def check_dataset(
         model=files.name,
         model_type=config.model_type,
         weights=weights,
-        attention=network.config.get_text_config()._attn_implementation,
+        attention=getattr(network.config.get_text_config(), "_attn_implementation", attention or "the default"),
         dtype=dtype,
         device=device,
         versions={"transformers": transformers.__version__, "torch": str(torch.__version__)},
         samples=[str(sample["id"]) for sample in samples],
         tokens=sum(lengths),
         media=media,
-        tolerance=TOLERANCES[dtype],
+        tolerance=(_TOLERANCES if weights else _SHRUNKEN_TOLERANCES)[dtype],
         batches=batches,
         control=control,
         needs_adapt=needs_adapt,

@@ -74,7 +74,7 @@ def check(
 def _sections(findings: "Findings") -> dict[str, list[str]]:
     size = "with its real weights" if findings.weights else "shrunken, with random weights"
     versions = ", ".join(f"{library} {version}" for library, version in findings.versions.items())
-    media = f", with {' and '.join(findings.media)}" if findings.media else ""
+    media = f"; media: {', '.join(findings.media)}" if findings.media else ""
     control = findings.control
     return {
         "model": [
