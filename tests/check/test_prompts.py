@@ -1,5 +1,8 @@
 """The check of the prompts finds the turns that rendering each prompt with transformers finds."""
 
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 import transformers as tf
 
@@ -101,6 +104,19 @@ def test_the_turns_that_differ_are_counted_and_the_fix_is_named(source, chats, v
     assert warnings == []
 
 
+@pytest.mark.parametrize(("name", "differing"), [("qwen2_5", 0), ("qwen3_5_think", 2), ("gptoss", 0), ("gemma4", 0)])
+def test_published_templates_with_a_tool_call(name, differing, prompts):
+    source = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Bonn"}}}
+    loop = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "Rain."}]
+    chats = [TWO[:1] + loop + TWO[1:]]
+    found, _ = prompts(source, chats)
+    assert (
+        sum(each.turns for each in found.mismatches) == differing_turns(prompts.tokenizer, source, chats) == differing
+    )
+    assert prompts(source, chats, train_on="each")[0].mismatches == []
+
+
 @pytest.mark.parametrize("train_on", ["each", "last"])
 def test_turns_that_are_not_supervised_may_differ(train_on, prompts):
     found, _ = prompts(THINKING, [TWO], train_on=train_on)
@@ -110,6 +126,15 @@ def test_turns_that_are_not_supervised_may_differ(train_on, prompts):
 def test_a_row_may_switch_thinking_on_for_itself(prompts):
     found, _ = prompts(THINKING, [{"messages": REASONED, "enable_thinking": True}, ONE])
     assert (found.turns, found.mismatches) == (2, [])
+
+
+def test_packing_apart_keeps_what_the_rows_switched(check, folder, tmp_path):
+    (tmp_path / "template.jinja").write_text(THINKING)
+    rows = write_jsonl(tmp_path / "a.jsonl", [{"messages": REASONED, "enable_thinking": True}, {"messages": ONE}])
+    settings = {"model": folder, "chat_template": str(tmp_path / "template.jinja"), "workers": 1}
+    vlmprep.tokenize([str(rows)], out=str(tmp_path / "tokens"), **settings)
+    vlmprep.pack(str(tmp_path / "tokens"), out=str(tmp_path / "packs"), workers=1)
+    assert check(tmp_path / "packs", "--json").json["prompts"]["turns"] == 2
 
 
 def test_a_typed_header_is_no_turn_and_plain_text_has_none(prompts):
