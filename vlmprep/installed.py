@@ -12,8 +12,8 @@ def transformers_version() -> str:
 
 
 def transformers_is_before(release: str) -> bool:
-    return release_numbers(transformers_version()) < release_numbers(release)
+    return _numbers(transformers_version()) < _numbers(release)
 
 
-def release_numbers(release: str) -> list[int]:
+def _numbers(release: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", release)[:3]]

@@ -12,17 +12,19 @@ from typing import Any
 from msgspec import UNSET, UnsetType
 
 from vlmprep.errors import UsageError
-from vlmprep.installed import release_numbers, transformers_is_before, transformers_version
+from vlmprep.installed import transformers_is_before, transformers_version
 from vlmprep.model.files import ModelFiles
 
 _NEWEST = "5.27.1"  # The release whose behaviour the older ones are given.
-# Before these releases, the tests that compare packed with lone logits fail.
+# The oldest release on which the tests found each one's packed logits equal to its lone ones.
 _PACKED_FROM = {
+    "glm4v_moe": "5.27.1",  # On flash attention it needs the samples' lengths, which also reached its tower.
     "gpt_oss": "5.27.1",  # Its masks were made without the positions.
-    "llama4_text": "5.24.1",  # Its chunks of attention were counted from the start of the row.
-    "ministral3": "5.24.1",  # Flash attention got no positions.
-    "nemotron": "5.13.1",  # The same.
+    "llama4_text": "5.25.1",  # Its chunks of attention were counted from the start of the row.
+    "ministral3": "5.25.1",  # Flash attention got no positions.
+    "nemotron": "5.16.1",  # The same.
 }
+_TWO_WAY_GEMMA4_FROM = "5.16.1"  # The masks of its packs are the newer ones, in which only sliding layers are two-way.
 # A fingerprint leaves out the settings that are at their default, so all releases must go by the newest one's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "PixtralImageProcessor": {"do_pad": True},
@@ -40,9 +42,10 @@ _PLAIN_TOKENIZER_IDS = ("allenai/dolma2-tokenizer", "naver-clova-ix/donut-*", "s
 
 def first_safe_release(config: dict[str, Any]) -> str | UnsetType:
     """Return the first release that keeps this model's packed samples apart, if an allowed one does not."""
-    names = config.get("model_type"), (config.get("text_config") or {}).get("model_type")
-    releases = [_PACKED_FROM[name] for name in names if name in _PACKED_FROM]
-    return max(releases, key=release_numbers, default=UNSET)
+    outer, text = config.get("model_type", ""), config.get("text_config") or {}
+    if outer == "gemma4" and text.get("use_bidirectional_attention") == "vision":
+        return _TWO_WAY_GEMMA4_FROM
+    return _PACKED_FROM.get(outer) or _PACKED_FROM.get(text.get("model_type", ""), UNSET)
 
 
 def with_right_tokenizer(processor: Any, files: ModelFiles, tokenizer_args: dict[str, bool]) -> Any:
