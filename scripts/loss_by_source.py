@@ -13,8 +13,7 @@ from typing import Any
 import datasets
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, TrainingArguments
 
-from vlmprep import Collator
-from vlmprep.collate.trainer import WeightedTrainer
+from vlmprep import Collator, WeightedTrainer
 
 
 def train(dataset: str, name: str, out: str, steps: int, accumulate: int, loss_weights: Any) -> None:

@@ -8,6 +8,7 @@ from vlmprep.version import VERSION as __version__
 if TYPE_CHECKING:
     from vlmprep.api import convert, pack, prepare, tokenize
     from vlmprep.collate import Collator, extract_skipped_token_ids, process_text_batch
+    from vlmprep.collate.trainer import WeightedTrainer
     from vlmprep.errors import VlmprepError
     from vlmprep.notation import json2token
     from vlmprep.packing import knapsack
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Collator",
     "VlmprepError",
+    "WeightedTrainer",
     "__version__",
     "convert",
     "extract_skipped_token_ids",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "Collator": "collate",
     "VlmprepError": "errors",
+    "WeightedTrainer": "collate.trainer",
     "convert": "api",
     "extract_skipped_token_ids": "collate",
     "json2token": "notation",

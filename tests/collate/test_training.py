@@ -17,8 +17,7 @@ from tests.support.batches import build, gradients, largest_gap, media_part, sam
 from tests.support.cli import read_manifest_json, read_rows, write_jsonl
 from tests.support.families import save_text_model, shared_processor, tiny_model
 from tests.support.reference import reference_inputs, reference_processor
-from vlmprep import Collator
-from vlmprep.collate.trainer import WeightedTrainer
+from vlmprep import Collator, WeightedTrainer
 from vlmprep.errors import DataError, UsageError
 from vlmprep.targets import loading_lines
 

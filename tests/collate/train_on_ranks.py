@@ -15,8 +15,7 @@ import torch
 import transformers as tf
 
 from tests.support.families import tiny_model
-from vlmprep import Collator
-from vlmprep.collate.trainer import WeightedTrainer
+from vlmprep import Collator, WeightedTrainer
 
 dataset, folder, work = sys.argv[1], sys.argv[2], Path(sys.argv[3])
 child = os.fork()  # After the imports, which are most of the cost.

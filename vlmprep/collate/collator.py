@@ -76,7 +76,7 @@ class Collator:
         dummy_media: Add a blank image, clip or video with no labels to a batch that lacks a kind which the dataset has,
             so that all ranks run the same towers.
         loss_weights: Add `loss_weights`, in which each of a sample's n labels weighs 1/n ("sample") or 1/sqrt(n)
-            ("sqrt"). The model and the plain `Trainer` ignore them: use `vlmprep.collate.trainer.WeightedTrainer`.
+            ("sqrt"). The model and the plain `Trainer` ignore them: use `vlmprep.WeightedTrainer`.
         source_ids: Add `source_ids`, the place in `sources` of each token's source, or -1 if it has none.
     """
 
