@@ -84,7 +84,8 @@ def _decode_all(data: bytes, max_pixels: int) -> _Scan:
     """Count the frames by decoding them: many containers give no count, or a wrong one."""
     with open_video(data) as (container, stream):
         check_size(stream.width, stream.height, max_pixels)
-        times, sizes = [], set()
+        times: list[Any] = []
+        sizes = set()
         for frame in decoded_frames(container, stream):
             check_size(frame.width, frame.height, max_pixels)
             if not times:

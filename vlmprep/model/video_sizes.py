@@ -58,7 +58,7 @@ def _process(family: Family, video: VideoShape) -> _Outcome:
         patch = family.processor.video_processor.patch_size
         return _Outcome(picked, ids, (int(columns) * patch, int(rows) * patch), True)
     pixels = made.get("pixel_values_videos", made.get("pixel_values"))
-    shape = getattr(pixels[0] if isinstance(pixels, list) else pixels, "shape", ())
+    shape: tuple[int, ...] = getattr(pixels[0] if isinstance(pixels, list) else pixels, "shape", ())
     # Frames that are cut into tiles or patches do not show their size.
     are_whole = len(shape) > 3 and shape[-3] == 3 and math.prod(shape[:-3]) == len(picked)
     return _Outcome(picked, ids, (shape[-1], shape[-2]) if are_whole else None, False)
