@@ -107,6 +107,13 @@ def test_a_processor_that_is_not_listed_is_counted_by_its_own_method_only_if_tha
     assert [our_ids(model, one) for one in items] == expected
 
 
+@pytest.mark.parametrize("name", ["llava_next_video"])
+def test_a_processor_that_writes_another_token_than_its_placeholder_is_run_on_blank_images(folder, monkeypatch):
+    processor, items = reference_processor(folder), [image((90, 200))]
+    monkeypatch.setattr(type(processor), "replace_image_token", lambda *_, **__: "<|im_start|>" * 3)
+    assert our_ids(wrap_processor(processor, {}), items) == their_ids(processor, items)
+
+
 @pytest.mark.parametrize("name", ["mistral3"])
 def test_a_name_that_transformers_no_longer_has_only_switches_the_fast_path_off(folder, monkeypatch):
     monkeypatch.delattr("transformers.models.pixtral.image_processing_pil_pixtral.get_resize_output_image_size")

@@ -37,8 +37,8 @@ class ImageCounter:
     def _surroundings(self) -> tuple[str, str] | None:
         if not self._text("", "", *self._sizes[0]) or not (first := self._expanded(*self._sizes[0])):
             return None
-        opening, *_, closing = f" {first} ".split(str(self._processor.image_token))
-        found = opening[1:], closing[:-1]
+        token = str(self._processor.image_token)
+        found = first.partition(token)[0], first.rpartition(token)[2]
         return found if all(self._text(*found, *size) == self._expanded(*size) for size in self._sizes) else None
 
     def _expanded(self, width: int, height: int) -> str | None:

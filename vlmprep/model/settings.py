@@ -120,7 +120,7 @@ def _rebuild(processor: Any, settings: dict[str, dict[str, Any]]) -> Any:
     processor = copy.copy(processor)
     for name, given in settings.items():
         setattr(processor, name, _rebuild_component(getattr(processor, name), given))
-        passed = call_settings(processor, CALL_SETTINGS[name]) | family_of(processor).call_settings(name, given)
+        passed = call_settings(processor, CALL_SETTINGS[name]) | family_of(processor).read_from_call(name, given)
         setattr(processor, CALL_SETTINGS[name], {key: given.get(key, value) for key, value in passed.items()})
     return processor
 

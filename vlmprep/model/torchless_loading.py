@@ -45,8 +45,9 @@ def load_without_torch(class_name: str, name: str, options: dict[str, Any]) -> A
 
     if class_name == "PixtralProcessor":
         cls = _import_with_stand_ins("pixtral.processing_pixtral").PixtralProcessor
-        # It asks for torch tensors on every call.
-        return type(class_name, (cls,), {"text_kwargs": {}, "images_kwargs": {}}).from_pretrained(name, **options)
+        # It would ask for torch tensors on every call.
+        subclass: Any = type(class_name, (cls,), {"text_kwargs": {}, "images_kwargs": {}})
+        return subclass.from_pretrained(name, **options)
     cls = getattr(transformers, class_name)
     if class_name == "Lfm2VlProcessor":
         return cls.from_pretrained(name, image_processor=_lfm2_image_processor(name, options), **options)

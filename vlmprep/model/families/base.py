@@ -121,7 +121,7 @@ class Family:
         return {"max_pixels": pixels}
 
     @classmethod
-    def call_settings(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
+    def read_from_call(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
         """Return those of a component's settings that the processor reads only from the arguments of a call."""
         return {}
 

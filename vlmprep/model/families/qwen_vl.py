@@ -68,7 +68,7 @@ class Qwen2VL(Family):
         if not batch.keys() & {"image_grid_thw", "video_grid_thw"}:
             return text.expand(4, -1, -1).contiguous()
         flat = [length for row in lengths for length in row]
-        tokens = {key: batch[key] for key in ("input_ids", "mm_token_type_ids") if key in batch}
+        tokens: dict[str, Any] = {key: batch[key] for key in ("input_ids", "mm_token_type_ids") if key in batch}
         tokens["attention_mask"] = torch.ones_like(text)
         alone = {key: pad_sequence(value.flatten().split(flat), batch_first=True) for key, value in tokens.items()}
         space = self._rope_index(alone, batch)
@@ -149,7 +149,7 @@ class Qwen25Omni(Qwen2VL):
         return {"size": {"shortest_edge": min(least, pixels), "longest_edge": pixels}}
 
     @classmethod
-    def call_settings(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
+    def read_from_call(cls, component: str, given: dict[str, Any]) -> dict[str, Any]:
         """Pass the rate, from which the processor works out the time between frames."""
         return {"fps": given["fps"]} if component == "video_processor" and given.get("fps") else {}
 
