@@ -240,7 +240,7 @@ def test_an_older_transformers_needs_each_model_adapted(text_packs, monkeypatch)
     out, rows, _ = text_packs
     collator, (model, other) = Collator(out), (text_model("qwen3_5_text") for _ in range(2))
     later = text_model("qwen4_text")
-    monkeypatch.setattr(hybrids.transformers, "__version__", "5.16.1")
+    monkeypatch.setattr("vlmprep.installed.transformers_version", lambda: "5.16.1")
     with pytest.raises(UsageError, match=r"Call collator.adapt\(model\)"):
         collator(rows)
     wrapper = collator.adapt(Wrapper(model))
@@ -249,7 +249,7 @@ def test_an_older_transformers_needs_each_model_adapted(text_packs, monkeypatch)
         logits(other, collator(rows))
     with pytest.raises(UsageError, match=r"Upgrade it to 5\.27"):
         collator.adapt(later)
-    monkeypatch.setattr(hybrids.transformers, "__version__", "5.9.0.dev0")
+    monkeypatch.setattr("vlmprep.installed.transformers_version", lambda: "5.9.0.dev0")
     with pytest.raises(UsageError, match=r"Upgrade it to 5\.16"):
         collator.adapt(other)
 

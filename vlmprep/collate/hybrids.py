@@ -13,6 +13,7 @@ from transformers.utils import import_utils
 
 from vlmprep.collate.batch import Batch, flash_lengths
 from vlmprep.errors import UsageError
+from vlmprep.installed import transformers_is_before, transformers_version
 from vlmprep.model.packing_risks import HYBRID_TEXT_MODELS
 
 # From this version on, a mixer that lacks its kernels refuses a pack. Before it, the mixer may ignore the boundaries.
@@ -24,7 +25,7 @@ _BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max
 
 def must_be_adapted() -> bool:
     """Tell whether this transformers could let samples leak, with no error, in a model that is not adapted."""
-    return _is_older_than(_REFUSES_SINCE)
+    return transformers_is_before(_REFUSES_SINCE)
 
 
 def boundary_inputs(lengths: list[int]) -> dict[str, Any]:
@@ -50,9 +51,9 @@ def adapt_hybrid(model: torch.nn.Module) -> None:
     ]
     for decoder in decoders:
         name = decoder.config.model_type
-        if _is_older_than(needed := _REFUSES_SINCE if name.startswith("qwen4") else _ADAPTS_SINCE):
+        if transformers_is_before(needed := _REFUSES_SINCE if name.startswith("qwen4") else _ADAPTS_SINCE):
             raise UsageError(
-                f"transformers {transformers.__version__} cannot keep packed samples apart in {name}. Upgrade it to "
+                f"transformers {transformers_version()} cannot keep packed samples apart in {name}. Upgrade it to "
                 f"{needed} or later, or prepare the dataset with --pack never."
             )
     for decoder in decoders:
@@ -154,8 +155,3 @@ def _sample_numbers(positions: torch.Tensor | None) -> torch.Tensor | None:
 
 def _lengths(numbers: torch.Tensor) -> list[int]:
     return list(numbers[0].unique_consecutive(return_counts=True)[1].tolist())
-
-
-def _is_older_than(version: str) -> bool:
-    installed, given = ([int(part) for part in each.split(".")[:2]] for each in (transformers.__version__, version))
-    return installed < given
