@@ -1,6 +1,7 @@
 """Packed logits equal those of each chat alone, as transformers itself prepares it."""
 
 import json
+import sys
 from itertools import product
 
 import pytest
@@ -27,6 +28,7 @@ from vlmprep import Collator
 from vlmprep.installed import transformers_is_before
 from vlmprep.model.families.base import MEDIA_MODELS, TEXT_MODELS
 from vlmprep.model.loading import load_model
+from vlmprep.model.releases import first_safe_release
 
 IMAGES = [["image"], [], ["image", "image"], ["image"], []]
 VIDEOS = [["image"], [], ["video", "image", "video"], ["video"], ["image", "image"]]
@@ -44,8 +46,9 @@ SHAPES |= {
     "smolvlm": [*IMAGES, ["video"], ["video"] * 2],
 }
 TWO_WAY = ("gemma3", "gemma4", "gemma4_unified")
-if transformers_is_before("5.25.1"):  # Its own route gives these families' videos wrong tokens, so it is no oracle.
-    SHAPES |= dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "smolvlm"], IMAGES)
+IS_OLDER = transformers_is_before("5.27.1")
+if IS_OLDER:  # Its own route gives these families' videos wrong tokens, so it is no oracle.
+    SHAPES |= dict.fromkeys(["glm4v", "qwen3_vl", "qwen3_vl_moe", "smolvlm"], IMAGES)
 TOLERANCE = 1e-4
 FLASH = "flash_attention_2"
 
@@ -60,15 +63,16 @@ def without_separation(batch):
 
 def attentions(model):
     supported = {"eager": True, "sdpa": model._supports_sdpa, FLASH: model._supports_flash_attn}
-    if getattr(model.config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+    two_way = getattr(model.config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    if two_way or model.config.model_type == "gemma3":  # Older releases claim it for Gemma 3, and then raise.
         supported[FLASH] = False
     return [name for name in supported if supported[name]]
 
 
 def switch(model, attention):
     use_attention(model, attention)
-    if model.config.model_type == "gemma4":  # Its audio tower has only eager attention.
-        use_attention(model.model.audio_tower, "eager")
+    if model.config.model_type == "gemma4":  # Its audio tower has one attention that works.
+        use_attention(model.model.audio_tower, "sdpa" if IS_OLDER else "eager")
     return model
 
 
@@ -100,9 +104,16 @@ def assert_separated(model, collators, rows, inputs):
     return alone
 
 
+def skip_if_refused(config):
+    """Skip an architecture that is not packed on this release. tests/model/test_releases.py tests the refusal."""
+    if (release := first_safe_release(config.to_dict())) and transformers_is_before(release):
+        pytest.skip(f"its packs need transformers {release}")
+
+
 def three_packs(name, tmp_path, tmp_path_factory):
     """Return a family's folder, three of its packs, and transformers' own inputs for their chats."""
     folder = shared_processor(name, tmp_path_factory)
+    skip_if_refused(tf.AutoConfig.from_pretrained(folder))
     source, chats = write_chats(tmp_path, [*SHAPES[name], [], SHAPES[name][0]])
     inputs = {key: reference_inputs(reference_processor(folder), chat) for key, chat in chats.items()}
     lengths = [one["input_ids"].shape[1] for one in inputs.values()]
@@ -118,13 +129,17 @@ def three_packs(name, tmp_path, tmp_path_factory):
 def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls, monkeypatch):
     # This processor would enlarge each frame to 128 tokens.
     monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {}, raising=False)
+    if IS_OLDER:
+        defaults = sys.modules[tf.Qwen2_5OmniProcessor.__module__].Qwen2_5OmniProcessorKwargs._defaults
+        monkeypatch.delitem(defaults["videos_kwargs"], "size")
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
     collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]
     alone = assert_separated(model, collators, rows, inputs)
     # The text model is causal and the tower is not. transformers has no flash attention for two-way images.
     assert set(flash_calls) == (set() if name in TWO_WAY else {True, False})
-    assert [len(collate(rows)["input_ids"]) for collate in collators] == [1 if name == "llava" else 3, 1]
+    is_joined = name == "llava" or (IS_OLDER and name.startswith(("glm", "qwen")) and name != "qwen2_audio")
+    assert [len(collate(rows)["input_ids"]) for collate in collators] == [1 if is_joined else 3, 1]
     if name not in (*TWO_WAY, "glm4v_moe"):  # With one row, the positions are enough. The model is still on flash.
         assert gap(model, without(collators[1](rows), "cu_seq_lens"), rows, alone) < TOLERANCE
 
@@ -185,6 +200,7 @@ def test_each_text_architecture_that_is_packed_keeps_samples_apart(model_type, t
     out, rows, _ = text_packs
     small = {"vocab_size_per_layer_input": 97, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
     model, rows = tiny_text_model(model_type, **small if model_type == "gemma4_text" else {}), in_small_vocabulary(rows)
+    skip_if_refused(model.config)
     if model_type == "gpt2":
         model.double()  # In float32, the flash route looks for a linear layer, and GPT-2's attention has none.
     collator = Collator(out, tf.GPT2Tokenizer.from_pretrained(save_text_model(tmp_path, model.config)))

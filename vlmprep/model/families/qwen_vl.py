@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vlmprep.installed import transformers_is_before
 from vlmprep.model.families.base import Family, effective_settings
 from vlmprep.model.families.others import whisper_tokens
 from vlmprep.notes import Note
@@ -55,6 +56,10 @@ class Qwen2VL(Family):
             for tokens in BUDGETS
             if images.size["shortest_edge"] < tokens * cell < images.size["longest_edge"]
         ]
+
+    def takes_lengths(self, has_media: bool) -> bool:
+        """Before 5.27, transformers may also hand the lengths to these towers, which have lengths of their own."""
+        return super().takes_lengths(has_media) and not (has_media and transformers_is_before("5.27.1"))
 
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
         inputs = super().separation(batch, lengths)
