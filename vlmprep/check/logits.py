@@ -124,8 +124,9 @@ def shares_a_row(batch: Batch, rows: Rows) -> bool:
 def _find_tokens(batch: Batch, samples: list[Any]) -> list[np.ndarray]:
     """Return the places of each sample's tokens in the batch's rows, laid end to end. Padding may be anywhere."""
     ids, mask = batch["input_ids"].flatten().numpy(), batch.get("attention_mask")
-    is_padding_mask = torch.is_tensor(mask) and mask.shape == batch["input_ids"].shape
-    shown = np.flatnonzero(mask.flatten().numpy()) if is_padding_mask else np.arange(len(ids))
+    shown = np.arange(len(ids))
+    if mask is not None and torch.is_tensor(mask) and mask.shape == batch["input_ids"].shape:
+        shown = shown[mask.flatten().bool().numpy()]
     text, places, end = "".join(map(chr, ids[shown])), [], 0  # A character for each token, so that `find` can search.
     for tokens in samples:
         if (start := text.find("".join(map(chr, tokens)), end)) < 0:

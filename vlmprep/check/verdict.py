@@ -21,13 +21,14 @@ from vlmprep.dataset.rows import sequences
 from vlmprep.errors import DataError, UsageError, VlmprepError
 from vlmprep.model.files import find_files
 from vlmprep.model.torchless import quiet
-from vlmprep.records import MEDIA_KINDS, ModelInfo
+from vlmprep.records import MEDIA_KINDS, MediaKind, ModelInfo
 from vlmprep.report.text import counted
 from vlmprep.storage import Location
 
 # The largest gap that rounding explains. docs/check.md has the gaps that were measured.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
 _SHRUNKEN_TOLERANCES = _TOLERANCES | {"float32": 1e-4}  # Few layers add up little rounding.
+_JOINED = " with flash_attention=True"
 
 
 class _Trial(NamedTuple):
@@ -51,7 +52,7 @@ class Findings:
     versions: dict[str, str]
     samples: list[str]
     tokens: int
-    media: list[str]
+    media: list[MediaKind]
     tolerance: float
     batches: list[Comparison]
     control: Comparison | None  # There is none where no batch has two samples in one row.
@@ -78,10 +79,10 @@ class Findings:
     def _wrong_logits(self, wrong: list[Comparison]) -> str:
         if all(each.error for each in wrong):
             return f"The model cannot run the collator's batch on {self.attention} attention. Try another --attention."
-        fixes = "Try another --attention or version of transformers"
-        fixes += (
-            ", or train on samples that are not packed (--pack never)." if self.control else ", or a batch size of 1."
-        )
+        fallback = "prepare the dataset with --pack never" if self.control else "train with a batch size of 1"
+        if all(each.batch.endswith(_JOINED) for each in wrong):
+            fallback = "leave out the collator's flash_attention=True"
+        fixes = f"Try another --attention or version of transformers, or {fallback}."
         rounding = "" if self.dtype == "float32" else " --dtype float32 tells rounding from a leak."
         return f"Samples do not get their own logits in a batch, which would harm training. {fixes}{rounding}"
 
@@ -197,6 +198,6 @@ def _trials(
         name = f"a batch of {counted(len(group), 'pack' if is_packed else 'row')}"
         batch = comparer.collate(collator, group)
         if not joins or len(batch["input_ids"]) == 1 < len(group):  # Otherwise the setting has changed nothing.
-            yield _Trial(name + (" with flash_attention=True" if joins else ""), batch, group)
+            yield _Trial(name + (_JOINED if joins else ""), batch, group)
     for row in (row for row in rows if len(row) > 1):
         yield _Trial("a batch of 1 pack", comparer.collate(collators[False], [row[::-1]]), [row[::-1]])
