@@ -22,9 +22,11 @@ pytestmark = pytest.mark.package
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 REQUIREMENTS = PROJECT["dependencies"] + [item for name in EXTRAS.keys() - {"all", "dev"} for item in EXTRAS[name]]
-# The oldest s3fs needs an older botocore than `dev` has, and pip takes minutes to find a boto3 for it.
-TOOLS = "accelerate aiobotocore==2.26.0 boto3==1.41.5 hypothesis matplotlib mistral-common moto[server] openpyxl psutil"
-TOOLS += " pytest pytest-xdist zstandard"
+# The pinned ones are the newest that suit the oldest s3fs and pydantic. pip would take minutes to find them.
+TOOLS = [
+    *("accelerate", "flask", "flask-cors", "hypothesis", "moto[s3]", "openpyxl", "psutil", "pytest", "pytest-xdist"),
+    *("zstandard", "aiobotocore==2.26.0", "boto3==1.41.5", "mistral-common==1.12.0"),
+]
 # Between them, these reach what each dependency is needed for.
 CHOSEN_TESTS = [
     "collate/test_separation.py::test_a_familys_packs_give_each_samples_own_logits",
@@ -32,12 +34,14 @@ CHOSEN_TESTS = [
     "config",
     "dataset/test_card.py",
     "dataset/test_released_formats.py",
-    "encoding/test_kernel.py",
+    "encoding/test_kernel.py::test_ids_equal_the_reference_tokenizers_on_thousands_of_awkward_texts",
     "engine/test_ray.py::test_two_nodes_write_the_bytes_that_one_worker_does",
     "media",
     "model/test_revisions.py",
+    "model/test_tokenizers.py::test_a_folder_that_mistral_common_would_load_is_prepared_and_collated",
     "report/test_screen.py",
-    "sources/finding/test_hub.py",
+    "sources/finding/test_hub.py::test_a_hub_dataset_is_read_by_config_split_and_revision",
+    "sources/finding/test_hub.py::test_a_rate_limit_is_waited_out",
     "sources/formats/test_columnar.py",
     "sources/formats/test_http.py",
     "sources/formats/test_tables.py",
@@ -54,7 +58,7 @@ def oldest(tmp_path_factory, real_data):
     pins = [requirement.replace(">=", "==") for requirement in REQUIREMENTS]
     clone, programs = clone_into(tmp_path_factory.mktemp("oldest")), make_environment(ROOT / ".cache/oldest")
     os.symlink(real_data.parent, clone.parent / "shared")
-    pip(programs, "install", "--no-compile", "-e", clone, *pins, *TOOLS.split(), cwd=clone.parent)
+    pip(programs, "install", "--no-compile", "-e", clone, *pins, *TOOLS, cwd=clone.parent)
     return lambda *arguments: run(programs / "python", *arguments, cwd=clone)
 
 
