@@ -15,7 +15,9 @@ def source(tmp_path, monkeypatch):
     return write_jsonl(tmp_path / "a.jsonl", questions(10))
 
 
-@pytest.mark.parametrize("command", ["prepare", "convert", "tokenize", "pack", "inspect", "copy", "prepare-geometry3k"])
+@pytest.mark.parametrize(
+    "command", ["prepare", "convert", "tokenize", "pack", "inspect", "check", "copy", "prepare-geometry3k"]
+)
 def test_help_has_an_example(command):
     assert f"  vlmprep {command} " in vlmprep(command, "--help").stdout
 
