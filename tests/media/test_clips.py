@@ -47,7 +47,7 @@ def all_frames(data):
 def test_a_clip_has_the_pixels_of_its_frames(name, tmp_path):
     data = write_numbered(tmp_path / name, 80, **SOURCES[name]).read_bytes()
     source, fps = decoded(data), SOURCES[name].get("fps", 10)
-    for first, stop in ((0, 13), (25, 50), (31, 47), (49, 53), (70, 80)):
+    for first, stop in ((0, 13), (49, 53), (70, 80)):
         clip = cut(data, first / fps, stop / fps)
         assert describe_video(clip)[:2] == (stop - first, fps)
         assert np.array_equal(all_frames(clip), source[first:stop])

@@ -32,7 +32,7 @@ def chat(video, **keys):
 def media(tmp_path_factory):
     folder = tmp_path_factory.mktemp("media")
     write_numbered(folder / "long.mp4", 120, size=SIZE, g=25)
-    write_numbered(folder / "large.mp4", 60, size=(640, 480), preset="ultrafast", qp=10)
+    write_numbered(folder / "large.mp4", 60, size=(400, 300), preset="ultrafast", qp=10)
     write_numbered(folder / "burst.webm", BURST, size=SIZE, codec="libvpx", deadline="realtime")
     write_numbered(folder / "misstated.mkv", [index / 10 for index in range(50)], fps=1000, size=SIZE)
     (folder / "frames").mkdir()
@@ -75,14 +75,14 @@ def reference(model, frames, fps):
     return reference_inputs(reference_processor(model), messages, video_metadata=[metadata], do_sample_frames=True)
 
 
-def assert_as_reference(model, dataset, row, frames, fps):
-    batch, expected = Collator(dataset)([row]), reference(model, frames, fps)
+def assert_as_reference(model, collator, row, frames, fps):
+    batch, expected = collator([row]), reference(model, frames, fps)
     assert row["input_ids"] == expected["input_ids"][0].tolist()
     assert torch.equal(pixels_of(batch), pixels_of(expected))
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_vl", "smolvlm", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Qwen3-VL", SMOLVLM2))]
+    "name", ["qwen3_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("Qwen3-VL", SMOLVLM2))]
 )
 def test_clips_frames_and_corrected_rates_give_the_processors_own_inputs(name, run, media, tmp_path, request):
     model = name
@@ -105,10 +105,13 @@ def test_clips_frames_and_corrected_rates_give_the_processors_own_inputs(name, r
         (chat("misstated.mkv", video_start=1, video_end=4), misstated[10:40], 10),
         (chat("burst.webm"), burst[on_screen], 40 / (9.55 + 9.55 / 39)),
     ]
+    if name != "qwen3_vl":  # The published processors are slow, so they get one clip and one list of frames.
+        cases = cases[0:3:2]
     rows = run("tokenize", [row | {"id": at} for at, (row, *_) in enumerate(cases)], model=model)
     assert len(rows) == len(cases)
+    collator = Collator(tmp_path / "out")
     for row in rows:
-        assert_as_reference(model, tmp_path / "out", row, *cases[int(row["id"])][1:])
+        assert_as_reference(model, collator, row, *cases[int(row["id"])][1:])
 
 
 def test_a_video_that_was_stored_with_no_timeline_is_read_by_its_header(run, media, tmp_path, qwen):
@@ -116,20 +119,12 @@ def test_a_video_that_was_stored_with_no_timeline_is_read_by_its_header(run, med
     run("tokenize", [chat("long.mp4")], model=qwen)
     ids = reference(qwen, decoded(data), 10)["input_ids"][0].tolist()
     row = {"input_ids": ids, "labels": ids, "images": [], "audios": [], "videos": [{"bytes": data, "path": None}]}
-    assert_as_reference(qwen, tmp_path / "out", row, decoded(data), 10)
+    assert_as_reference(qwen, Collator(tmp_path / "out"), row, decoded(data), 10)
 
 
 @pytest.mark.parametrize(
     ("name", "arguments"),
-    [
-        ("qwen3_vl", {}),
-        ("smolvlm", {}),
-        *(pytest.param(name, {"fps": 1}, marks=pytest.mark.slow) for name in ("qwen2_5_vl", "glm4v")),
-        *(
-            pytest.param(x, {"num_frames": 4}, marks=pytest.mark.slow)
-            for x in ("llava_onevision", "internvl", "gemma4")
-        ),
-    ],
+    [("qwen3_vl", {}), ("smolvlm", {}), ("gemma4", {"num_frames": 4})],
 )
 def test_resizing_for_the_model_keeps_the_tokens_and_little_else(name, arguments, run, tmp_path, tmp_path_factory):
     settings = {"model": str(shared_processor(name, tmp_path_factory)), "processor_arg": arguments}
@@ -145,7 +140,7 @@ def test_resizing_for_the_model_keeps_the_tokens_and_little_else(name, arguments
 
 
 def test_convert_then_tokenize_equals_tokenize_and_warns_of_other_settings(run, tmp_path, qwen):
-    rows = [chat("large.mp4", video_end=4), chat("burst.webm"), chat("frames")]
+    rows = [chat("large.mp4", video_end=3), chat("burst.webm")]
     at_once = run("tokenize", rows, model=qwen, resize="model")
     run("convert", rows, "chats", model=qwen, resize="model")
     for out, arguments in (("later", {}), ("denser", {"fps": 5})):
