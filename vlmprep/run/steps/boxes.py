@@ -108,7 +108,7 @@ class WriteBoxes(Step):
         chat = row.chat
         if not (chat.grounding or row.source_sizes):
             return
-        model = load_encoder(self.model, context.run_id).model if self.model else None
+        model = load_encoder(self.model, context.run_id, context.model).model if self.model else None
         if model and "image" not in model.kinds:
             return  # The row is rejected for its images.
         style = chosen_style(self.style, model.family if model else None)

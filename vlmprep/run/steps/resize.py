@@ -74,7 +74,7 @@ class ResizeImages(Step):
             return [scaled(size, resize / max(size)) for size in sizes]
         if self.model is None:
             return sizes
-        model = load_encoder(self.model, context.run_id).model
+        model = load_encoder(self.model, context.run_id, context.model).model
         if resize is None:
             for size in sizes:
                 seen = math.prod(size) > _LARGE_PIXELS and model.seen_size(*size)
@@ -91,7 +91,7 @@ class ResizeImages(Step):
     def _shrunk(self, row: Row, wanted: list[ImageSize], limit: int, context: Context) -> list[ImageSize]:
         """Return the largest sizes at which the row fits. If there are none, the wanted ones stay, and `Fit` acts."""
         assert self.model
-        encoder = load_encoder(self.model, context.run_id)
+        encoder = load_encoder(self.model, context.run_id, context.model)
         shrinker, sizes = Shrinker(encoder.model, encoder.count_tokens, wanted), wanted
         # One round is enough, unless the text changes with the sizes, as that of a box in pixels does.
         while (length := self._trial_length(row, sizes, context)) is None or length > limit:

@@ -101,7 +101,7 @@ class RewriteVideos(Step):
         return Media(new, _named(item.path, "", new), origin=item.origin)
 
     def _seen(self, video: "VideoShape", context: Context) -> "SeenVideo | None":
-        model = self.model and load_encoder(self.model, context.run_id).model
+        model = self.model and load_encoder(self.model, context.run_id, context.model).model
         return model.seen_video(video) if model and "video" in model.kinds else None
 
 
