@@ -34,7 +34,7 @@ def test_layers_that_only_a_list_in_the_config_tells_apart_both_run():
     assert running(shrunken(config).model.visual.blocks) == [0, config.vision_config.fullatt_block_indexes[0]]
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "deepseek_v3", "qwen4_moe"])
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_oss", "deepseek_v3", "qwen4_moe", "mamba"])
 def test_a_full_size_config_gives_a_small_model_that_runs(model_type):
     model = shrunken(tf.AutoConfig.for_model(model_type))
     assert sum(each.numel() for each in model.parameters() if not each.is_meta) < 10**7

@@ -95,6 +95,8 @@ def _narrowed(settings: dict[str, Any], text_width: dict[int, int], ratio: Fract
             return own_width[value]
         if ratio and _WITH_HEADS.search(name):
             return max(1, int(value * ratio))
+        if _ANY_WIDTH.search(name) and not (ratio or own_width):
+            return text_width.get(value, value)  # With no layers, this may be the size of the processor's features.
         if _ANY_WIDTH.search(name):
             # A tower's output must fit the text model, or be as wide as several of its own layers' outputs.
             joined = [value // old * new for old, new in own_width.items() if "output" in name and value % old == 0]
