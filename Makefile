@@ -25,7 +25,7 @@ test-trainers: $(VENV)/.installed-dev
 	$(BIN)/pytest -m trainers
 
 test-package: $(VENV)/.installed-dev
-	$(BIN)/pytest -m package
+	$(BIN)/pytest -n 2 --dist loadfile -m package
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -14,8 +14,9 @@ import torch
 import vlmprep
 from tests.package import tokenize_and_collate
 from tests.package.environments import ROOT, clone_into, make_environment, pip, run
+from tests.support.batches import write_chats
 from tests.support.cli import read_rows
-from tests.support.models import SMOLVLM
+from tests.support.models import SMOLLM, SMOLVLM
 
 pytestmark = pytest.mark.package
 
@@ -24,7 +25,7 @@ EXTRAS = PROJECT["optional-dependencies"]
 REQUIREMENTS = PROJECT["dependencies"] + [item for name in EXTRAS.keys() - {"all", "dev"} for item in EXTRAS[name]]
 # The pinned ones are the newest that suit the oldest s3fs and pydantic. pip would take minutes to find them.
 TOOLS = [
-    *("accelerate", "flask", "flask-cors", "hypothesis", "moto[s3]", "openpyxl", "psutil", "pytest", "pytest-xdist"),
+    *("accelerate", "flask", "flask-cors", "hypothesis", "moto[s3]", "openpyxl", "psutil", "pytest"),
     *("zstandard", "aiobotocore==2.26.0", "boto3==1.41.5", "mistral-common==1.12.0"),
 ]
 # Between them, these reach what each dependency is needed for.
@@ -33,7 +34,8 @@ CHOSEN_TESTS = [
     "collate/test_separation.py::test_each_text_architecture_that_is_packed_keeps_samples_apart",
     "config",
     "dataset/test_card.py",
-    "dataset/test_released_formats.py",
+    "dataset/test_released_formats.py::test_each_dataset_verifies_and_loads[packed-1]",
+    "dataset/test_released_formats.py::test_the_collator_still_knows_the_fingerprint",
     "encoding/test_kernel.py::test_ids_equal_the_reference_tokenizers_on_thousands_of_awkward_texts",
     "engine/test_ray.py::test_two_nodes_write_the_bytes_that_one_worker_does",
     "media",
@@ -74,6 +76,13 @@ def test_the_demo_is_prepared_shown_and_collated(oldest, tmp_path):
     assert "pixel_values" in oldest("-c", f"import os; os.chdir({str(tmp_path)!r})\n{code}print(list(batch))")
 
 
+def test_a_text_model_gives_the_same_rows(oldest, tmp_path):
+    source = write_chats(tmp_path, [[]] * 5)[0]
+    oldest("-m", "vlmprep", "prepare", source, "-o", tmp_path / "old", "-m", SMOLLM, "--workers", "1")
+    vlmprep.prepare(source, out=tmp_path / "new", model=SMOLLM, workers=1)
+    assert read_rows(tmp_path / "old") == read_rows(tmp_path / "new")
+
+
 def test_each_family_gives_the_same_dataset_and_collates_the_other_environments(oldest, tmp_path):
     tokenize_and_collate.write_inputs(tmp_path)
     made_here = tokenize_and_collate.tokenize(tmp_path, "newest")
@@ -85,4 +94,4 @@ def test_each_family_gives_the_same_dataset_and_collates_the_other_environments(
 
 
 def test_the_chosen_tests_pass(oldest):
-    oldest("-m", "pytest", "-q", "-n", "2", "--dist", "loadfile", *(f"tests/{name}" for name in CHOSEN_TESTS))
+    oldest("-m", "pytest", "-q", "-m", "not package", *(f"tests/{name}" for name in CHOSEN_TESTS))

@@ -7,7 +7,7 @@ from typing import Any
 from vlmprep.errors import UsageError
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
 from vlmprep.model.processor import Model
-from vlmprep.model.releases import with_right_tokenizer
+from vlmprep.model.releases import is_older, with_right_tokenizer
 from vlmprep.model.settings import apply_arguments, check_tokenizer_takes, tokenizer_arguments
 from vlmprep.model.torchless import has_torch, quiet, skip_torch, tokenizer_warnings
 from vlmprep.model.torchless_loading import load_without_torch, loads_without_torch
@@ -17,7 +17,8 @@ from vlmprep.records import ModelInfo
 def load_model(name: str, processor_args: dict[str, Any]) -> Model:
     """Load the processor of a folder, a Hub id or ID@REVISION, with no weights and no remote code."""
     files = find_files(name)
-    if files.is_text_only or loads_without_torch(files.processor_class, processor_args):
+    # An older transformers cannot find some image processors where there is no torch.
+    if files.is_text_only or (not is_older() and loads_without_torch(files.processor_class, processor_args)):
         skip_torch()
     import transformers  # noqa: F401  (It sets up its logger on import, which must come before `quiet`.)
 

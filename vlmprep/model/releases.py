@@ -40,6 +40,10 @@ _QWEN3_5_MODELS = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp")
 _PLAIN_TOKENIZER_IDS = ("allenai/dolma2-tokenizer", "naver-clova-ix/donut-*", "stepfun-ai/step-3.7-*")
 
 
+def is_older() -> bool:
+    return transformers_is_before(_NEWEST)
+
+
 def first_safe_release(config: dict[str, Any]) -> str | UnsetType:
     """Return the first release that keeps this model's packed samples apart, if an allowed one does not."""
     outer, text = config.get("model_type", ""), config.get("text_config") or {}
@@ -57,7 +61,7 @@ def with_right_tokenizer(processor: Any, files: ModelFiles, tokenizer_args: dict
 
     tokenizer = getattr(processor, "tokenizer", processor)
     loaded_as = type(tokenizer).__name__
-    if not transformers_is_before(_NEWEST) or (class_name := _tokenizer_class(files, loaded_as)) == loaded_as:
+    if not is_older() or (class_name := _tokenizer_class(files, loaded_as)) == loaded_as:
         return processor
     right = getattr(transformers, class_name).from_pretrained(files.folder, **tokenizer_args)
     if len(right) != len(tokenizer):
@@ -102,7 +106,7 @@ def unread_call_settings(processor: Any, given: dict[str, Any]) -> dict[str, dic
 
     Those that the call has been `given` already are left out.
     """
-    if not transformers_is_before(_NEWEST):
+    if not is_older():
         return {}
     groups = {group: vars(processor)[group] for group in _CALL_GROUPS if vars(processor).get(group)}
     return {group: {key: own[key] for key in own.keys() - given.keys()} for group, own in groups.items()}
@@ -122,7 +126,7 @@ def texts_for_videos(processor: Any, texts: list[str]) -> list[str]:
             f"SmolVLM's videos need transformers {_SMOLVLM_VIDEO} or later, and {transformers_version()} is installed. "
             "Older ones pad a chat's clips to one length, or drop them where it has an image. Upgrade transformers."
         )
-    if name == "Qwen3VLProcessor" and transformers_is_before(_NEWEST):
+    if name == "Qwen3VLProcessor" and is_older():
         # Each frame brings its own opening and closing token, and older releases keep the template's pair as well.
         wrapped = processor.vision_start_token + processor.video_token + processor.vision_end_token
         return [text.replace(wrapped, processor.video_token) for text in texts]
