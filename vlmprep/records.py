@@ -151,7 +151,8 @@ class Grounding(Struct, gc=False):
 
     boxes: list[Box] = []
     refs: list[str] = []
-    written_as: str | None = None  # The style in which `convert` has made text of them. Then the lists are empty.
+    written_as: str | None = None  # The style in which text has been made of them. Then those lists are empty.
+    extents: list[tuple[int, int]] | None = None  # For such text: where each image ended, if the style counts pixels.
     # Unset once the images are loaded, when coordinates become fractions of the upright image. Never stored.
     scale: BoxScale | UnsetType = UNSET
 

@@ -43,6 +43,17 @@ def codes(manifest):
     return set(manifest["note_codes"].values())
 
 
+def test_boxes_that_were_written_in_pixels_are_refused_once_their_image_has_another_size(run, photo, model):
+    qwen = {"model": model("qwen2_5_vl"), "processor_arg": {"max_pixels": 112 * 112}}
+    for_qwen, _ = run(convert, [swift_row(photo)], box_style="qwen2.5-vl", **qwen)
+    assert run(tokenize, for_qwen, **qwen)[1]["counts"]["written"] == 1
+    with pytest.raises(DataError, match="wrote its boxes for an image of"):
+        run(tokenize, for_qwen, **qwen | {"processor_arg": {"max_pixels": 56 * 56}})
+    in_pixels, _ = run(convert, [swift_row(photo)], box_style="pixels")
+    with pytest.raises(DataError, match="wrote its boxes for an image of"):
+        run(convert, in_pixels, resize=100)
+
+
 @given(st.integers(1, 8), st.tuples(st.integers(2, 40), st.integers(2, 40)), st.data())
 def test_a_box_turns_as_pillow_turns_its_pixels(orientation, size, data):
     xs, ys = (sorted(data.draw(st.sets(st.integers(0, side), min_size=2, max_size=2))) for side in size)
@@ -143,7 +154,7 @@ def test_the_column_is_there_only_where_there_are_boxes(run, photo):
     assert "grounding" not in read_rows(run(convert, [plain], boxes="pixels")[0])[0]
     out, manifest = run(convert, [plain, swift_row(photo)])
     box = {"coordinates": [0.1, 0.4, 0.7, 0.7], "image": 0, "label": "patch", "bare": False}
-    grounding = {"boxes": [box], "refs": ["patch"], "written_as": None}
+    grounding = {"boxes": [box], "refs": ["patch"], "written_as": None, "extents": None}
     assert [row["grounding"] for row in read_rows(out)] == [None, grounding]
     assert manifest["format_version"] == 1
 

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
@@ -69,12 +70,44 @@ def triangle(label):
         (TRAIN, TRAIN.replace("three", "four"), True),
         (f"{TRAIN} {ADVICE * 2} Choose one of these four distances, in miles, and give its letter.", TRAIN, True),
         (TRAIN, "A train leaves the station at noon and travels north to Leeds, where the driver has lunch.", False),
+        ("Who wrote Hamlet?", "Be brief.\nWho wrote Hamlet?", True),
+        ("Write a poem.", "Write a poem.\nIt is about cats.", False),
+        ("Who wrote Hamlet?\nA. Bacon\nB. Marlowe", "Who wrote Hamlet?", True),
+        ("Who wrote Hamlet?\nA. Bacon\nB. Marlowe", "Who wrote Hamlet?\n(A) Marlowe\n(B) Bacon\nPick one.", True),
+        ("Which is true?\nA. Ice is hot.\nB. Fire is hot.", "Which is true?\nA. One is two.\nB. Two is two.", False),
+        (f"{TRAIN}\nA. {ADVICE}\nB. {CHINESE}", f"{ADVICE[:40]} Question: {TRAIN}", True),
         (CHINESE, f"请回答：{CHINESE}", True),
         (CHINESE, "小明有三个苹果，他吃了一个，还剩几个？", False),
     ],
 )
 def test_a_question_matches_once_normalized_or_by_long_runs_of_words(question, training, goes):
     assert excluded([{"question": training}], [{"question": question}])[0] == [0] * goes
+
+
+def test_a_question_on_a_passage_is_found_with_the_passage_before_it():
+    benchmark = [{"question": f"Who is {n}?", "context": TRAIN} for n in range(6)]
+    assert excluded([{"question": f"{TRAIN}\nWho is {n}?"} for n in (5, 6)], benchmark)[0] == [0]
+
+
+def test_on_the_same_image_each_side_may_add_words_of_its_own():
+    noise_image(40, 40).save("a.png")
+    asked = ["Question What is it? Answer in one word.", "What is it?\nA. Dog\nGive a letter.", "Find x. Be brief."]
+    asked += ["What is it for?\nA. Cat\nB. Dog", "Find y.\nA. Cat\nB. Dog"]
+    benchmark = [{"question": text, "image": "a.png", "choices": ["Cat", "Dog"]} for text in ("What is it?", "Find x.")]
+    assert excluded([{"question": text, "image": "a.png"} for text in asked], benchmark)[0] == [0, 1, 2]
+
+
+def test_a_benchmark_that_is_read_as_captions_is_a_warning_and_its_texts_are_compared():
+    noise_image(40, 40).save("a.png")
+    training = [{"question": text, "image": "a.png"} for text in ("What is it?", "Where is it?")]
+    gone, manifest = excluded(training, [{"text": "What is it?\nAnswer in one word.", "image": "a.png"}])
+    assert gone == [0] and "has no column of questions" in manifest["warnings"][0]
+
+
+def test_the_flag_adds_to_the_config_files_benchmarks():
+    write_jsonl("other.jsonl", questions(1))
+    Path("c.yaml").write_text("exclude: other.jsonl")
+    assert excluded(questions(3), questions(3)[2:], config="c.yaml")[0] == [0, 2]
 
 
 def test_an_instruction_that_all_questions_share_is_no_match():
@@ -93,7 +126,7 @@ def test_the_index_finds_what_plain_sets_of_words_find(benchmark, data):
         shared = len(own & other)
         return text == question or 2 * shared >= len(other) > 0 or shared >= max(5, 0.8 * (len(text) - 7))
 
-    index = QuestionIndex([", ".join(words) for words in benchmark])
+    index = QuestionIndex([", ".join(words) for words in benchmark], [False] * len(benchmark))
     expected = {
         (at, number)
         for at, text in enumerate(texts)
@@ -151,7 +184,8 @@ def test_a_generic_question_on_another_video_stays():
     write_video("a.mp4", 4)
     write_video("b.mp4", 5)
     training = [{"question": "Describe this video.", "video": name} for name in ("a.mp4", "b.mp4")]
-    assert excluded(training, [{"caption": "Noise.", "video": "b.mp4"}])[0] == [1]
+    training.append(training[1] | {"video_start": 0, "video_end": 0.2})
+    assert excluded(training, [{"caption": "Noise.", "video": "b.mp4"}])[0] == [1, 2]
 
 
 def test_a_short_question_of_a_benchmark_without_images_is_a_warning():

@@ -66,6 +66,14 @@ def test_a_chain_of_shared_images_is_one_group_across_files(tmp_path, images):
         vlmprep.convert(f"{tmp_path}/*.jsonl", tmp_path / "out", val_size=0.2, workers=1)
 
 
+def test_lists_of_frames_that_overlap_stay_on_one_side(tmp_path, images):
+    starts = [8 * video + offset for video in range(5) for offset in range(4)]
+    rows = [row | {"videos": [images[at : at + 3]]} for row, at in zip(questions(20), starts, strict=True)]
+    vlmprep.convert(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", val_size=0.2, workers=1)
+    train, held = sides(tmp_path / "out", rows, lambda row: row["videos"][0])
+    assert held and not train & held
+
+
 def test_a_placeholder_in_most_rows_is_a_warning(tmp_path, images):
     rows = [row | {"images": [images[max(0, number - 34)]]} for number, row in enumerate(questions(40))]
     manifest = vlmprep.convert(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", val_size=4, workers=1)

@@ -39,6 +39,8 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     values = read_config(config, takes_map="map" in kind.model_fields and "map" not in given)
     if kind is ConvertSettings and not _converts_with_model(values | given):
         values = {name: value for name, value in values.items() if name not in MEASURING_MODEL}  # They are `prepare`'s.
+    if given.get("exclude") and (named := values.get("exclude")):  # A flag never lets a benchmark back in.
+        given["exclude"] = [*listed(named), *(one for one in listed(given["exclude"]) if one not in listed(named))]
     if kind is PackSettings:
         given["dataset"] = _datasets(given.get("dataset"), values)
     values = {name: value for name, value in values.items() if name in kind.model_fields} | given

@@ -58,7 +58,14 @@ CHAT_WITH_MASKS = _chat(_MASKABLE_CONTENT)  # For a dataset in which some text i
 _BOX = pa.struct({"coordinates": pa.list_(pa.float64()), "image": pa.int32(), "label": pa.string(), "bare": pa.bool_()})
 # The fields of a `Chat` that become a column only in a dataset where some row has one. It is null in the other rows.
 OPTIONAL_CHAT_COLUMNS = {
-    "grounding": pa.struct({"boxes": pa.list_(_BOX), "refs": pa.list_(pa.string()), "written_as": pa.string()}),
+    "grounding": pa.struct(
+        {
+            "boxes": pa.list_(_BOX),
+            "refs": pa.list_(pa.string()),
+            "written_as": pa.string(),
+            "extents": pa.list_(pa.list_(pa.int32())),
+        }
+    ),
     "template_args": pa.string(),
 }
 TOKENIZED = schema(**_NAMES, input_ids=TOKENS, labels=TOKENS, **_EXTENT, plain_text=pa.bool_())

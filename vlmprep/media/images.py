@@ -149,7 +149,7 @@ def open_image(data: bytes) -> Image.Image:
 def open_resized(data: bytes, size: tuple[int, int]) -> Image.Image:
     """Decode the image to upright RGB, at exactly this size."""
     with _decoding(_MOST_METADATA):
-        return _resized(_open(data), size)[0]
+        return _resized(_open(data), size, quick=False)[0]
 
 
 def sketch_of(data: bytes) -> bytes:
@@ -179,7 +179,7 @@ def _with_bytes(media: Media, rewritten: _Rewritten) -> Media:
     return structs.replace(media, data=rewritten.data, path=name, size=rewritten.size)
 
 
-def _resized(image: Image.Image, size: tuple[int, int] | None) -> tuple[Image.Image, int]:
+def _resized(image: Image.Image, size: tuple[int, int] | None, quick: bool) -> tuple[Image.Image, int]:
     """Decode the image to upright RGB, at `size` or else at its own. Return it with the orientation that it had."""
     box = _draft(image, None, size) if size else None
     image.load()
@@ -187,7 +187,7 @@ def _resized(image: Image.Image, size: tuple[int, int] | None) -> tuple[Image.Im
     image = _rgb(image)
     if size and image.size != _turned(size, orientation):
         # A JPEG's decoder has done most of the shrinking. For the rest, Hamming is close to bicubic and much quicker.
-        resampling = Image.Resampling.HAMMING if box else Image.Resampling.BICUBIC
+        resampling = Image.Resampling.HAMMING if box and quick else Image.Resampling.BICUBIC
         image = image.resize(_turned(size, orientation), resampling, box)
     return _upright(image, orientation), orientation
 
@@ -216,7 +216,7 @@ def _rewrite(image: Image.Image, size: tuple[int, int] | None, image_format: str
     A colour profile is dropped and not applied. Processors ignore profiles, so the model sees the same colours as it
     would in the source's file.
     """
-    image, orientation = _resized(image, size)
+    image, orientation = _resized(image, size, quick=True)
     image.info = {}
     name, _, quality = image_format.partition(":")
     buffer = io.BytesIO()

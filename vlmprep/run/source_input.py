@@ -233,7 +233,10 @@ def _check_val_by(sources: list[Source], tasks: list[ChunkTask], reporter: Repor
         if not having and (columns := dict.fromkeys(column for _, shaper in own for column in shaper.columns)):
             raise UsageError(f"{unknown_column('--val-by', name, columns)} It also takes `media` and `row`.")
         for number in sorted({number for number, _ in own} - having):
-            reporter.say(f"{sources[number].name} has no column {name!r}, so --val-size groups its rows by media.")
+            reporter.warn(
+                f"{sources[number].name} has no column {name!r}, so its rows are grouped by media, and apart from "
+                "those that have one. Add the column with --map, or give that source `val_by: media` in the YAML."
+            )
 
 
 def _explain(source: Source, chunks: list[Chunk], reporter: Reporter) -> None:

@@ -18,13 +18,14 @@ import xxhash
 from vlmprep.grounding.marks import with_phrases
 from vlmprep.records import Chat, Grounding, Media
 from vlmprep.run.exclusion import pictures
-from vlmprep.run.exclusion.questions import RUN_WORDS, QuestionIndex, holds_the_other
+from vlmprep.run.exclusion.questions import QuestionIndex, asks_alike
+from vlmprep.run.exclusion.words import RUN_WORDS
 from vlmprep.storage import Location
 
 ROWS_FILE = "rows"
 
 _MOST_COMPARED = 8  # Of the look-alike images that have a matching question, only so many are compared closely.
-_MOST_REWORDED = 8  # Of the closest images, so many are tried for a question that only adds or lacks a sentence.
+_MOST_REWORDED = 8  # Of the closest images, so many are tried for a question that is asked with other words around it.
 _SAME_SHAPE = 0.02
 
 
@@ -76,8 +77,11 @@ def _with_boxes(text: str, grounding: Grounding) -> str:
 
 
 def recordings_of(chat: Chat) -> list[bytes]:
-    """Return a digest of each audio clip and video. These match only where they are the same file."""
-    return [xxhash.xxh3_128_digest(item.data or b"") for item in (*chat.audios, *chat.videos)]
+    """Return a digest of each audio clip and video. These match only where they are, or are cut from, the same file."""
+    return [
+        item.origin.encode() if item.origin else xxhash.xxh3_128_digest(item.data or b"")
+        for item in (*chat.audios, *chat.videos)
+    ]
 
 
 class Benchmark:
@@ -86,7 +90,8 @@ class Benchmark:
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._rows = rows = msgspec.msgpack.decode((folder / ROWS_FILE).read(), type=list[BenchmarkRow])
-        self._questions = QuestionIndex([question for row in rows for question in row.questions])
+        have_media = [bool(row.images or row.recordings) for row in rows for _ in row.questions]
+        self._questions = QuestionIndex([question for row in rows for question in row.questions], have_media)
         numbers = iter(self._questions.numbers.tolist())
         self._numbers = [list(islice(numbers, len(row.questions))) for row in rows]
         self._images = [(at, image) for at, row in enumerate(rows) for image in row.images]
@@ -161,7 +166,7 @@ class Benchmark:
             if number in asked:
                 return asked[number], question
         pairs = ((text, question) for text in texts for question in self._rows[at].questions)
-        return next((pair for pair in pairs if holds_the_other(*pair)), None) if loosely else None
+        return next((pair for pair in pairs if asks_alike(*pair)), None) if loosely else None
 
     def _match_by_image(self, chat: Chat, near: list[np.ndarray]) -> Match | None:
         """Such a match is only counted, so only the closest image is tried, and only if it has the same shape."""

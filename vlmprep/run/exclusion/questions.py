@@ -1,130 +1,126 @@
-"""Finds the texts that hold a benchmark's questions: whole once normalized, or by their runs of eight words.
-
-Every training row is looked at, so words are found and hashed by NumPy, for a whole batch of texts at once.
-"""
+"""Finds the texts that ask a benchmark's questions. docs/held-out.md gives the rules in words."""
 
 import re
-import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 
+from vlmprep.run.exclusion.words import OPTION_LABEL, RUN_WORDS, HashedTexts, places_within
 from vlmprep.run.steps.digest import normalize
 
-RUN_WORDS = 8
 _MOST_SHARERS = 4  # A run that more of the benchmark's questions have is an instruction, and tells none apart.
 _OF_QUESTION = 0.5  # The share of a question's runs that a text must have.
-# Or the text is a large part of the question, such as its stem without the options.
-_OF_TEXT, _FEWEST_RUNS = 0.8, 5
-
-_DROPPED, _SPACE, _LETTER, _WORD = range(4)  # A `_WORD` is one by itself, as a symbol or a Chinese character is.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_SENTENCE_END = re.compile(r"[.?!:]\s|[\n。？！：]")
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_OF_TEXT, _FEWEST_RUNS = 0.8, 5  # Or most of the text is a long part of the question.
+_FEWEST_WORDS = 3  # Of a question that is found as one line among others.
 _FILTER_BITS = 22
+
+_QUESTION_MARKS = ("?", "？")
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s|(?<=[。？！：])|\n")
+
+Found = Iterator[tuple[int, int]]  # Pairs of a text's position and a question's number.
 
 
 class QuestionIndex:
     """A benchmark's questions. Those that are equal once normalized are one, and have one number."""
 
-    def __init__(self, questions: list[str]) -> None:
-        words, counts = _words(questions)
-        self._wholes, firsts, self.numbers = np.unique(_wholes(words, counts), return_index=True, return_inverse=True)
-        self.word_counts = counts[firsts]
-        runs, owners = _runs(words, counts)
-        is_first = np.isin(owners, firsts)
-        runs, owners = _distinct(runs[is_first], self.numbers[owners[is_first]])
+    def __init__(self, questions: list[str], have_media: list[bool]) -> None:
+        _, firsts, self.numbers = np.unique(HashedTexts(questions).wholes(), return_index=True, return_inverse=True)
+        distinct = [questions[at] for at in firsts]
+        texts, stems = HashedTexts(distinct), HashedTexts(list(map(_stem, distinct)))
+        self.word_counts = texts.word_counts
+        self._run_indexes = _RunIndex(texts), _RunIndex(stems)
+        self._by_whole: dict[int, list[int]] = defaultdict(list)
+        for own in (texts, stems):
+            for number, whole in enumerate(own.wholes().tolist()):
+                if own is texts or own.word_counts[number]:
+                    self._by_whole[whole].append(number)
+        self._lines: dict[int, set[int]] = defaultdict(set)
+        for line, number in zip(*(column.tolist() for column in texts.lines()), strict=True):
+            self._lines[number].add(line)
+        # A single line among others may be a general one, such as "What is x?", unless it needs no more to be asked.
+        sharers = Counter(line for lines in self._lines.values() for line in lines)
+        self._by_rarest_line: dict[int, list[int]] = defaultdict(list)
+        for number, lines in self._lines.items():
+            is_whole_question = _asks(distinct[number]) and self.word_counts[number] >= _FEWEST_WORDS
+            if len(lines) > 1 or (is_whole_question and not have_media[firsts[number]]):
+                self._by_rarest_line[min(sorted(lines), key=sharers.__getitem__)].append(number)
+
+    def matches(self, texts: list[str]) -> Found:
+        """Yield the position of each text that matches a question, and the question's number, the best first."""
+        hashed = HashedTexts(texts)
+        for at, whole in enumerate(hashed.wholes().tolist()):
+            if whole in self._by_whole:
+                yield from ((at, number) for number in self._by_whole[whole])
+        lines, owners = hashed.lines()
+        for line, at in zip(lines.tolist(), owners.tolist(), strict=True):
+            if line in self._by_rarest_line:
+                own = set(lines[owners == at].tolist())
+                yield from ((at, number) for number in self._by_rarest_line[line] if self._lines[number] <= own)
+        runs, owners = hashed.runs()
+        for index in self._run_indexes:
+            yield from index.matches(runs, owners, hashed.word_counts)
+
+
+class _RunIndex:
+    """The runs of words that tell some questions apart."""
+
+    def __init__(self, questions: HashedTexts) -> None:
+        runs, owners = _distinct(*questions.runs())
         _, sharers = np.unique(runs, return_counts=True)
         is_telling = np.repeat(sharers <= _MOST_SHARERS, sharers)
         self._runs, self._owners = runs[is_telling], owners[is_telling]
-        self._run_counts = np.bincount(self._owners, minlength=len(firsts))
+        self._run_counts = np.bincount(self._owners, minlength=len(questions.word_counts))
         self._may_have = np.zeros(2**_FILTER_BITS, bool)  # It spares most of the searching.
         self._may_have[_top_bits(self._runs)] = True
 
-    def matches(self, texts: list[str]) -> Iterator[tuple[int, int]]:
-        """Yield the position of each text that matches a question, and the question's number, the best first."""
-        words, counts = _words(texts)
-        wholes = _wholes(words, counts)
-        places = np.searchsorted(self._wholes, wholes).clip(max=len(self._wholes) - 1)
-        equal = np.flatnonzero(self._wholes[places] == wholes)
-        yield from zip(equal.tolist(), places[equal].tolist(), strict=True)
-
-        runs, owners = _runs(words, counts)
-        likely = self._may_have[_top_bits(runs)]
+    def matches(self, runs: np.ndarray, owners: np.ndarray, word_counts: np.ndarray) -> Found:
+        """Take the runs of some texts, each with its text's position, and the texts' numbers of words."""
+        likely, count = self._may_have[_top_bits(runs)], len(self._run_counts)
         runs, owners = _distinct(runs[likely], owners[likely])
         starts = np.searchsorted(self._runs, runs)
         sharers = np.searchsorted(self._runs, runs, side="right") - starts
-        questions = self._owners[np.repeat(starts, sharers) + _places_within(sharers)]
-        pairs, shared = np.unique(np.repeat(owners, sharers) * len(self._wholes) + questions, return_counts=True)
-        owners, questions = np.divmod(pairs, len(self._wholes))
+        questions = self._owners[np.repeat(starts, sharers) + places_within(sharers)]
+        pairs, shared = np.unique(np.repeat(owners, sharers) * count + questions, return_counts=True)
+        owners, questions = np.divmod(pairs, count)
         share = shared / self._run_counts[questions]
-        is_stem = shared >= np.maximum(_FEWEST_RUNS, _OF_TEXT * (counts[owners] - RUN_WORDS + 1))
-        found = np.flatnonzero((share >= _OF_QUESTION) | is_stem)
+        is_part = shared >= np.maximum(_FEWEST_RUNS, _OF_TEXT * (word_counts[owners] - RUN_WORDS + 1))
+        found = np.flatnonzero((share >= _OF_QUESTION) | is_part)
         found = found[np.argsort(-share[found], kind="stable")]
         yield from zip(owners[found].tolist(), questions[found].tolist(), strict=True)
 
 
-def holds_the_other(one: str, other: str) -> bool:
-    """Tell whether one question has all the sentences of the other, as when it only adds options or an instruction."""
-    fewer, more = sorted(({*map(normalize, _SENTENCE_END.split(text))} - {""} for text in (one, other)), key=len)
-    return bool(fewer) and fewer <= more
+def asks_alike(text: str, question: str) -> bool:
+    """Tell whether a text asks a question, whatever options, hints or instructions either adds.
+
+    This is loose, and so is only for rows that have the same media.
+    """
+    own, wanted = (
+        [sentence for sentence in _SENTENCE_END.split(one) if normalize(sentence)] for one in (text, question)
+    )
+    endings = [f" {normalize(sentence)}" for sentence in own]
+
+    def is_found(sentence: str) -> bool:
+        return any(ending.endswith(f" {normalize(sentence)}") for ending in endings)
+
+    stem = [sentence for sentence in _SENTENCE_END.split(_stem(question)) if normalize(sentence)] or wanted
+    if any(map(is_found, filter(_asks, wanted))) or (stem and all(map(is_found, stem))):
+        return True
+    return bool(own) and set(map(normalize, own)) <= set(map(normalize, wanted))
 
 
-def _words(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return a hash of each word of the texts, end to end, and how many each text has. Articles are no words."""
-    words, counts = _all_words(texts)
-    is_kept = np.isin(words, _articles(), invert=True)
-    return words[is_kept], _sums(is_kept, counts).astype(np.int64)
+def _stem(question: str) -> str:
+    """Return what a question of several lines asks: the lines before its options, or else those that end with "?"."""
+    if "\n" not in question.strip():
+        return ""
+    if len(labels := list(OPTION_LABEL.finditer(question))) > 1:
+        question = question[: labels[0].start()]
+    lines = question.splitlines()
+    return "\n".join([line for line in lines if _asks(line)] or (lines if len(labels) > 1 else []))
 
 
-@cache
-def _articles() -> np.ndarray:
-    return _all_words(["a an the"])[0]
-
-
-def _all_words(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    texts = [unicodedata.normalize("NFKC", text).casefold() for text in texts]
-    codes = np.frombuffer(f" {' '.join(texts)} ".encode("utf-32-le", "surrogatepass"), np.uint32)
-    classes = _classes().take(codes, mode="clip")
-    # A sign or a point before a digit is part of the number, so that -5, 5 and .5 stay apart.
-    classes[:-1][(codes[1:] - ord("0") < 10) & (codes[:-1] - ord("-") < 2)] = _LETTER
-    places = np.flatnonzero(classes != _DROPPED)
-    classes = classes[places]
-    is_start = np.concatenate([[False], (classes[1:] != _LETTER) | (classes[:-1] != _LETTER)])
-    in_word = classes != _SPACE
-    places, starts = places[in_word], np.flatnonzero(is_start[in_word])
-    lengths = np.diff(starts, append=len(places))
-    words = _sums(_mixed(codes[places] | (_places_within(lengths) << 21)), lengths)
-    ends = np.cumsum([len(text) + 1 for text in texts], dtype=np.int64)
-    return words, np.diff(np.searchsorted(places[starts], ends), prepend=0)
-
-
-@cache
-def _classes() -> np.ndarray:
-    """Return each character's class. The last stands for all past the first plane, which are mostly emoji."""
-    by_category = {"L": _LETTER, "M": _LETTER, "N": _LETTER, "S": _WORD}
-    characters = "".join(map(chr, range(0x10000)))
-    classes = np.array([*(by_category.get(unicodedata.category(c)[0], _SPACE) for c in characters), _WORD], np.uint8)
-    classes[[match.start() for match in _UNSPACED.finditer(characters)]] = _WORD
-    classes[list(map(ord, "/*%"))] = _WORD
-    classes[list(map(ord, "'’`$\u00ad\u200b\ufeff"))] = _DROPPED
-    return classes
-
-
-def _wholes(words: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Return a hash of each text."""
-    return _sums(_mixed(words + _places_within(counts).view(np.uint64)), counts)
-
-
-def _runs(words: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a hash of each run of words, and the position of its text."""
-    runs, factor = words, int(_ODD)
-    for length in (1, 2, 4):  # Each step joins two runs of this length.
-        runs = runs[:-length] * np.uint64(pow(factor, length, 2**64)) + runs[length:]
-    owners = np.repeat(np.arange(len(counts)), counts)
-    starts = np.flatnonzero(owners[: len(runs)] == owners[RUN_WORDS - 1 :])
-    return runs[starts], owners[starts]
+def _asks(text: str) -> bool:
+    return text.rstrip().endswith(_QUESTION_MARKS)
 
 
 def _distinct(runs: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,26 +132,5 @@ def _distinct(runs: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndar
     return runs[is_new], owners[is_new]
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
-    values = values.view(np.uint64) * _ODD
-    values ^= values >> np.uint64(29)
-    values *= _ODD
-    values ^= values >> np.uint64(32)
-    return values
-
-
 def _top_bits(hashes: np.ndarray) -> np.ndarray:
     return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
-
-
-def _places_within(lengths: np.ndarray) -> np.ndarray:
-    """Return 0, 1, 2 and so on for each stretch of these lengths, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-
-
-def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Return the sum of each stretch of these lengths, modulo 2 to the 64."""
-    before = np.zeros(len(values) + 1, np.uint64)
-    np.cumsum(values, dtype=np.uint64, out=before[1:])
-    ends = np.cumsum(lengths)
-    return before[ends] - before[ends - lengths]

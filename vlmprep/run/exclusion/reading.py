@@ -15,7 +15,6 @@ from vlmprep.errors import DataError, UsageError
 from vlmprep.media.images import sketch_of
 from vlmprep.run.exclusion.benchmark import ROWS_FILE, BenchmarkRow, StoredImage, questions_of, recordings_of
 from vlmprep.run.first_pass import Job, run_steps
-from vlmprep.run.inputs import ReadTask
 from vlmprep.run.recipe import Exclusion
 from vlmprep.run.source_input import ChunkTask, SourceInput
 from vlmprep.run.steps import BenchmarkFiles
@@ -35,15 +34,21 @@ class _Read:
     input_log: bytes
 
 
-def scan_benchmarks(benchmarks: SourceInput, executor: Executor, reporter: Reporter) -> list[ReadTask]:
+def scan_benchmarks(benchmarks: SourceInput, executor: Executor, reporter: Reporter) -> list[ChunkTask]:
     """Return the tasks that read the benchmarks. Only their questions matter, so no doubt about answers is raised."""
-    tasks: list[ReadTask] = []
+    tasks: list[ChunkTask] = []
     for number, source in enumerate(benchmarks.sources):
         alone = replace(benchmarks, sources=[source], functions=[benchmarks.functions[number]])
         own = _scan(alone, executor, reporter)
         splits = list(dict.fromkeys(task.split for task in own))
         layouts = dict.fromkeys(task.chunk.layout.describe() for task in own)
         reporter.say(f"--exclude {source.name}: {'; '.join(layouts)}")
+        if any(task.chunk.layout.has_default_prompt for task in own):
+            reporter.warn(
+                f"--exclude {source.name} has no column of questions that vlmprep knows, so only rows that ask its "
+                "default prompt or its answers are left out. In the YAML, give its entry `column: {prompt: NAME}`, or "
+                "the training rows' prompt as `prompt_template`."
+            )
         if "train" in splits and len(splits) > 1:
             reporter.warn(
                 f"--exclude {source.name} has the splits `{'`, `'.join(splits)}`, and rows that match any of them are "
@@ -70,7 +75,7 @@ def _scan(benchmark: SourceInput, executor: Executor, reporter: Reporter) -> lis
 
 
 def read_benchmarks(
-    exclusion: Exclusion, tasks: list[ReadTask], job: Job, training_tasks: int, executor: Executor, reporter: Reporter
+    exclusion: Exclusion, tasks: list[ChunkTask], job: Job, training_tasks: int, executor: Executor, reporter: Reporter
 ) -> tuple[BenchmarkFiles, list[bytes]]:
     """Write the benchmarks' work files. Return them, and the logs of the media files that were read."""
     folder = job.work / "benchmark"
@@ -87,7 +92,7 @@ def read_benchmarks(
     return files, [result.input_log for result in results]
 
 
-def _read(job: Job, folder: Location, numbered: tuple[int, ReadTask]) -> _Read:
+def _read(job: Job, folder: Location, numbered: tuple[int, ChunkTask]) -> _Read:
     number, task = numbered
     context, name = replace(job.context(task), wants_sketches=True), f"images-{number:06}"
     rows, faults, checksum, start = [], [], xxhash.xxh3_128(), 0
@@ -96,6 +101,9 @@ def _read(job: Job, folder: Location, numbered: tuple[int, ReadTask]) -> _Read:
             if row.rejection or not (questions := questions_of(row.chat)):
                 faults.append(f"{task.label} row {row.number}: {row.rejection[1] if row.rejection else 'no question'}")
                 continue
+            if task.chunk.layout.has_default_prompt:
+                # What was taken for a caption may be the question, as in the files of LLaVA's evaluations.
+                questions.append(" ".join(part.text or "" for part in row.chat.messages[-1].content))
             images = []
             for image in row.chat.images:
                 assert image.data and image.size
@@ -117,7 +125,7 @@ def _judge(name: str, sound: int, faults: list[str], reporter: Reporter) -> None
         message = redact(
             f"{len(faults):,} of the {sound + len(faults):,} rows of --exclude {name} cannot be read, so their copies "
             f"would stay in the training data. The first is {faults[0]}. Mend them, or give the entry of `exclude` in "
-            "the YAML a setting of its own, such as `media_root`."
+            "the YAML a setting of its own, such as `media_root` or `map`."
         )
         if len(faults) > _MOST_UNREADABLE * (sound + len(faults)):
             raise DataError(message)

@@ -14,7 +14,7 @@ from vlmprep.config.sources import SourceSettings
 from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.errors import RowError
 from vlmprep.notes import Notes
-from vlmprep.records import Chat, ModelInfo, Reason, Sample, ShownRow
+from vlmprep.records import Chat, Media, ModelInfo, Reason, Sample, ShownRow
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import StampLog
 
@@ -49,6 +49,7 @@ class Row(Struct, gc=False):
     size: int = 0  # About how many bytes it holds. A step that adds many adds them here, which keeps batches small.
     digests: bytes = b""
     group: str | None = None  # Its value in the column of `--val-by`.
+    listed_frames: tuple[Media, ...] = ()  # Those that its videos were joined from. Other lists may overlap them.
     links: tuple[int, ...] = ()  # Rows that share one of these numbers stay on one side of the validation split.
     # Whether `convert` would write it, even if encoding then rejects it. Deduplication and splitting look at such rows.
     selectable: bool = False
@@ -57,7 +58,7 @@ class Row(Struct, gc=False):
 
     def release(self) -> None:
         """Drop the content of a row that has been spilled, since an earlier step's batch may still hold the row."""
-        self.chat, self.samples = NO_CHAT, []
+        self.chat, self.samples, self.listed_frames = NO_CHAT, [], ()
 
 
 @dataclass(frozen=True)

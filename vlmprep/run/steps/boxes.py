@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _SAME_SIZE = 0.02  # Rounding an image to whole patches moves a typed box by less than people can draw it.
 _SAY_SCALE = (
-    "Give their scale with --boxes pixels, norm1 or norm1000, and they are rewritten for the model. "
-    "--boxes as-typed keeps them."
+    "Give their scale with --boxes pixels, norm1 or norm1000 to the first command that reads the source, as later ones "
+    "see only the changed images. They are then rewritten for the model. --boxes as-typed keeps them."
 )
 _MOVED = Note(
     "typed_boxes_moved", "rows have a bbox_2d or point_2d as typed, on an image that was turned or resized", _SAY_SCALE
@@ -120,11 +120,12 @@ class WriteBoxes(Step):
         if chat.grounding.written_as:
             if style and style.name != chat.grounding.written_as:
                 context.notes[_OTHER_STYLE] += 1
+            _check_extents(chat, STYLES[chat.grounding.written_as], seen_size)
         elif not (self.may_keep_data and context.target.keeps_boxes(chat, context.notes)):
             if style is None:
                 raise _no_style(row, context, model)
             row.chat = written(chat, style, cache(partial(_extent, chat, style, seen_size)))
-            row.chat.grounding = Grounding(written_as=style.name)
+            row.chat.grounding = Grounding(written_as=style.name, extents=_pixel_extents(chat, style, seen_size))
             _update_ground_truth(row.chat, chat)
 
 
@@ -146,6 +147,23 @@ def _extent(chat: Chat, style: BoxStyle, seen_size: SeenSize | None, image: int)
         return extent
     remedy = "That size is not known for this model, so choose another." if seen_size else "Name it with -m MODEL."
     raise UsageError(f"--box-style {style.name} counts the pixels of an image as the model resizes it. {remedy}")
+
+
+def _pixel_extents(chat: Chat, style: BoxStyle, seen_size: SeenSize | None) -> list[PixelSize] | None:
+    """Return where each image ends, if the style counts pixels and those are known."""
+    extents = [image.size and style.extent(image.size, seen_size) for image in chat.images]
+    return [extent for extent in extents if extent] if style.unit.endswith("pixels") and all(extents) else None
+
+
+def _check_extents(chat: Chat, style: BoxStyle, seen_size: SeenSize | None) -> None:
+    """Boxes that an earlier run wrote in pixels are right only while their images end where they did."""
+    assert chat.grounding
+    for before, now in zip(chat.grounding.extents or (), _pixel_extents(chat, style, seen_size) or (), strict=False):
+        if before != now:
+            raise bad_box(
+                f"`convert` wrote its boxes for an image of {before[0]} x {before[1]} pixels, which now has "
+                f"{now[0]} x {now[1]}; convert the source again with no --box-style, which keeps them as data"
+            )
 
 
 def _update_ground_truth(chat: Chat, before: Chat) -> None:

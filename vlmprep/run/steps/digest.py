@@ -33,7 +33,8 @@ class Digest(Step):
             row.links = (_link(row.group),)
         elif self.for_validation and context.source.val_by != "row":
             keys = zip(chain(*chat.media.values()), chain(*media), strict=True)
-            row.links = tuple(_link(item.origin) if item.origin else int.from_bytes(key[:8]) for item, key in keys)
+            links = [_link(item.origin) if item.origin else int.from_bytes(key[:8]) for item, key in keys]
+            row.links = (*links, *(_link(frame.data or frame.path or "") for frame in row.listed_frames))
         if chat.grounding:  # The text has only marks for the boxes.
             media.append([_digest(chat.grounding)])
         if chat.template_args:  # The same turns with other variables give other tokens.
@@ -67,8 +68,8 @@ def _normalized_turn(turn: Message) -> list[object]:
     return [turn.role, [part for part in parts if part], normalize(turn.reasoning_content or ""), calls]
 
 
-def _link(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+def _link(value: str | bytes) -> int:
+    return xxhash.xxh3_64_intdigest(value.encode(errors="surrogatepass") if isinstance(value, str) else value)
 
 
 def _digest(value: object) -> bytes:

@@ -54,6 +54,9 @@ class MakeVideos(Step):
 
     def apply(self, row: Row, context: Context) -> None:
         if row.chat.videos:
+            row.listed_frames = tuple(
+                frame for item in row.chat.videos if item.spec for frame in item.spec.frames or ()
+            )
             _replace_each(row, lambda item: _made(item, context))
 
 

@@ -59,6 +59,7 @@ class LayoutMatch(NamedTuple):
     name: str
     build: Callable[[Chat, FieldValues, RowContext], None]  # Fills the chat's turns or text.
     remark: str = ""  # It is shown after the layout's description.
+    default_prompt: str | None = None  # What the rows ask, if they have no question of their own.
 
 
 class Layout(ABC):
@@ -68,6 +69,7 @@ class Layout(ABC):
     hints: list[str]  # Advice for the user, one line each.
     warnings: list[str]  # Doubts that the rows are read rightly, each with the flag that settles it.
     has_media: bool
+    has_default_prompt = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -183,6 +185,7 @@ class ColumnLayout(Layout):
         self.unused = [
             name for name in columns.free() if folded(name) not in self._picker.late and name not in columns.used
         ]
+        self.has_default_prompt = match.default_prompt is not None
         self.hints = columns.hints
         self.warnings = columns.warnings
         self.has_media = any(columns.chosen.get(field) for field in MEDIA_FIELDS)
@@ -194,7 +197,9 @@ class ColumnLayout(Layout):
         sources = {field: f"({names})" if ", " in names else names for field, names in sources.items()}
         sources |= {field: repr(redact(template.text)) for field, template in self._templates.items()}
         mapping = ", ".join(f"{field} <- {sources[field]}" for field in NAMES if field in sources)
-        line = f"{self.match.name}: {mapping}" + (f" ({self.match.remark})" if self.match.remark else "")
+        prompt = self.match.default_prompt
+        remark = f"the prompt is {prompt!r}; --prompt-template sets another" if prompt else self.match.remark
+        line = f"{self.match.name}: {mapping}" + (f" ({remark})" if remark else "")
         return line if line.isprintable() else repr(line)
 
     def reads(self, name: str) -> bool:

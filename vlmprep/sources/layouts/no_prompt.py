@@ -37,7 +37,7 @@ def match_captions(columns: Columns) -> LayoutMatch | None:
             columns.encoded.add("response")
     is_speech = kind == "audio" and not any("caption" in folded(path[0]) for path in columns.chosen["response"])
     prompt = "Transcribe this audio." if is_speech else f"Describe this {kind}."
-    return LayoutMatch("captions", partial(_build_caption, prompt), _prompt_remark(prompt, columns))
+    return LayoutMatch("captions", partial(_build_caption, prompt), default_prompt=_default(prompt, columns))
 
 
 def _check_no_prompt_is_missed(is_answer: bool, columns: Columns) -> None:
@@ -55,8 +55,8 @@ def _check_no_prompt_is_missed(is_answer: bool, columns: Columns) -> None:
         raise columns.error(f"{name!r} holds questions, which are unlikely captions", remedy)
 
 
-def _prompt_remark(prompt: str, columns: Columns) -> str:
-    return "" if columns.given("prompt") else f"the prompt is {prompt!r}; --prompt-template sets another"
+def _default(prompt: str, columns: Columns) -> str | None:
+    return None if columns.given("prompt") else prompt
 
 
 def _build_caption(prompt: str, chat: Chat, cells: FieldValues, context: RowContext) -> None:
@@ -79,7 +79,7 @@ def match_detection(columns: Columns) -> LayoutMatch | None:
     has_prompt = "prompt" not in columns.templated and columns.find("prompt")
     if has_prompt or "response" in columns.named or "response" in columns.templated or columns.find("response"):
         return None
-    return LayoutMatch("detection", _build_detection, _prompt_remark(_DETECTION_PROMPT, columns))
+    return LayoutMatch("detection", _build_detection, default_prompt=_default(_DETECTION_PROMPT, columns))
 
 
 def _build_detection(chat: Chat, cells: FieldValues, context: RowContext) -> None:
@@ -98,7 +98,7 @@ def match_donut(columns: Columns) -> LayoutMatch | None:
     prompt = [] if "prompt" in columns.templated else columns.find("prompt")
     if prompt:
         columns.take("prompt", prompt)
-    return LayoutMatch("donut", _build_donut, "" if prompt else _prompt_remark(_DONUT_PROMPT, columns))
+    return LayoutMatch("donut", _build_donut, default_prompt=None if prompt else _default(_DONUT_PROMPT, columns))
 
 
 def _parses(cell: Any) -> list[Any]:
