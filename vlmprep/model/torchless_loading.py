@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import Mock
 
-from vlmprep.installed import transformers_is_before
 from vlmprep.model.families import FAMILIES
 from vlmprep.model.families.lfm2_vl import lay_out
 
@@ -32,8 +31,6 @@ def loads_without_torch(class_name: str | None, processor_args: dict[str, Any]) 
         return False
     if class_name not in _RELIED_ON or not (package := find_spec("transformers")):
         return True
-    if transformers_is_before("5.27.1"):  # The stand-ins are proven only from there on.
-        return False
     file, function = _RELIED_ON[class_name]
     path = Path(str(package.origin)).parent / "models" / file
     return path.is_file() and f"def {function}(".encode() in path.read_bytes()
