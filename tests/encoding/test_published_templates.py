@@ -103,6 +103,24 @@ def test_gemma4_is_warned_of_for_dropping_even_the_last_answers_reasoning(models
     assert "--chat-template" in advice(encoder_for(models / "gemma4"), chat(*MESSAGES[4:]))
 
 
+def test_a_turn_that_does_not_follow_the_generation_prompt_is_a_warning(models):
+    encoder, plain = encoder_for(models / "qwen3_5"), [user("Rain?"), assistant("No.")]
+    assert advice(encoder, chat(*plain)) == ""
+    assert "--train-on each" in advice(encoder, chat(*plain, *plain))
+    assert "enable_thinking=true" in advice(encoder, chat(*MESSAGES[4:]))
+    assert advice(encoder, chat(*MESSAGES[4:], template_args='{"enable_thinking": true}')) == ""
+
+
+def test_gemma4_is_warned_of_for_ending_the_turn_before_the_answer(models):
+    call = assistant("Let me see.", tool_calls=MESSAGES[1].tool_calls)
+    row = chat(MESSAGES[0], call, MESSAGES[2], assistant("No."), tools=json.dumps(TOOLS))
+    assert "stop there without answering" in advice(encoder_for(models / "gemma4"), row)
+
+
+def test_glm4v_is_warned_of_for_dropping_reasoning(models):
+    assert "inside <think> tags" in advice(encoder_for(models / "glm4v"), chat(*MESSAGES[4:]))
+
+
 def test_glm4v_learns_to_stop_only_with_a_stop_token(models):
     folder = models / "glm4v"
     answer = "<think>Look.</think><answer><|begin_of_box|>[[1,2,3,4]]<|end_of_box|></answer>"

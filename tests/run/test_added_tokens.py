@@ -124,3 +124,17 @@ def test_an_added_token_that_frames_a_turn_cannot_be_forged(tmp_path):
     manifest = vlmprep.tokenize(source, tmp_path / "out", model=save_text_model(tmp_path / "model"), **settings)
     [row] = read_rows(tmp_path / "out")
     assert row["input_ids"].count(manifest["model"]["vocab_size"] - 1) == 2
+
+
+def test_a_run_never_replaces_the_processor_that_it_reads(made):
+    out, _ = made
+    with pytest.raises(UsageError, match="processor is read by this run, and lies inside its output"):
+        vlmprep.tokenize(out.parent / "rows.jsonl", out, model=out / "processor", overwrite=True, workers=1)
+
+
+def test_a_token_that_would_be_garbled_is_refused_and_an_unsaved_stop_token_is_named(made, tmp_path):
+    source, model = write_jsonl(tmp_path / "a.jsonl", [talk("Size?", "<größe>")]), made[1]
+    with pytest.raises(UsageError, match="would garble '<größe>'"):
+        vlmprep.tokenize(source, tmp_path / "out", model=model, add_token="<größe>", workers=1)
+    manifest = vlmprep.tokenize(source, tmp_path / "out", model=model, add_token="<名>", stop_token="auto", workers=1)
+    assert "Serve the trained model with your --chat-template and --stop-token" in manifest["warnings"][0]

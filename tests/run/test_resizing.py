@@ -255,6 +255,18 @@ def test_a_long_row_is_shrunk_just_enough(tmp_path, qwen, resize):
     assert Collator(tmp_path / "out")(rows)["image_grid_thw"].shape == (5, 3)  # It checks the media against the tokens.
 
 
+@pytest.mark.slow
+def test_an_early_turn_is_shrunk_to_fit_though_a_later_one_cannot(tmp_path, real_data):
+    (tmp_path / "a.jpg").write_bytes(photo((900, 600)))
+    texts = {"user": ["<image>What?", "And?"], "assistant": ["A dog.", "More. " * 300]}
+    turns = [{"role": role, "content": texts[role][at]} for at in range(2) for role in texts]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": turns, "images": ["a.jpg"]}])
+    options = {"train_on": "each", "too_long": "shrink", "max_length": 300, "workers": 1}
+    manifest = tokenize(source, tmp_path / "out", model=real_data / "models/qwen3_5", **options)
+    [row] = read_rows(tmp_path / "out")
+    assert 250 < row["length"] <= 300 and "lost the samples of some turns" in manifest["warnings"][0]
+
+
 def test_a_box_in_pixels_follows_an_image_that_is_shrunk(tmp_path, qwen):
     (tmp_path / "a.jpg").write_bytes(photo((2000, 1000)))
     box = {"ref": ["dog"], "bbox": [[1000, 500, 2000, 1000]]}

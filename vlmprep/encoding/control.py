@@ -86,6 +86,7 @@ class ControlTokens:
         self._media.update(token.content for number, token in added.items() if number in model.info.media_token_ids)
         special = {token.content for token in added.values() if token.special}
         tags = [token.content for token in added.values() if _TAG.search(token.content)]  # Added words are only words.
+        self.has_think_tag = THINK_TAGS[0] in tags
         always = special | self._media
         structural = always | {tag for tag in tags if tag in plain_chat}
         self.tokens = structural | {tag for tag in tags if tag in template}

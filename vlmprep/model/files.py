@@ -162,7 +162,7 @@ def _download(repository: str, revision: str) -> Path:
         raise UsageError(
             f"The model {name} is not a folder, and the Hub did not give it "
             f"({first_sentence(error.__cause__ or error)}). "
-            "Check the name and the network; for a private model, run `hf auth login`."
+            "Check the name, any revision and the network; for a private model, run `hf auth login`."
         ) from None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 from tokenizers import AddedToken
 
-from vlmprep.errors import RowError, VlmprepError
+from vlmprep.errors import RowError, UsageError, VlmprepError
 from vlmprep.media.audio import count_samples
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.video import VideoShape, describe_video
@@ -84,6 +84,13 @@ class Model:
         """Make each of these one token. They are not special, so decoding never skips them."""
         known = self.tokenizer.get_added_vocab()
         self.tokenizer.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+        for token in tokens:
+            # A byte-level decoder takes letters such as é for bytes, even in an added token.
+            if "\ufffd" in self.tokenizer.decode([self.tokenizer.convert_tokens_to_ids(token)]).replace(token, ""):
+                raise UsageError(
+                    f"--add-token: this tokenizer would garble {token!r} whenever the model writes it. Spell it "
+                    "without accents, or leave it out."
+                )
         self.info.added_tokens = list(dict.fromkeys(tokens))
         self.info.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         self.info.fingerprint = fingerprint(self.processor, self.tokenizer, self._own_template)

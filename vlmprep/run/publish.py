@@ -37,8 +37,9 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
     """Bring the dataset at `settings.out` up to date, and copy it on if that is asked for."""
     output = Output(Location(settings.out, settings.storage_options))
     destination = Location(settings.hdfs_dir, settings.storage_options) if settings.hdfs_dir else None
+    needed = recipe.input.watched + ([recipe.model.model] if recipe.model and os.path.isdir(recipe.model.model) else [])
     for folder, flag in ((output.folder, "-o"), (destination, "--hdfs-dir")):
-        if folder and (read := first_inside(folder, recipe.input.watched)):
+        if folder and (read := first_inside(folder, needed)):
             raise UsageError(
                 redact(f"{read} is read by this run, and lies inside its output. Give {flag} another folder.")
             )

@@ -24,6 +24,10 @@ from vlmprep.tool_text import parse_json
 
 _MOST_RENDERERS = 256
 _DATED = "The chat template can write today's date, so another day may give other tokens."
+_NOT_SAVED = (
+    "The processor that --add-token saves keeps the model's own chat template and end token. Serve the trained model "
+    "with your --chat-template and --stop-token."
+)
 _ROW_ARGS = Note("row_template_args", "rows gave the chat template variables of their own")
 
 
@@ -40,6 +44,7 @@ class ChatTemplate:
             for name in settings.template_arg
             if name not in self._words
         ]
+        self.warnings += [_NOT_SAVED] * bool(settings.add_token and (settings.chat_template or settings.stop_token))
         self._dialect = self._learn(source, self._read_by_template(settings.template_arg))
         plain_chat = self._dialect.render(PLAIN_CHAT) if self._dialect else ""
         # A token that is to be added may be a special one already. It is meant all the same, unless it frames a turn.

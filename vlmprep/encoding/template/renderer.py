@@ -31,7 +31,19 @@ _EARLIER_REASONING = Note(
 _LAST_REASONING = Note(
     "reasoning_dropped",
     "chats lost reasoning, as the template drops it even from a last turn",
-    "Those turns teach the model to answer without it. To learn it, give a --chat-template that keeps it.",
+    "Those turns teach the model to answer without it. To learn it, give a --chat-template that keeps it, or put it "
+    "into the answer inside <think> tags with --map.",
+)
+_EARLIER_PROMPT = Note(
+    "prompt_differs",
+    "chats have earlier turns that lack the end of the prompt that inference sends, such as an empty think block",
+    "Give --train-on each to learn every turn as it is prompted.",
+)
+_LAST_PROMPT = Note(
+    "prompt_differs",
+    "chats have a last turn that does not follow the prompt that inference sends",
+    "If they have reasoning, switch thinking on, as with --template-arg enable_thinking=true and in any row that sets "
+    "it. Otherwise give a --chat-template that writes a turn as it prompts for one.",
 )
 _NO_STOP = Note(
     "no_stop_token",
@@ -112,6 +124,9 @@ class Renderer:
         notes.update(losses.notes)
         learned = (at for at in losses.reasoning if first is None or (at >= first and is_learned(plain[at])))
         notes.update(self._reasoning_note(plain, at) for at in learned)
+        if unprompted := [at for at, _, _ in turns if at in losses.prompts]:
+            is_last = not any(message.role == "user" for message in plain[max(unprompted) :])
+            notes.add(_LAST_PROMPT if is_last else _EARLIER_PROMPT)
         ends = {at: end for at, _, end in turns if at in losses.stops}
         if ends and self._stop:
             return with_stops(draft, sorted(ends.values()), self._stop)
@@ -145,7 +160,7 @@ class Renderer:
         """Return the note on a turn that lost its reasoning. That is harmless only on a model that does not reason."""
         if at < len(messages) - 1 and self._keeps_reasoning[bool(messages[at].tool_calls)]:
             return _EARLIER_REASONING
-        return _LAST_REASONING if any(self._keeps_reasoning) else REASONING_IGNORED
+        return _LAST_REASONING if any(self._keeps_reasoning) or self._control.has_think_tag else REASONING_IGNORED
 
     def _rendering(self, messages: list[Message], tools: str | None, use_skeletons: bool) -> Rendering:
         rendering = self._skeletons.render(messages, tools) if use_skeletons else None

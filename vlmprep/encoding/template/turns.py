@@ -21,14 +21,20 @@ _DROPPED = {
     "assistant": Note("assistant_text_dropped", "chats lost some of the assistant's text, as the template drops it"),
     "system": Note("system_prompt_dropped", "chats lost a system prompt, as the template drops it"),
 }
+_STOPS_EARLY = Note(
+    "text_moved_after_result",
+    "chats have text beside a tool call, which the template moves to after the result, with a stop token",
+    "The model learns to stop there without answering. Take that text out with --map.",
+)
 
 
 class Losses(Struct, frozen=True):
-    """What a template left out of a chat. A turn's reasoning and stop token matter only if it is supervised."""
+    """What a template left out of a chat. What a turn lost matters only if it is supervised."""
 
     notes: frozenset[Note]
     reasoning: frozenset[int]  # The indices of the messages that lost theirs.
     stops: frozenset[int]
+    prompts: frozenset[int]  # Those that lack the end of the generation prompt, such as an empty think block.
 
 
 class Rendering(Struct, gc=False):
@@ -64,7 +70,10 @@ def render_turns(dialect: Dialect, boundaries: Boundaries, messages: list[Messag
             scan.find_turn(index)
     notes = frozenset(_DROPPED[what] for _, what in missing if what in _DROPPED)
     reasoning = frozenset(index for index, what in missing if what == "reasoning")
-    losses = Losses(notes, reasoning, frozenset(scan.unstopped)) if missing or scan.unstopped else None
+    notes |= {_STOPS_EARLY} if scan.stops_early else set()
+    losses = None
+    if missing or notes or scan.unstopped or scan.unprompted:
+        losses = Losses(notes, reasoning, frozenset(scan.unstopped), frozenset(scan.unprompted))
     return Rendering(text, sorted(scan.turns, key=lambda turn: turn[1]), losses)
 
 
@@ -111,6 +120,8 @@ class _Scan:
         self._text, self._messages, self._placed, self._boundaries = text, messages, placed, boundaries
         self.turns: list[tuple[int, int, int]] = []
         self.unstopped: list[int] = []  # The messages that no stop token ends.
+        self.unprompted: list[int] = []
+        self.stops_early = False
         self._cursor = 0  # Everything before it belongs to earlier messages.
         self._passed = 0  # How many messages the cursor has passed.
         self._turn_end = -1
@@ -157,14 +168,15 @@ class _Scan:
             if lead and (found := self._text.find(lead, self._cursor, limit)) >= 0:
                 for _ in range(0 if source.header else unclosed - 1):  # Without a header, each message ends alike.
                     found = max(found, self._text.find(lead, found + 1, limit))
-                return self._after_prefill(source.prefill, found + len(lead), limit)
+                return self._after_prefill(index, source.prefill, found + len(lead), limit)
         if self._cursor == self._turn_end:  # The turn goes on from the one before.
             return limit - len(self._text[self._cursor : limit].lstrip())
         return limit if at_text else None
 
-    def _after_prefill(self, prefill: list[str], position: int, limit: int) -> int:
-        for atom in prefill:
+    def _after_prefill(self, index: int, prefill: list[str], position: int, limit: int) -> int:
+        for at, atom in enumerate(prefill):
             if not self._text.startswith(atom, position, limit):
+                self.unprompted += [index] * bool("".join(prefill[at:]).strip())
                 break
             position += len(atom)
         return position
@@ -202,5 +214,6 @@ class _Scan:
         """Add text that the template moved out of its turn, as Gemma 4 puts it after the results of the calls."""
         stop = next((stop for stop in self._boundaries.stops if self._text.startswith(stop, place.end)), "")
         self.turns.append((place.message, place.start, place.end + len(stop)))
+        self.stops_early |= bool(stop) and place.end + len(stop) < self._placed[-1].end
         if place.start >= self._cursor:
             self._cursor = self._turn_end = place.end + len(stop)

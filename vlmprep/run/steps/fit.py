@@ -15,7 +15,11 @@ from vlmprep.run.steps import Context, Row, Step
 
 _SPLIT = Note("text_split", "long texts were split into pieces")
 _TRUNCATED = Note("sample_truncated", "samples were truncated")
-_TURNS_LOST = Note("turns_too_long", "rows lost the samples of some turns, as those are too long")
+_TURNS_LOST = Note(
+    "turns_too_long",
+    "rows lost the samples of some turns, as those are too long",
+    "To learn those turns too, raise --max-length.",
+)
 
 
 @dataclass(frozen=True)

@@ -92,18 +92,26 @@ class ResizeImages(Step):
         """Return the largest sizes at which the row fits. If there are none, the wanted ones stay, and `Fit` acts."""
         assert self.model
         encoder = load_encoder(self.model, context.run_id, context.model)
-        shrinker, sizes = Shrinker(encoder.model, encoder.count_tokens, wanted), wanted
-        # One round is enough, unless the text changes with the sizes, as that of a box in pixels does.
-        while (length := self._trial_length(row, sizes, context)) is None or length > limit:
-            tokens = shrinker.tokens(sizes)
-            budget = limit if length is None else tokens - (length - limit)
-            if not 0 < budget < tokens or not (smaller := shrinker.within(budget)):
-                return wanted
-            sizes = smaller
-        return sizes
+        shrinker, lengths = Shrinker(encoder.model, encoder.count_tokens, wanted), self._lengths(row, wanted, context)
+        # Of a chat that has a sample for each turn, as many as can be are made to fit.
+        turns = (
+            sum(message.role == "assistant" for message in row.chat.messages) if self.model.train_on == "each" else 1
+        )
+        for count in (None, *range(turns - 1, 0, -1)):
+            sizes: list[ImageSize] | None = wanted
+            length = max(lengths[:count], default=None)
+            # One round is enough, unless the text changes with the sizes, as that of a box in pixels does.
+            while sizes and (length is None or length > limit):
+                tokens = shrinker.tokens(sizes)
+                budget = limit if length is None else tokens - (length - limit)
+                if sizes := shrinker.within(budget) if 0 < budget < tokens else None:
+                    length = max(self._lengths(row, sizes, context)[:count], default=None)
+            if sizes:
+                return sizes
+        return wanted
 
-    def _trial_length(self, row: Row, sizes: list[ImageSize], context: Context) -> int | None:
-        """Return the row's longest sample with images of these sizes, or None if it is too long to be counted."""
+    def _lengths(self, row: Row, sizes: list[ImageSize], context: Context) -> list[int]:
+        """Return the lengths of the row's samples with images of these sizes, or none if it is too long to count."""
         trial, context = copy.deepcopy(row), replace(context, notes=Counter())
         for item, size in zip(trial.chat.images, sizes, strict=True):
             if size != item.size and (context.fast_paths.reference_text or context.fast_paths.reference_media):
@@ -118,8 +126,8 @@ class ResizeImages(Step):
         except RowError as error:
             if error.reason != Reason.TOO_LONG:
                 raise
-            return None
-        return max(sample.length for sample in trial.samples)
+            return []
+        return [sample.length for sample in trial.samples]
 
 
 def _stored(item: Media, size: ImageSize, context: Context) -> Media:
