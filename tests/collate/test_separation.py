@@ -129,8 +129,8 @@ def three_packs(name, tmp_path, tmp_path_factory):
 def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls, monkeypatch):
     # This processor would enlarge each frame to 128 tokens.
     monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {}, raising=False)
-    if IS_OLDER:
-        defaults = sys.modules[tf.Qwen2_5OmniProcessor.__module__].Qwen2_5OmniProcessorKwargs._defaults
+    arguments = sys.modules[tf.Qwen2_5OmniProcessor.__module__].Qwen2_5OmniProcessorKwargs
+    if defaults := getattr(arguments, "_defaults", None):  # Older releases keep them here.
         monkeypatch.delitem(defaults["videos_kwargs"], "size")
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
