@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -16,7 +17,7 @@ os.environ.update(
     HF_DATASETS_CACHE=DATASETS_CACHE,
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
-    OMP_WAIT_POLICY="PASSIVE",  # Else torch's idle threads spin, and starve the other test process.
+    OMP_NUM_THREADS="1",  # There is a test process for each core already.
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
 )
@@ -25,6 +26,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks all that torch and transformers have imported.
 
 
 @pytest.fixture(scope="session")

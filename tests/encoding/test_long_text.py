@@ -15,7 +15,7 @@ from tests.support.chats import FAST, IMAGE, SLOW, assistant, chat, encoder_for,
 from tests.support.families import build_processor
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_processor
-from vlmprep.encoding import encoder as encoder_module
+from vlmprep.encoding import draft_tokenizer
 from vlmprep.encoding.limit import NO_LIMIT, LengthLimit
 from vlmprep.encoding.tokens import long_text
 from vlmprep.encoding.tokens.kernel import Kernel, load_kernel
@@ -39,7 +39,7 @@ PIPELINES = {
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    for module in (long_text, encoder_module):
+    for module in (long_text, draft_tokenizer):
         monkeypatch.setattr(module, "WINDOW", 2000)
     monkeypatch.setattr(long_text, "EXACT_TOKENS", 3000)
     monkeypatch.setattr(long_text, "_COUNTED_AT_ONCE", 8000)
@@ -143,7 +143,7 @@ def test_escapes_masks_and_truncation_come_out_as_without_windows(monkeypatch):
     rows = [chat(user(words), assistant(words, masked(words), words * 8)), Chat("8", "test", text=words * 3)]
     windowed = [list(map(outcome, encoder.encode(rows, paths, Counter()))) for paths in (FAST, SLOW)]
     cut, document = encoder.encode(rows, FAST, Counter(), LengthLimit(9000, truncate=True))
-    monkeypatch.setattr(encoder_module, "WINDOW", 10**9)
+    monkeypatch.setattr(draft_tokenizer, "WINDOW", 10**9)
     whole = encoder.encode(rows, SLOW, Counter())
     assert windowed == [list(map(outcome, whole))] * 2
     assert 9000 < cut.length < whole[0].length / 2
