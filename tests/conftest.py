@@ -17,7 +17,9 @@ os.environ.update(
     HF_DATASETS_CACHE=DATASETS_CACHE,
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
-    OMP_NUM_THREADS="1",  # There is a test process for each core already.
+    # There is a test process for each core already. A test of several workers asks for them.
+    LOKY_MAX_CPU_COUNT="1",
+    OMP_NUM_THREADS="1",
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
 )
