@@ -40,7 +40,6 @@ CHOSEN_TESTS = [
     "engine/test_ray.py::test_two_nodes_write_the_bytes_that_one_worker_does",
     "media",
     "model/test_revisions.py",
-    "model/test_tokenizers.py::test_a_folder_that_mistral_common_would_load_is_prepared_and_collated",
     "report/test_screen.py",
     "sources/finding/test_hub.py::test_a_hub_dataset_is_read_by_config_split_and_revision",
     "sources/finding/test_hub.py::test_a_rate_limit_is_waited_out",
