@@ -1,18 +1,19 @@
 """What `--exclude` costs: python -m scripts.bench.exclusion [--scale S]
 
 Half of the real rows are grown into the training data, and the other half into a benchmark of 10,000 rows. Five
-training rows are put into the benchmark too. With their grown copies, they are about 1% of the training data.
+training rows are put into the benchmark too. The run must find them.
 """
 
 import argparse
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from scripts.bench import inputs
-from scripts.bench.process import VLMPREP, WORK, measure, megabytes, table
+from scripts.bench.process import VLMPREP, WORK, Cost, measure, megabytes, table
 
 BENCHMARK_ROWS = 10_000
 PLANTED_ROWS = 5
@@ -32,8 +33,14 @@ def compare(kind: str, rows: int, data: Path, work: Path) -> list[str]:
     planted = map(json.loads, islice(source.read_bytes().splitlines(), PLANTED_ROWS))
     others = grown(kind, 1, BENCHMARK_ROWS - PLANTED_ROWS, data, work)
     benchmark = inputs.written(work / f"{kind}-benchmark.jsonl", chain(planted, others))
-    command = [*VLMPREP, "prepare", source, "-o", work / "out", "-m", MODELS[kind], "--workers", 1]
-    plain, excluding = (measure(*command, *flags, out=work / "out") for flags in ([], ["--exclude", benchmark]))
+
+    def prepare(out: str, *flags: object) -> Cost:
+        command = [*VLMPREP, "prepare", source, "-o", work / out, "-m", MODELS[kind], "--workers", 1, *flags]
+        return measure(*command, out=work / out)
+
+    with ThreadPoolExecutor() as threads:  # Side by side, the two runs meet the same load on the machine.
+        runs = threads.submit(prepare, "plain"), threads.submit(prepare, "out", "--exclude", benchmark)
+    plain, excluding = (run.result() for run in runs)
     excluded = json.loads((work / "out/manifest.json").read_bytes())["counts"]["excluded"]
     if excluded < PLANTED_ROWS:
         raise SystemExit("the planted rows were not found")

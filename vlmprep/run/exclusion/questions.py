@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -95,18 +96,21 @@ def asks_alike(text: str, question: str) -> bool:
 
     This is loose, and so is only for rows that have the same media.
     """
-    own, wanted = (
-        [sentence for sentence in _SENTENCE_END.split(one) if normalize(sentence)] for one in (text, question)
-    )
-    endings = [f" {normalize(sentence)}" for sentence in own]
+    own, wanted = _sentences(text), _sentences(question)
 
-    def is_found(sentence: str) -> bool:
-        return any(ending.endswith(f" {normalize(sentence)}") for ending in endings)
+    def is_found(words: str) -> bool:
+        return any(sentence.endswith(words) for sentence in own)
 
-    stem = [sentence for sentence in _SENTENCE_END.split(_stem(question)) if normalize(sentence)] or wanted
-    if any(map(is_found, filter(_asks, wanted))) or (stem and all(map(is_found, stem))):
+    stem = _sentences(_stem(question)) or wanted
+    if any(asks and is_found(words) for words, asks in wanted.items()) or (stem and all(map(is_found, stem))):
         return True
-    return bool(own) and set(map(normalize, own)) <= set(map(normalize, wanted))
+    return bool(own) and own.keys() <= wanted.keys()
+
+
+@lru_cache(2**14)
+def _sentences(text: str) -> dict[str, bool]:
+    """Return each sentence, normalized and with a space before its first word, and whether it ends with "?"."""
+    return {f" {words}": _asks(one) for one in _SENTENCE_END.split(text) if (words := normalize(one))}
 
 
 def _stem(question: str) -> str:
