@@ -78,7 +78,7 @@ def test_each_gives_the_same_samples_in_one_go_and_by_stages_and_loses_only_turn
     rows = [talk("A?", thought[0], "B?", thought[1], "C? " * 40, thought[2], id="long", level=3), ROWS[2]]
     source, settings = write_jsonl(tmp_path / "rows.jsonl", rows), {"model": model, "train_on": "each", "workers": 1}
     whole = vlmprep.prepare(source, tmp_path / "whole", max_length=80, keep="level", **settings)
-    assert (whole["counts"]["written"], whole["warnings"]) == (2, [])
+    assert whole["counts"]["written"] == 2 and "lost the samples of some turns" in "".join(whole["warnings"])
     assert sorted(whole["note_codes"].values()) == ["split_by_turn", "turns_too_long"]
     vlmprep.tokenize(source, tmp_path / "tokens", keep="level", **settings)
     vlmprep.pack(tmp_path / "tokens", tmp_path / "staged", max_length=80, max_rejected=1, workers=1)
