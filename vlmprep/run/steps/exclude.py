@@ -86,7 +86,7 @@ def _excluded(row: Row, match: "Match", benchmark: "Benchmark", context: Context
             own_preview = preview(own.data, own.size) if own and own.data and own.size else None
         other_preview = preview(benchmark.image_bytes(image), image.size) if image else None
         row.pair = (
-            ShownRow("", row.number, row.id, match.own_question[:_SHOWN_CHARACTERS], own_preview),
-            ShownRow(other.source, other.row, other.id, match.question[:_SHOWN_CHARACTERS], other_preview),
+            ShownRow("", row.number, row.id, match.own_question.strip()[:_SHOWN_CHARACTERS], own_preview),
+            ShownRow(other.source, other.row, other.id, match.question.strip()[:_SHOWN_CHARACTERS], other_preview),
         )
     return RowError(Reason.EXCLUDED, f"it has the {match.by} of {other.source} row {other.row} (id {other.id})")
