@@ -185,6 +185,11 @@ class Chat(Struct, gc=False):
         return {"image": self.images, "audio": self.audios, "video": self.videos}
 
     @property
+    def turns(self) -> list[Message]:
+        """The messages, followed by both endings of a pair."""
+        return [*self.messages, *(self.chosen or ()), *(self.rejected or ())]
+
+    @property
     def kind(self) -> Kind:
         if self.text is not None:
             return "text"

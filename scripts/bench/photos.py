@@ -118,7 +118,3 @@ def _collating(dataset: Path) -> float:
     for pack in packs:
         collator([pack])
     return (time.process_time() - start) / sum(len(pack["images"]) for pack in packs)
-
-
-def _ms(seconds: float) -> str:
-    return f"{1000 * seconds:,.0f} ms"

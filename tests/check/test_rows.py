@@ -8,7 +8,7 @@ from tests.support.families import shared_processor
 from tests.support.rows import noise_image, questions
 from vlmprep.check import rows
 from vlmprep.dataset.manifest import read_manifest
-from vlmprep.dataset.rows import split_pack
+from vlmprep.dataset.rows import as_pack, split_pack
 from vlmprep.storage import Location
 
 
@@ -26,7 +26,7 @@ def test_one_image_and_one_long_sample_are_found_among_many_chats(check, tmp_pat
     (found,) = [sample for row in chosen for sample in row if sample["images"]]
     assert 1100 < len(found["input_ids"]) < len(stored["rare"]["input_ids"])
     assert found["input_ids"] == stored["rare"]["input_ids"][: len(found["input_ids"])]
-    assert [rows.as_pack(split_pack(row)) for row in read_rows(out)] == read_rows(out)
+    assert [as_pack(split_pack(row)) for row in read_rows(out)] == read_rows(out)
 
     shards = manifest["splits"]["train"]["files"]
     texts = [each for each in shards if not any(pq.read_table(out / each["path"])["images"].to_pylist())]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmprep.check.rows import as_pack
 from vlmprep.collate.batch import Batch, flash_lengths
 from vlmprep.collate.collator import Collator
-from vlmprep.dataset.rows import StoredRow, sequences
+from vlmprep.dataset.rows import StoredRow, as_pack, sequences
+from vlmprep.dataset.schema import MEDIA_COLUMNS
 from vlmprep.errors import DataError
 from vlmprep.model.files import first_sentence
 
@@ -69,7 +69,7 @@ class Comparer:
 
     def _run_alone(self, collator: Collator, sample: StoredRow, side: str) -> torch.Tensor:
         ids, labels = sequences(sample)[side]
-        media = {name: sample[name] for name in ("images", "audios", "videos")}
+        media = {name: sample[name] for name in MEDIA_COLUMNS}
         row = {"id": sample["id"], "source": sample["source"], "input_ids": ids, "labels": labels, **media}
         batch = self.collate(collator, [[row]])
         (place,) = _find_tokens(batch, [ids])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from random import Random
 from typing import Any, NamedTuple
 
@@ -85,16 +85,6 @@ def choose_rows(folder: Location, manifest: Manifest) -> list[list[StoredRow]]:
             samples = split_pack(table.slice(place.row, 1).to_pylist()[0])
             rows.append([_shortened(samples[at], media_ids) for at in sorted(chosen[place])])
     return rows
-
-
-def as_pack(samples: list[StoredRow]) -> StoredRow:
-    """Return the row of a packed dataset that holds these samples."""
-    row = {"ids": [sample["id"] for sample in samples], "sources": [sample["source"] for sample in samples]}
-    counters = {"input_ids": "seq_lengths", "labels": "seq_lengths"} | {f"{k}s": f"{k}_counts" for k in MEDIA_KINDS}
-    for name, counter in counters.items():
-        row[name] = list(chain.from_iterable(sample[name] for sample in samples))
-        row[counter] = [len(sample[name]) for sample in samples]
-    return row
 
 
 def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRow]:

@@ -123,8 +123,13 @@ def _known(values: Mapping[Any, Any], names: Collection[str], where: str) -> dic
     return known
 
 
+def _entry(entry: Any, where: str) -> dict[str, Any]:
+    """Return the settings of one entry of a list of sources, which may be given as its path alone."""
+    return _known(entry, SourceSettings.model_fields, where) if isinstance(entry, Mapping) else {"path": entry}
+
+
 def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    own = _known(entry, SourceSettings.model_fields, "a source") if isinstance(entry, Mapping) else {"path": entry}
+    own = _entry(entry, "a source")
     if "val_size" in flags:
         own.pop("val_size", None)
     shared = {name: values[name] for name in SHARED if name in values}
@@ -133,23 +138,23 @@ def _source(entry: Any, values: Mapping[str, Any], flags: Mapping[str, Any]) -> 
 
 def _benchmark(entry: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """Return an entry of `exclude`. What picks or shapes the training rows, such as `--limit`, is not meant for it."""
-    own = _known(entry, SourceSettings.model_fields, "--exclude") if isinstance(entry, Mapping) else {"path": entry}
+    own = _entry(entry, "--exclude")
     return {name: values[name] for name in _FOR_BENCHMARKS if name in values} | own | {"weight": 1}
 
 
 def _datasets(given: Any, config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Return what `pack` reads. A dataset that is named by its path alone takes its settings from the config file."""
 
-    def entry(one: Any) -> dict[str, Any]:
-        return _known(one, SourceSettings.model_fields, "a dataset") if isinstance(one, Mapping) else {"path": one}
+    def entries(value: Any) -> list[dict[str, Any]]:
+        return [_entry(one, "a dataset") for one in listed(value)]
 
     def place(own: dict[str, Any]) -> str:
         return os.path.abspath(os.path.expanduser(str(own.get("path"))))
 
     listing: Any = next((config[key] for key in ("dataset", "datasets", "sources") if config.get(key)), [])
-    configured = list(map(entry, listed(listing)))
+    configured = entries(listing)
     by_place = {place(own): own for own in configured}
-    return [by_place.get(place(own), {}) | own for own in map(entry, listed(given))] if given else configured
+    return [by_place.get(place(own), {}) | own for own in entries(given)] if given else configured
 
 
 def _explain(error: ValidationError) -> str:

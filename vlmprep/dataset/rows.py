@@ -117,6 +117,15 @@ def split_pack(row: StoredRow) -> list[StoredRow]:
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
+def as_pack(samples: list[StoredRow]) -> StoredRow:
+    """Return the row of a packed dataset that holds these samples. It undoes `split_pack`."""
+    row = {"ids": [sample["id"] for sample in samples], "sources": [sample["source"] for sample in samples]}
+    for name, counter in _COUNTED_BY.items():
+        row[name] = [item for sample in samples for item in sample[name]]
+        row[counter] = [len(sample[name]) for sample in samples]
+    return row
+
+
 def sequences(row: StoredRow) -> dict[str, tuple[Tokens, Tokens]]:
     """Return a sample's ids and labels: under "", or for a pair under "chosen" and "rejected". A chat has none."""
     prefixes = [prefix for prefix in ("", "chosen_", "rejected_") if f"{prefix}input_ids" in row]

@@ -26,10 +26,6 @@ def bad_box(message: str) -> RowError:
     return RowError(Reason.BAD_BOX, message)
 
 
-def all_turns(chat: Chat) -> list[Message]:
-    return [*chat.messages, *(chat.chosen or ()), *(chat.rejected or ())]
-
-
 def texts_in(message: Message) -> Iterator[str]:
     """Yield a turn's reasoning, its content as one text, and the arguments of each of its calls."""
     if message.reasoning_content:
@@ -40,7 +36,7 @@ def texts_in(message: Message) -> Iterator[str]:
 
 
 def holds(chat: Chat, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(text) for message in all_turns(chat) for text in texts_in(message))
+    return any(pattern.search(text) for message in chat.turns for text in texts_in(message))
 
 
 def check_no_marks(chat: Chat) -> None:
@@ -51,7 +47,7 @@ def check_no_marks(chat: Chat) -> None:
 
 def check_marks(chat: Chat, grounding: Grounding) -> None:
     """Reject a stored chat that was edited so that a mark names no item."""
-    for message in all_turns(chat):
+    for message in chat.turns:
         for kind, number in MARK.findall("".join(texts_in(message))):
             if int(number) >= len(grounding.boxes if kind == "bbox" else grounding.refs):
                 raise bad_box(f"the text has the mark <{kind}_{number}>, but `grounding` has no such item")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from vlmprep.grounding.marks import MARK, TextPlace, all_turns, rewritten, texts_in
+from vlmprep.grounding.marks import MARK, TextPlace, rewritten, texts_in
 from vlmprep.grounding.typed import KEY, NUMBER, numbers_in
 from vlmprep.records import Box, Chat
 
@@ -92,7 +92,7 @@ def written(chat: Chat, style: BoxStyle, extent_of: Callable[[int], PixelSize]) 
 def _asks_for_x_first(chat: Chat) -> bool:
     """Tell whether a prompt or a tool names `bbox_2d` or `point_2d`, so that the answers must keep that form."""
     texts = [chat.tools or ""]
-    for message in all_turns(chat):
+    for message in chat.turns:
         texts += [call.arguments for call in message.tool_calls or ()]
         if message.role != "assistant":
             texts += [_KEY_OF_MARK.sub("", text) for text in texts_in(message)]

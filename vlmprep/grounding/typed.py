@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from vlmprep.errors import RowError
-from vlmprep.grounding.marks import TextPlace, all_turns, bad_box, rewritten, texts_in
+from vlmprep.grounding.marks import TextPlace, bad_box, rewritten, texts_in
 from vlmprep.records import Box, Chat, Message, Reason
 
 NUMBER = r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -17,9 +17,7 @@ _START_OF_VALUE = re.compile(rf"""{KEY}[\\"'\[(\s]*-?\.?[0-9]""")
 
 
 def has_typed_boxes(chat: Chat) -> bool:
-    return any(
-        "_2d" in text and _START_OF_VALUE.search(text) for message in all_turns(chat) for text in texts_in(message)
-    )
+    return any("_2d" in text and _START_OF_VALUE.search(text) for message in chat.turns for text in texts_in(message))
 
 
 def typed_boxes(chat: Chat) -> Iterator[tuple[list[float], range]]:
@@ -73,7 +71,7 @@ def numbers_in(text: str) -> list[float]:
 def _with_images(chat: Chat) -> Iterator[tuple[Message, range]]:
     """Yield each turn with the images that it speaks of: the last ones shown, but not a tool's, such as its crops."""
     shown, latest = 0, range(0)
-    for message in all_turns(chat):
+    for message in chat.turns:
         count = sum(part.type == "image" for part in message.content)
         if count and (message.role != "tool" or not latest):
             latest = range(shown, shown + count)

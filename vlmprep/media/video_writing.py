@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from vlmprep.errors import RowError
-from vlmprep.media.images import open_image
+from vlmprep.media.images import is_jpeg, open_image
 from vlmprep.media.timeline import Timeline, with_timeline
 from vlmprep.media.video import describe_video, load_av, quarter_turns, stored_frames, true_timeline
 from vlmprep.notes import Note, Notes
@@ -27,7 +27,7 @@ _CLOSE = {"crf": "21"}
 _CLOSE_FOR_SPARSE = {"qp": "21"}  # A rate factor would spend several times the bytes on frames that stay long.
 _SPARSE_FPS = 10
 _X264 = {"preset": "veryfast", "bf": "0", "x264-params": "cpu-independent=1"}
-_JPEG, _PNG = b"\xff\xd8", b"\x89PNG"
+_PNG = b"\x89PNG"
 
 _FRAMES_RESIZED = Note("frames_resized", "videos had frames of several sizes, which all got the size of the first")
 
@@ -99,7 +99,7 @@ def join_pictures(pictures: Sequence[Media], timeline: Timeline, notes: Notes) -
     assert size is not None
     if is_uneven := any(picture.size != size for picture in pictures):
         notes[_FRAMES_RESIZED] += 1
-    are_jpeg = not is_uneven and all(file.startswith(_JPEG) for file in files)
+    are_jpeg = not is_uneven and all(map(is_jpeg, files))
     buffer, rate = io.BytesIO(), _rate(timeline.fps)
     with new_container(buffer) as container:
         stream = container.add_mux_stream("mjpeg" if are_jpeg else "png", rate, width=size[0], height=size[1])

@@ -11,7 +11,7 @@ from vlmprep.run.recipe import Budget
 
 # The columns of an array of amounts, which has a line for each row or source.
 MEASURES = ("samples", "tokens", "supervised")
-SAMPLES, TOKENS, SUPERVISED = range(3)
+_TOKENS = MEASURES.index("tokens")
 
 _TOLERANCE = 0.01
 _HEAVY_REPEATS = 4  # Past about so many uses, data are learned by heart more than they teach.
@@ -39,7 +39,7 @@ def scales(budget: Budget, sources: list[SourceSettings], available: np.ndarray)
             )
         shares += (1 - shares.sum()) * others / others.sum()
     found = np.divide(shares, measured, out=np.zeros(len(sources)), where=measured > 0)
-    found /= found @ available[:, TOKENS] / budget.total_tokens if budget.total_tokens else found[found > 0].min()
+    found /= found @ available[:, _TOKENS] / budget.total_tokens if budget.total_tokens else found[found > 0].min()
     if found.max() > MOST_WEIGHT:
         raise UsageError(
             f"The mix would repeat {sources[found.argmax()].label} {found.max():,.0f} times. "
@@ -56,7 +56,7 @@ def draw(
     A source's rows are all used equally often, or some of them once more.
     """
     available = np.array([own.sum(axis=0, dtype=np.int64) for own in amounts])
-    met = [MEASURES.index(budget.proportion_of), TOKENS]
+    met = [MEASURES.index(budget.proportion_of), _TOKENS]
     uses, worst = [], (0.0, "")
     for number, scale in enumerate(scales(budget, sources, available)):
         own, whole, wanted = amounts[number][:, met], int(scale + 1e-9), scale * available[number, met]

@@ -31,7 +31,7 @@ def _tags_in(job: Job, task: ReadTask) -> set[str]:
     tags = set()
     for row in task.read(job.context(task)):
         chat = row.chat
-        turns = (*chat.messages, *(chat.chosen or ()), *(chat.rejected or ()))
+        turns = chat.turns
         answers = ("".join(part.text or "" for part in turn.content) for turn in turns if turn.role == "assistant")
         for text in (chat.text or "", *answers):
             for tag, key in {(match[0], match[1]) for match in _TAG.finditer(text)}:

@@ -80,7 +80,7 @@ def _equal_shards(recipe: Recipe, counts: np.ndarray, record_sizes: np.ndarray) 
     Streaming ranks each take whole shards. So with `--packs-multiple-of`, not even a single pack is left over.
     """
     step, multiple = recipe.evenness.min_shards, recipe.evenness.packs_multiple_of
-    ends = np.concatenate([[0], np.cumsum(record_sizes, dtype=np.int64)])
+    ends = _offsets(record_sizes)
     shards, largest = 1, int(ends[-1])
     while True:
         shards = step * math.ceil(shards * largest / recipe.target.shard_size / step)

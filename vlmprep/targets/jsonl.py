@@ -63,7 +63,7 @@ class JsonlTarget(Target[Chat]):
     own_columns = OWN_COLUMNS | _READ_BY_SWIFT
 
     def check(self, record: Chat) -> None:
-        messages = [*record.messages, *(record.chosen or ()), *(record.rejected or ())]
+        messages = record.turns
         if has_masked_text([message for message in messages if message.role == "assistant"]):
             raise unsupported(
                 "part of an answer is masked, which these trainers have no common way to say; "

@@ -22,8 +22,7 @@ class ChatTarget(Target[Chat]):
 
     def traits(self, record: Chat) -> Iterable[str]:
         filled = [name for name in schema.OPTIONAL_CHAT_COLUMNS if getattr(record, name)]
-        has_masks = has_masked_text([*record.messages, *(record.chosen or ()), *(record.rejected or ())])
-        return [_MASKS, *filled] if has_masks else filled
+        return [_MASKS, *filled] if has_masked_text(record.turns) else filled
 
     def keeps_boxes(self, chat: Chat, notes: Notes) -> bool:
         return True

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ImageFilter
 
 from vlmprep.media.images import SKETCH_SIDE, open_resized
+from vlmprep.model.image_sizes import scaled
 
 # All differences are in levels of an 8-bit channel.
 _SKETCH_DIFFERENCE = 8  # The root mean square.
@@ -88,5 +89,4 @@ def preview(data: bytes, size: tuple[int, int]) -> str:
 
 
 def _within(size: tuple[int, int], side: int) -> tuple[int, int]:
-    scale = min(1, side / max(size))
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+    return scaled(size, side / max(size))

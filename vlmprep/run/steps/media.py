@@ -2,7 +2,9 @@
 
 import math
 import posixpath
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from urllib.parse import urlsplit
 
 from vlmprep.config.sources import SourceSettings
@@ -43,12 +45,8 @@ class LoadMedia(Step):
         if not (chat.images or chat.audios or chat.videos):
             return
         for kind, items in chat.media.items():
-            for position, item in enumerate(items):
-                try:
-                    items[position] = loaded = self._load(kind, item, context)
-                except RowError as error:
-                    raise naming(error, kind, item, position) from None
-                row.size += len(loaded.data or b"") - len(item.data or b"")
+            if items:
+                replace_media(row, kind, partial(self._load, kind, context=context))
 
     def _load(self, kind: MediaKind, item: Media, context: Context) -> Media:
         url = None
@@ -74,6 +72,16 @@ class LoadMedia(Step):
             # It is hashed as a run that resizes nothing would store it, so that both choose the same rows.
             item.data = check_image(item, context.source.max_pixels).data
         return item
+
+
+def replace_media(row: Row, kind: MediaKind, change: Callable[[Media], Media]) -> None:
+    """Change each of the row's items of this kind in turn, and keep the row's size right. An error names its item."""
+    for position, item in enumerate(items := row.chat.media[kind]):
+        try:
+            items[position] = changed = change(item)
+        except RowError as error:
+            raise naming(error, kind, item, position) from None
+        row.size += len(changed.data or b"") - len(item.data or b"")
 
 
 def leaves_images(source: SourceSettings) -> bool:

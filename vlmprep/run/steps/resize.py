@@ -16,7 +16,7 @@ from vlmprep.notes import Note
 from vlmprep.records import Media, Reason
 from vlmprep.run.steps import BatchStep, Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.media import leaves_images, media_name, naming, note_signed_link
+from vlmprep.run.steps.media import leaves_images, media_name, note_signed_link, replace_media
 
 _LARGE_PIXELS = 2 * 10**6
 _FAR_LARGER = 3
@@ -56,12 +56,9 @@ class ResizeImages(Step):
             sizes = wanted = self._resized(images, sizes, context)
             if self.shrink_to and "image" in context.fast_paths.sized_media:
                 sizes = self._shrunk(row, wanted, self.shrink_to, context)
-        for position, (item, size) in enumerate(zip(images, sizes, strict=True)):
-            try:
-                images[position] = stored = _stored(item, size, context)
-            except RowError as error:
-                raise naming(error, "image", item, position) from None
-            row.size += len(stored.data or b"") - len(item.data or b"")
+        assert len(sizes) == len(images)
+        in_turn = iter(sizes)
+        replace_media(row, "image", lambda item: _stored(item, next(in_turn), context))
         if sizes != wanted:
             context.notes[_SHRUNK] += 1
             if any(_is_ruined(before, after) for before, after in zip(wanted, sizes, strict=True)):

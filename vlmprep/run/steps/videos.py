@@ -20,7 +20,7 @@ from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason, VideoSpec
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.media import find_media, media_name, naming, read_media
+from vlmprep.run.steps.media import find_media, media_name, read_media, replace_media
 from vlmprep.sources.names import media_kind, natural
 from vlmprep.storage import Location, is_url, is_web, join, redact
 from vlmprep.storage.stamps import StampLog
@@ -57,7 +57,7 @@ class MakeVideos(Step):
             row.listed_frames = tuple(
                 frame for item in row.chat.videos if item.spec for frame in item.spec.frames or ()
             )
-            _replace_each(row, lambda item: _made(item, context))
+            replace_media(row, "video", lambda item: _made(item, context))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class RewriteVideos(Step):
 
     def apply(self, row: Row, context: Context) -> None:
         if row.chat.videos:
-            _replace_each(row, lambda item: self._rewritten(item, context))
+            replace_media(row, "video", lambda item: self._rewritten(item, context))
 
     def _rewritten(self, item: Media, context: Context) -> Media:
         data, resize = item.data or b"", context.source.resize
@@ -106,15 +106,6 @@ class RewriteVideos(Step):
     def _seen(self, video: "VideoShape", context: Context) -> "SeenVideo | None":
         model = self.model and load_encoder(self.model, context.run_id, context.model).model
         return model.seen_video(video) if model and "video" in model.kinds else None
-
-
-def _replace_each(row: Row, change: Callable[[Media], Media]) -> None:
-    for position, item in enumerate(videos := row.chat.videos):
-        try:
-            videos[position] = changed = change(item)
-        except RowError as error:
-            raise naming(error, "video", item, position) from None
-        row.size += len(changed.data or b"") - len(item.data or b"")
 
 
 def _remember(key: Hashable, context: Context, make: Callable[[Notes], bytes | None]) -> bytes | None:

@@ -63,7 +63,7 @@ def _warn(columns: Columns, names: list[str], what: str, add: str, leave_out: st
 
 
 def _text_of(chat: Chat) -> str:
-    turns = (*chat.messages, *(chat.chosen or ()), *(chat.rejected or ()))
+    turns = chat.turns
     return "\n".join("".join(part.text or "" for part in turn.content) for turn in turns)
 
 
