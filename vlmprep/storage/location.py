@@ -104,17 +104,17 @@ class Location:
         A folder's state changes when a name in it appears or goes, and at no other time.
         """
         if not self.is_local:
-            return self._remote_state()
+            return self.remote_state(self.info())
         with suppress(OSError, ValueError):
             status = os.stat(self.url)
             if stat.S_ISDIR(status.st_mode):
                 return _folder_state(os.listdir(self.url))
-            # The change time also catches a rewrite that put the old size and modification time back.
-            return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            return file_state(status)
         return None
 
-    def _remote_state(self) -> str | None:
-        if (info := self.info()) is None:
+    def remote_state(self, info: dict[str, Any] | None) -> str | None:
+        """Return the `state` of a remote file whose `info` is known already."""
+        if info is None:
             return None
         if info["type"] == "directory":
             return _folder_state(self.names())
@@ -336,6 +336,11 @@ class _LocalFile(io.FileIO):
     def readall(self) -> bytes:
         with store_errors("read", str(self.name)):
             return super().readall()
+
+
+def file_state(status: os.stat_result) -> str:
+    """Return a local file's `state`. The change time catches a rewrite that put the old size and other times back."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _folder_state(names: list[str]) -> str:
