@@ -187,28 +187,29 @@ class Location:
         return blocks
 
     @contextmanager
-    def create(self, *, scratch: bool = False) -> Iterator[Sink]:
+    def create(self, *, scratch: bool = False, read_back: bool = True) -> Iterator[Sink]:
         """Write the file. It gets its name once it is whole, and on a remote store once it has been read back.
 
-        A local `scratch` file is neither hashed nor synced to disk.
+        A local `scratch` file is neither hashed nor synced to disk. One whose reader checks it needs no `read_back`.
         """
         folder, _, name = self.url.rpartition("/")
         partial_name = name if self._is_s3 else f".{name}.{os.urandom(4).hex()}.tmp"
         temporary = Location(f"{folder}/{partial_name}", self.options)
+        read_back = read_back and not self.is_local
         with self._store("write") as (store, path):
             temporary_path = posixpath.join(posixpath.dirname(path), partial_name)
             self._make_parent(store, path)
             exists = not self._is_s3
             try:
                 with store.open(temporary_path, "wb") as file:
-                    sink = Sink(file, hashed=not (scratch and self.is_local))
+                    sink = Sink(file, hashed=read_back or not scratch)
                     yield sink
                     if self.is_local and not scratch:
                         file.flush()
                         os.fsync(file.fileno())
                     self._check_writable(path)
                 exists = True
-                if not self.is_local and sink.size and temporary.sha256() != sink.sha256:
+                if read_back and sink.size and temporary.sha256() != sink.sha256:
                     raise BrokenWrite(f"{self} came back damaged. Check the store and the network.")
                 if not self._is_s3:
                     self._rename(store, temporary_path, path)
