@@ -6,7 +6,7 @@ A step's module is imported even by a run that is up to date, so it imports heav
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -82,6 +82,9 @@ class Context:
 
 class Step:
     """One thing that is done to rows. A subclass holds its settings, and overrides `apply`."""
+
+    # Whether it does nothing to a row with no media and no boxes. It is then left out for a batch of such rows.
+    needs_media: ClassVar[bool] = False
 
     def apply(self, row: Row, context: Context) -> None:
         """Change the row, or raise `RowError` to reject it."""

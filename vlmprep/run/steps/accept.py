@@ -20,12 +20,14 @@ class Accept(Step):
     def apply(self, row: Row, context: Context) -> None:
         target, contents = context.target, context.contents
         for record in row.samples or (row.chat,):
-            media = record.media if record.images or record.audios or record.videos else {}
-            for items in media.values():  # A linked item's bytes were needed only to check and to count it.
-                items[:] = [Media(path=item.path) if item.linked else item for item in items]
+            media = record.media if record.images or record.audios or record.videos else None
+            if media:
+                for items in media.values():  # A linked item's bytes were needed only to check and to count it.
+                    items[:] = [Media(path=item.path) if item.linked else item for item in items]
             target.check(record)
             contents.kinds.add(record.kind)
-            contents.traits.update(target.traits(record))
+            if traits := target.traits(record):
+                contents.traits.update(traits)
             if media:
                 contents.media.update(kind for kind, items in media.items() if items)
         if row.chat.template_args and not target.holds_template_args and not _keeps_switch(row.chat):

@@ -32,6 +32,10 @@ class Fit(Step):
     shrink: bool = False  # Whether `ResizeImages` has tried to make the row fit.
 
     def apply(self, row: Row, context: Context) -> None:
+        if len(row.samples) == 1:  # As in nearly every row.
+            sample = row.samples[0]
+            if not sample.images and (self.max_length is None or sample.length <= self.max_length):
+                return
         kept: list[Sample] = []
         failure = None
         for sample in row.samples:
