@@ -9,7 +9,7 @@ setup(
         Extension(
             "vlmprep.encoding.tokens._bpe",
             sources=[f"{FOLDER}/_bpe.c"],
-            depends=[f"{FOLDER}/{header}.h" for header in ("added", "merges", "words")],
+            depends=[f"{FOLDER}/{header}.h" for header in ("added", "encoding", "merges", "vocabulary", "words")],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             optional=True,

@@ -139,7 +139,7 @@ def test_an_added_token_is_not_matched_across_an_escape(greedy):
         lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Lowercase()),
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre.ByteLevel(add_prefix_space=True)),
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", split(digits=r"\p{N}{1,2}")),
-        lambda tokenizer: tokenizer.add_tokens([AddedToken("<|user|>", rstrip=True)]),
+        lambda tokenizer: tokenizer.add_tokens([AddedToken("<|user|>", single_word=True)]),
     ],
 )
 def test_a_tokenizer_with_a_step_that_the_kernel_does_not_know_gets_no_kernel(greedy, change):

@@ -16,7 +16,7 @@ import numpy as np
 
 from vlmprep.encoding.limit import EXACT_TOKENS, LengthLimit
 from vlmprep.encoding.marks import Span
-from vlmprep.encoding.tokens.kernel import Kernel
+from vlmprep.encoding.tokens.kernel import Kernel, steps_of
 from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 from vlmprep.errors import RowError
 from vlmprep.records import Reason, Tokens
@@ -43,7 +43,7 @@ class LongTextTokenizer:
         added = backend.get_added_tokens_decoder()
         # One of these can stand for any number of characters.
         self._uncounted = {*added, *_unknown_ids(backend)}
-        steps = [*_steps(backend.normalizer), *_steps(backend.pre_tokenizer)]
+        steps = [*steps_of(backend.normalizer), *steps_of(backend.pre_tokenizer)]
         self._is_local = all(map(_is_local, steps))
         self._has_seams = self._is_local and type(backend.model).__name__ == "BPE"
         self._drops_spaces = any(token.lstrip or token.rstrip for token in added.values()) or any(
@@ -161,14 +161,6 @@ def _unknown_ids(backend: Any) -> list[int | None]:
     if type(backend.model).__name__ == "Unigram":
         return [json.loads(backend.model.__getstate__())["unk_id"]]
     return [backend.token_to_id(backend.model.unk_token)] if backend.model.unk_token else []
-
-
-def _steps(component: Any) -> list[dict[str, Any]]:
-    """Return the steps of a normalizer or a pre-tokenizer, as its JSON describes them."""
-    steps = [json.loads(component.__getstate__())] if component else []
-    for step in steps:
-        steps += step.get("normalizers", step.get("pretokenizers", []))
-    return steps
 
 
 def _is_local(step: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-/* Byte-pair merging of one word. Nothing is remembered of the text: both tables come from the vocabulary. */
+/* Byte-pair merging, and the places in a word that no merge can cross. */
 
 typedef struct { uint32_t left, right, rank, id; } Merge; /* An empty slot has rank 0. */
 
@@ -6,20 +6,32 @@ typedef struct { uint32_t left, right, rank, id; } Merge; /* An empty slot has r
 enum { UNTRIED, REACHED, UNREACHED };
 typedef struct { uint32_t offset, size, id, state; } Entry; /* An empty slot has size 0. */
 
-typedef struct { int32_t id, previous, next; } Symbol; /* One for each byte; the id is -1 once it is merged away. */
+/* A token of the word that is being merged, at the index of its first byte. */
+typedef struct {
+    int32_t id, previous, next;
+    uint32_t rank; /* That of its merge with the next one, or NO_RANK. */
+    int32_t merged_id;
+} Symbol;
+
+#define NO_RANK UINT32_MAX
+#define SCRAMBLE 0x9E3779B97F4A7C15ull
+#define JOIN_BITS 21
+#define LONGEST_SCANNED 32 /* In a longer word, a heap finds the next merge sooner than a scan does. */
 
 typedef struct {
     Merge *merges;
     Entry *entries;
     size_t merge_mask, entry_mask;
     uint8_t *spellings;
-    int32_t byte_ids[256];
-    int32_t room;    /* The bytes of the longest word that fits the next two. */
+    int32_t longest;    /* The bytes of the longest token. */
+    int of_characters;  /* Merging starts from characters, as in SentencePiece, and not from bytes. */
+    int ignores_merges; /* A word that is in the vocabulary is one token, whatever merging would give. */
+    int32_t byte_ids[256], fallback_ids[256]; /* The tokens such as "a", and those such as "<0x61>"; or -1. */
+    uint8_t joins[256][256], joined_characters[1 << JOIN_BITS >> 3];
+    int32_t room; /* The bytes of the longest word that fits the next two. */
     Symbol *symbols;
-    uint64_t *heap;  /* Up to three candidates a byte, each a rank above a position. */
+    uint64_t *heap; /* Up to three candidates a byte, each a rank above a position. */
 } Model;
-
-#define SCRAMBLE 0x9E3779B97F4A7C15ull
 
 static inline Merge *find_merge(const Model *model, uint32_t left, uint32_t right) {
     size_t at = (((uint64_t)left << 32 | right) * SCRAMBLE) >> 36;
@@ -29,7 +41,7 @@ static inline Merge *find_merge(const Model *model, uint32_t left, uint32_t righ
     }
 }
 
-static inline Entry *find_entry(const Model *model, const uint8_t *word, size_t size) {
+static inline Entry *find_entry(const Model *model, Cursor word, size_t size) {
     uint64_t hash = size;
     for (size_t i = 0; i < size; i++) hash = hash * 257 + word[i];
     for (size_t at = (hash * SCRAMBLE) >> 36;; at++) {
@@ -39,14 +51,103 @@ static inline Entry *find_entry(const Model *model, const uint8_t *word, size_t 
     }
 }
 
-/* Queue the pair that starts at `position`, if it can merge. */
-static inline void offer(Model *model, size_t *count, int32_t position, int32_t size) {
-    if (position < 0 || model->symbols[position].next >= size) return;
+/* ---- Joins ----
+ *
+ * A join is the place where the two tokens of a merge meet. Between two characters that meet at no join, a word falls
+ * into parts that can be merged apart. That makes words of SentencePiece's uncut text, and short parts of Chinese.
+ *
+ * Each side of a join is a byte (ASCII, or part of a character) or a whole longer character. For each pair of bytes,
+ * `joins` has a bit for each of those four kinds. The characters are kept as a set of hashes, whose errors only lose a cut.
+ */
+
+enum { WHOLE_LEFT = 1, WHOLE_RIGHT = 2, JOIN_KINDS = 4 };
+
+static inline uint32_t join_hash(Cursor p, int kind) {
+    uint64_t left = kind & WHOLE_LEFT ? code_point(char_before(p)) : p[-1];
+    uint64_t right = kind & WHOLE_RIGHT ? code_point(p) : p[0];
+    return (uint32_t)((((left << 21 | right) * JOIN_KINDS + kind) * SCRAMBLE) >> (64 - JOIN_BITS));
+}
+
+/* Record the join of the tokens [start, p) and [p, end). */
+static void add_join(Model *model, Cursor start, Cursor p, Cursor end) {
+    if (is_continuation(p)) return; /* No word is cut inside a character. */
+    Cursor last = p - 1;
+    while (last > start && is_continuation(last)) last--;
+    int kind = (*last >= 0xC0 && last + char_size(last) == p ? WHOLE_LEFT : 0) |
+               (*p >= 0xC0 && char_size(p) <= end - p ? WHOLE_RIGHT : 0);
+    model->joins[p[-1]][p[0]] |= 1 << kind;
+    uint32_t hash = join_hash(p, kind);
+    if (kind) model->joined_characters[hash / 8] |= 1 << hash % 8;
+}
+
+static inline int may_join(const Model *model, Cursor p) {
+    int kinds = model->joins[p[-1]][p[0]];
+    if (kinds & 1) return 1;
+    for (int kind = 1; kinds >> kind; kind++) {
+        if (!(kinds >> kind & 1)) continue;
+        uint32_t hash = join_hash(p, kind);
+        if (model->joined_characters[hash / 8] >> hash % 8 & 1) return 1;
+    }
+    return 0;
+}
+
+/* The end of the part of a word that starts at `p`. */
+static inline Cursor next_part(const Model *model, Cursor p, Cursor end) {
+    do p += char_size(p);
+    while (p < end && may_join(model, p));
+    return p;
+}
+
+/* ---- Merging ---- */
+
+static void free_room(Model *model) {
+    PyMem_Free(model->symbols);
+    PyMem_Free(model->heap);
+    model->symbols = NULL;
+    model->heap = NULL;
+    model->room = 0;
+}
+
+static int make_room(Model *model, int32_t size) {
+    if (size <= model->room) return 1;
+    free_room(model);
+    model->symbols = PyMem_Malloc(size * sizeof(Symbol));
+    model->heap = PyMem_Malloc(3 * sizeof(uint64_t) * size);
+    model->room = model->symbols && model->heap ? size : 0;
+    return model->room ? 1 : (PyErr_NoMemory(), 0);
+}
+
+/* Link the tokens that merging starts from. False if some byte has no token, or for a typed ▁, which stands for a space. */
+static inline int start_symbols(Model *model, Cursor word, int32_t size) {
+    for (int32_t at = 0, previous = -1, next; at < size; previous = at, at = next) {
+        int32_t id = model->byte_ids[word[at]];
+        next = at + 1;
+        if (model->of_characters) {
+            if (word[at] >= 0xC0) {
+                if (code_point(word + at) == 0x2581) return 0;
+                Entry *entry = find_entry(model, word + at, char_size(word + at));
+                if (entry->size) id = entry->id, next = at + entry->size;
+            }
+            if (id < 0) id = model->fallback_ids[word[at]];
+        }
+        if (id < 0) return 0;
+        model->symbols[at] = (Symbol){id, previous, next, NO_RANK, 0};
+        for (int32_t inside = at + 1; inside < next; inside++) model->symbols[inside].rank = NO_RANK;
+    }
+    return 1;
+}
+
+/* Look up the merge of the symbol at `position` with the next. `queued` counts the heap's candidates. */
+static inline void pair_up(Model *model, size_t *queued, int32_t position, int32_t size) {
     Symbol *left = &model->symbols[position];
-    uint64_t rank = find_merge(model, left->id, model->symbols[left->next].id)->rank;
-    if (!rank) return;
-    uint64_t candidate = rank << 32 | (uint32_t)position, *heap = model->heap;
-    size_t at = (*count)++;
+    left->rank = NO_RANK;
+    if (left->next == size) return;
+    const Merge *merge = find_merge(model, left->id, model->symbols[left->next].id);
+    left->rank = merge->rank - 1; /* That is NO_RANK for an empty slot. */
+    left->merged_id = merge->id;
+    if (size <= LONGEST_SCANNED || !merge->rank) return;
+    uint64_t candidate = (uint64_t)left->rank << 32 | position, *heap = model->heap;
+    size_t at = (*queued)++;
     for (; at && heap[(at - 1) / 2] > candidate; at = (at - 1) / 2) heap[at] = heap[(at - 1) / 2];
     heap[at] = candidate;
 }
@@ -63,29 +164,37 @@ static inline uint64_t take_best(uint64_t *heap, size_t *count) {
     return best;
 }
 
-/* Leaves the word's tokens linked in `symbols`, from index 0. False if some byte has no token. */
-static int merge_word(Model *model, const uint8_t *word, int32_t size) {
-    Symbol *symbols = model->symbols;
-    size_t count = 0;
-    for (int32_t i = 0; i < size; i++) {
-        symbols[i] = (Symbol){model->byte_ids[word[i]], i - 1, i + 1};
-        if (symbols[i].id < 0) return 0;
+/* The position of the first pair of the lowest rank, or -1 if none can merge. */
+static inline int32_t next_merge(Model *model, size_t *queued, int32_t size) {
+    if (size <= LONGEST_SCANNED) {
+        uint64_t best = UINT64_MAX;
+        for (int32_t at = 0; at < size; at++) {
+            uint64_t candidate = (uint64_t)model->symbols[at].rank << 32 | at;
+            best = candidate < best ? candidate : best;
+        }
+        return best >> 32 == NO_RANK ? -1 : (int32_t)(best & INT32_MAX);
     }
-    for (int32_t i = 0; i < size; i++) offer(model, &count, i, size);
-    while (count) {
-        uint64_t best = take_best(model->heap, &count);
-        int32_t position = (int32_t)(best & 0xFFFFFFFF);
-        Symbol *left = &symbols[position];
-        if (left->id < 0 || left->next >= size) continue;
-        Symbol *right = &symbols[left->next];
-        Merge *merge = find_merge(model, left->id, right->id);
-        if (merge->rank != best >> 32) continue; /* One of the pair has merged with something else since. */
-        left->id = merge->id;
+    while (*queued) { /* A candidate is out of date once one of its pair has merged with something else. */
+        uint64_t best = take_best(model->heap, queued);
+        if (model->symbols[best & INT32_MAX].rank == best >> 32) return (int32_t)(best & INT32_MAX);
+    }
+    return -1;
+}
+
+/* Leave the word's tokens linked in `symbols`, from index 0. False on an exception, and as for `start_symbols`. */
+static int merge_word(Model *model, Cursor word, int32_t size) {
+    if (!make_room(model, size) || !start_symbols(model, word, size)) return 0;
+    Symbol *symbols = model->symbols;
+    size_t queued = 0;
+    for (int32_t at = 0; at < size; at = symbols[at].next) pair_up(model, &queued, at, size);
+    for (int32_t at; (at = next_merge(model, &queued, size)) >= 0;) {
+        Symbol *left = &symbols[at], *right = &symbols[left->next];
+        left->id = left->merged_id;
         left->next = right->next;
-        right->id = -1;
-        if (left->next < size) symbols[left->next].previous = position;
-        offer(model, &count, left->previous, size);
-        offer(model, &count, position, size);
+        right->rank = NO_RANK;
+        if (left->next < size) symbols[left->next].previous = at;
+        if (left->previous >= 0) pair_up(model, &queued, left->previous, size);
+        pair_up(model, &queued, at, size);
     }
     return 1;
 }
