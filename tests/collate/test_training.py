@@ -52,7 +52,7 @@ class Mix:
 
     def prepare(self, out, **settings):
         settings = {"model": self.folder, "max_length": self.longest, "pack": "always", "workers": 1} | settings
-        return vlmprep.prepare(list(self.sources.values()), out=out, **settings)
+        return vlmprep.prepare([{"path": path, "name": path} for path in self.sources.values()], out=out, **settings)
 
     def collator(self, **options):
         return Collator(self.out, reference_processor(self.folder), **options)

@@ -1,6 +1,7 @@
 """Runs the whole check, and decides from its findings whether the dataset passes."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ from vlmprep.check.rows import choose_rows, media_kinds, read_text_samples
 from vlmprep.collate.batch import Batch
 from vlmprep.collate.collator import Collator
 from vlmprep.collate.hybrids import must_be_adapted
+from vlmprep.config.local_paths import ELSEWHERE
 from vlmprep.dataset.manifest import read_manifest
+from vlmprep.dataset.processor import local_processor
 from vlmprep.dataset.rows import sequences
 from vlmprep.errors import DataError, UsageError, VlmprepError
 from vlmprep.model.files import find_files
@@ -102,8 +105,11 @@ def check_dataset(
         raise DataError(f"{folder} has no rows to check.")
     samples = [sample for row in rows for sample in row]
     lengths = [len(ids) for sample in samples for ids, _ in sequences(sample).values()]
-    files = find_files(model or msgspec.convert(manifest["model"], ModelInfo).pinned_name)
-    with quiet():
+    name = model or msgspec.convert(manifest["model"], ModelInfo).pinned_name
+    # A copy of a dataset does not know where the model's folder is, but has its config beside the processor.
+    uses_own = name.startswith(ELSEWHERE) and not weights
+    with quiet(), local_processor(folder, manifest) if uses_own else nullcontext() as own:
+        files = find_files(own or name)
         config = models.read_config(files)
         device = models.choose_device(attention, prefers_gpu=weights or collator.is_hybrid)
         dtype = dtype or models.choose_dtype(config, device)
