@@ -98,6 +98,7 @@ class ControlTokens:
         self._anywhere = _Finder(self.tokens - allowed)
         self._in_answers = _Finder(structural.difference(THINK_TAGS, allowed))
         self._in_documents = _Finder(always - allowed)
+        self.finds = self._anywhere.finds  # Whether a text holds a token that some role's turns cannot.
         self._framing = tuple(special.difference(THINK_TAGS, allowed, self._media))
 
     def escape_notes(self, text: str, escapes: list[int]) -> set[Note]:
@@ -134,6 +135,13 @@ class ControlTokens:
                 plain = json.dumps(json.loads(text), ensure_ascii=False)
         return self._anywhere.escape(plain) if self._anywhere.finds(plain) else text
 
+    def would_escape(self, messages: list[Message], tools: str | None) -> bool:
+        """Tell whether `escape` changes any of the messages, or `escape_json` the tools."""
+        for message in messages:
+            if (escaped := self.escape(message)) is not message and escaped != message:
+                return True
+        return bool(tools and self.escape_json(tools) != tools)
+
     def escape(self, message: Message) -> Message:
         finder = self._in_answers if message.role == "assistant" else self._anywhere
         content = message.content
@@ -151,7 +159,7 @@ class ControlTokens:
             for call in message.tool_calls or ()
         ]
         name, call_id = (field and escape(field) for field in (message.name, message.tool_call_id))
-        return replace(message, tool_calls=calls, name=name, tool_call_id=call_id)
+        return replace(message, tool_calls=calls or message.tool_calls, name=name, tool_call_id=call_id)
 
 
 def _check_allowed(allow: Collection[str], added: set[str], media: set[str]) -> None:

@@ -19,7 +19,7 @@ from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
 from vlmprep.errors import RowError, UsageError
 from vlmprep.model.processor import Model
 from vlmprep.notes import Note
-from vlmprep.records import Chat, Media, MediaKind, MediaSpan, Reason, Tokens
+from vlmprep.records import MASKED, Chat, Media, MediaKind, MediaSpan, Reason, Tokens
 
 _UNSIZED = Note("media_not_sized", "rows had media go through the processor, as the quick count of their tokens is off")
 
@@ -65,6 +65,25 @@ class DraftTokenizer:
         draft = self._drafter.draft(rendered, {}) if ESCAPE in rendered.text else rendered
         ids, spans = self._tokenize_chat(draft, attempt)
         return ids, spans, []
+
+    def takes_many(self, fast_paths: FastPaths) -> bool:
+        return bool(fast_paths.skeletons and fast_paths.kernel and not fast_paths.reference_text and self._kernel)
+
+    def many(self, drafts: list[Draft]) -> tuple[Tokens, Tokens, list[int]]:
+        """Return the ids and the labels of chats with no media, masks or escapes, end to end, and where each ends.
+
+        A chat gets no tokens if `chat` must take it: one that is huge, lacks its BOS, or that the kernel refuses.
+        """
+        assert self._kernel
+        texts, spans = [draft.text for draft in drafts], [draft.supervised for draft in drafts]
+        if self._wraps_chats or max(map(len, texts), default=0) > WINDOW:
+            for at, text in enumerate(texts):
+                if len(text) > WINDOW or self._needs_wrapping(text):
+                    texts[at], spans[at] = "", []
+        ids, labels, ends = self._kernel.encode_many(texts, spans)
+        starts = np.array([0, *ends])
+        labels[starts[starts < len(labels)]] = MASKED
+        return ids, labels, ends
 
     def document(self, text: str, attempt: Attempt) -> Tokens:
         """Return the ids of plain text, with what the tokenizer puts around it, and the end token."""
@@ -136,9 +155,12 @@ class DraftTokenizer:
         except RowError:  # The check will show whether the reference refuses it too.
             return 0
 
+    def _needs_wrapping(self, text: str) -> bool:
+        return self._wraps_chats and not (self._bos and text.startswith(self._bos))
+
     def _tokenize_chat(self, draft: Draft, attempt: Attempt) -> tuple[Tokens, list[Span]]:
         ids, spans = self._tokenize(draft, attempt)
-        if not self._wraps_chats or (self._bos and draft.text.startswith(self._bos)):
+        if not self._needs_wrapping(draft.text):
             return ids, spans
         shift = len(self._prefix)
         return _wrapped(self._prefix, ids, self._suffix), [(start + shift, end + shift) for start, end in spans]

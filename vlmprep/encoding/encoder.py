@@ -64,10 +64,9 @@ class Encoder:
         A sample may still be over the `limit`, which only spares the work on chats that are far over it.
         """
         fast_paths = self._with_late_checks(fast_paths, chats)
-        results = []
-        for chat in chats:
-            noted: set[Note] = set()
-            result = self._attempt(chat, fast_paths, noted, limit)
+        results: list[Sample | RowError] = []
+        for chat, sample, noted in zip(chats, *self._together(chats, fast_paths), strict=True):
+            result = sample or self._attempt(chat, fast_paths, noted, limit)
             results.append(result)
             if noted and isinstance(result, Sample):
                 self._count(noted, chat, notes)
@@ -109,7 +108,10 @@ class Encoder:
         notes.update(sorted(noted, key=lambda note: note.text))
 
     def _calibration(self, paths: FastPaths) -> Calibration:
-        return Calibration(self._attempt, self._reference_ids, self._tokenizer.quick_count, paths)
+        def together(chats: list[Chat], trial: FastPaths) -> list[Sample | None]:
+            return self._together(chats, trial)[0]
+
+        return Calibration(self._attempt, together, self._reference_ids, self._tokenizer.quick_count, paths)
 
     def _with_late_checks(self, fast_paths: FastPaths, chats: list[Chat]) -> FastPaths:
         """Add the fast paths for the kinds of media that the run's check did not meet. Each is checked once."""
@@ -124,6 +126,38 @@ class Encoder:
                     reference_media=fast_paths.reference_media + late.reference_media,
                 )
         return fast_paths
+
+    def _together(self, chats: list[Chat], fast_paths: FastPaths) -> tuple[list[Sample | None], list[set[Note]]]:
+        """Encode the usual chats with one call of the kernel. Return each chat's sample, or None, and its notes.
+
+        A usual chat is a conversation with no media, masks, variables or typed control tokens.
+        """
+        samples: list[Sample | None] = [None] * len(chats)
+        noted: list[set[Note]] = [set() for _ in chats]
+        renderer, is_usual = self._template.usual, self._train_on != "all" and not self._labeller.masks_tokens
+        if not (is_usual and isinstance(renderer, Renderer) and self._tokenizer.takes_many(fast_paths)):
+            return samples, noted
+        draft_of, only_last = renderer.draft_skeletons.draft, self._train_on == "last"
+        places, drafts = [], []
+        for at, chat in enumerate(chats):
+            if chat.images or chat.audios or chat.videos or chat.template_args:
+                continue
+            if chat.messages and chat.chosen is None and chat.text is None:
+                first = last_answer(chat.messages) if only_last or chat.label is not None else 0
+                draft = draft_of(chat.messages, chat.tools, first, noted[at])
+                if draft and draft.supervised:
+                    places.append(at)
+                    drafts.append(draft)
+        ids, labels, ends = self._tokenizer.many(drafts)
+        start = 0
+        for at, end in zip(places, ends, strict=True):
+            if start < end:
+                chat = chats[at]
+                samples[at] = sample = Sample(chat.id, chat.source, ids[start:end], labels[start:end])
+                if chat.label is not None:
+                    sample.kind, sample.label = "kto", chat.label
+                start = end
+        return samples, noted
 
     def _attempt(
         self, chat: Chat, fast_paths: FastPaths, notes: set[Note], limit: LengthLimit = NO_LIMIT

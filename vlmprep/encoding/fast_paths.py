@@ -40,6 +40,7 @@ class Calibration:
     """A comparison of each fast path with the reference, which switches on those that agree."""
 
     encode: Callable[[Chat, FastPaths, set[Note]], Sample | RowError]
+    encode_together: Callable[[list[Chat], FastPaths], list[Sample | None]]  # None for a chat that it leaves.
     reference_ids: Callable[[Chat], list[int] | None]
     count_tokens: Callable[[MediaKind, Media], int]  # The quick count for one item.
     paths: FastPaths = field(default_factory=FastPaths)
@@ -87,8 +88,9 @@ class Calibration:
         expected = [_outcome(self.encode(chat, self.paths, set())) for chat in chats]
         for name, subject in _TEXT_PATHS.items():
             setattr(self.paths, name, True)
-            for chat, outcome in zip(chats, expected, strict=True):
-                if _outcome(self.encode(chat, self.paths, set())) != outcome:
+            for chat, outcome, sample in zip(chats, expected, self.encode_together(chats, self.paths), strict=True):
+                alone = self.encode(chat, self.paths, set())
+                if _outcome(alone) != outcome or (sample and _outcome(sample) != outcome):
                     setattr(self.paths, name, False)
                     self.paths.warnings.append(f"{subject} gave other tokens on {_row(chat)}; using the slower way.")
                     break

@@ -39,6 +39,7 @@ class Labeller:
         tokenizer = model.tokenizer
         masked = [_token_id(tokenizer, token) for token in settings.mask_token]
         self._masked = np.array(masked, np.int32)
+        self.masks_tokens = bool(masked)
         listed = [number for number, token in tokenizer.added_tokens_decoder.items() if token.content in SKIPPED_TOKENS]
         # Nothing is padded here, so a pad token that is also the end token is always a real end.
         pad = {tokenizer.pad_token_id} - {tokenizer.eos_token_id, None}
@@ -52,7 +53,7 @@ class Labeller:
         for start, end in media:
             labels[start:end] = MASKED
         labels[:1] = MASKED
-        return _without(labels, self._masked) if len(self._masked) else labels
+        return _without(labels, self._masked) if self.masks_tokens else labels
 
     def label_all(self, ids: Tokens) -> Tokens:
         labels = ids.copy()

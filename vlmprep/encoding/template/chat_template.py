@@ -55,29 +55,29 @@ class ChatTemplate:
         self._stop = stop_token(settings.stop_token, model)
         self._tracer = cache(partial(Tracer, source))  # It is slow to compile, so all renderers share one.
         self._for_row = lru_cache(_MOST_RENDERERS)(self._learn_for_row)
-        self._usual: Renderer | JoinedRenderer | None = None
+        self.usual: Renderer | JoinedRenderer | None = None  # For chats with no variables of their own.
         if self.joins:
-            self._usual = JoinedRenderer(self.control, self.drafter.marks, self._stop or _end_token(model))
+            self.usual = JoinedRenderer(self.control, self.drafter.marks, self._stop or _end_token(model))
         elif self._dialect:
-            self._usual = Renderer(self._dialect, self.control, self._tracer, self._stop)
+            self.usual = Renderer(self._dialect, self.control, self._tracer, self._stop)
 
     @property
     def exists(self) -> bool:
         """Whether chats can be rendered at all. Plain text needs no template."""
-        return self._usual is not None
+        return self.usual is not None
 
     def renderer(self, chat: Chat, notes: set[Note]) -> Renderer | JoinedRenderer:
         """Return the renderer for a chat, whose own variables win over those of `--template-arg`."""
-        if self._usual is None:
+        if self.usual is None:
             raise UsageError(
                 f"{self._model.info.name} has no chat template. Name its instruct version, give --chat-template FILE, "
                 f"or join prompts and answers as they are with --chat-template {NO_TEMPLATE}."
             )
         if not chat.template_args:
-            return self._usual
+            return self.usual
         own, remarks = self._for_row(chat.template_args)
         notes.update(remarks)
-        return own or self._usual
+        return own or self.usual
 
     def _learn(self, source: str, variables: dict[str, Any]) -> Dialect | None:
         if not source or (self.joins and not self._model.kinds):

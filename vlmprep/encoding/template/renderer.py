@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from vlmprep.encoding.control import ControlTokens
 from vlmprep.encoding.draft import Draft, masked_draft
 from vlmprep.encoding.template.dialect import PLAIN_CHAT, Dialect, keeps_reasoning, learn_boundaries
+from vlmprep.encoding.template.draft_skeletons import DraftSkeletons
 from vlmprep.encoding.template.masks import find_masks, has_masks, is_learned, join_texts
 from vlmprep.encoding.template.skeletons import Skeletons
 from vlmprep.encoding.template.stops import with_stops
@@ -83,6 +84,10 @@ class Renderer:
         return Skeletons(self._dialect, self._boundaries, self._tracer())
 
     @cached_property
+    def draft_skeletons(self) -> DraftSkeletons:
+        return DraftSkeletons(self._dialect, self._control, self._skeletons, self._render_slotted)
+
+    @cached_property
     def _keeps_reasoning(self) -> tuple[bool, bool]:
         """Whether a last turn keeps its reasoning: one that answers, and one that calls a tool."""
         return keeps_reasoning(self._dialect, False), keeps_reasoning(self._dialect, True)
@@ -94,6 +99,19 @@ class Renderer:
 
         With None for `first`, all text will be supervised, and no spans are given.
         """
+        draft = self.draft_skeletons.draft(messages, tools, first, notes) if use_skeletons else None
+        return draft or self._render(messages, tools, first, use_skeletons, notes)
+
+    def _render_slotted(
+        self, messages: list[Message], tools: str | None, first: int | None, notes: set[Note]
+    ) -> Draft | None:
+        """Render a chat of slots, unless its tools would be spelled out, which no skeleton proves."""
+        plain, kept_tools = self._spell_out(messages, tools)
+        return self._render(messages, tools, first, True, notes) if plain is messages and kept_tools is tools else None
+
+    def _render(
+        self, messages: list[Message], tools: str | None, first: int | None, use_skeletons: bool, notes: set[Note]
+    ) -> Draft:
         plain, tools = self._spell_out(messages, tools)
         if plain is not messages:
             notes.add(SPELLED_OUT)

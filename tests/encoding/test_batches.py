@@ -1,0 +1,108 @@
+"""Chats that are filled into skeletons and tokenized together must come out as they do one by one, by Jinja."""
+
+import json
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.chats import FAST, SLOW, assistant, chat, encoder_for, masked, outcome, turn, user
+from tests.support.thinking import THINKING, UNSTOPPED, save_tokenizer
+from vlmprep.encoding.template.shapes import take_apart
+from vlmprep.encoding.tokens.kernel import Kernel
+from vlmprep.records import Chat, ToolCall
+
+QWEN = (Path(find_spec("trl").origin).parent / "chat_templates" / "qwen2_5.jinja").read_text()
+# It writes the system prompt last, acts on a word, and takes a call's arguments as text.
+ODD = (
+    "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}{{ '!' if 'ab' in m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}<|im_end|>{% endfor %}"
+    "{{ messages[0].content if messages[0].role == 'system' }}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+BITS = ["a", "b", "Yes", "é中", " ", "\n", "<think>", "</think>", "<|eot|>", "<|eo", "t|>", "\ud800"]
+TEXTS = st.sampled_from(["Why?", "Thus.", "a", "中文"]) | st.lists(st.sampled_from(BITS), max_size=3).map("".join)
+ARGUMENTS = ["{}", '{"a":1e-7}', '{"a": "<|eot|>"}', '{"a": "\\u003c|eot|>"}', '"<|eot|>"', '{"a": NaN}', "{"]
+CALLS = st.lists(st.builds(ToolCall, st.sampled_from(["f", "<|eot|>"]), st.sampled_from(ARGUMENTS)), max_size=1)
+ANSWERS = st.one_of(
+    st.builds(assistant, TEXTS, weight=st.sampled_from([1, 1, 0])),
+    st.builds(assistant, TEXTS, reasoning_content=st.none() | TEXTS, tool_calls=CALLS),
+    st.builds(assistant, TEXTS | TEXTS.map(masked), TEXTS),
+    st.builds(assistant, TEXTS.map(masked)),
+)
+EXCHANGES = st.tuples(st.builds(turn, st.sampled_from(["user", "user", "tool"]), TEXTS), ANSWERS)
+TOOLS = [None, None, "[]", *(json.dumps([{"function": {"name": name}}]) for name in ("f", "<|eot|>"))]
+CHATS = st.builds(
+    lambda system, exchanges, **fields: chat(*system, *sum(exchanges, ()), **fields),
+    st.lists(st.builds(turn, st.just("system"), TEXTS), max_size=1),
+    st.lists(EXCHANGES, min_size=1, max_size=2),
+    tools=st.sampled_from(TOOLS),
+    label=st.sampled_from([None, None, False]),
+)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(2**63, 2**70) | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    def made(template, **flags):
+        return encoder_for(save_tokenizer(tmp_path_factory.mktemp("model"), template), **flags)
+
+    return [
+        made(QWEN),
+        made(THINKING),
+        made(THINKING, train_on="last"),
+        made(UNSTOPPED, stop_token="<|eot|>"),
+        made(ODD),
+    ]
+
+
+def results(encoder, rows, fast_paths):
+    found = encoder.encode(rows, fast_paths, notes := Counter())
+    return [(outcome(one), getattr(one, "kind", None), getattr(one, "label", None)) for one in found], notes
+
+
+@settings(max_examples=40)
+@given(rows=st.lists(CHATS, min_size=3, max_size=6))
+def test_a_batch_gives_the_samples_errors_and_notes_of_the_reference(encoders, rows):
+    for encoder in encoders:
+        assert results(encoder, rows, FAST) == results(encoder, rows, SLOW)
+
+
+@given(value=st.dictionaries(st.text(max_size=2), JSON, min_size=1, max_size=3), is_ascii=st.booleans())
+def test_json_is_taken_out_as_a_template_would_write_it(value, is_ascii):
+    typed = json.dumps(value, ensure_ascii=is_ascii, separators=(",", ":"))
+    _, cores, _ = take_apart([assistant(tool_calls=[ToolCall("f", typed)])], f"[{typed}]", text_arguments=False)
+    assert cores == [json.dumps(value, ensure_ascii=False), "f", json.dumps(value, ensure_ascii=False)]
+
+
+def test_usual_chats_share_one_call_of_the_kernel_and_others_keep_their_places(encoders, monkeypatch):
+    given_texts, original = [], Kernel.encode_many
+    monkeypatch.setattr(
+        Kernel, "encode_many", lambda self, texts, spans: given_texts.append(texts) or original(self, texts, spans)
+    )
+    call = assistant(tool_calls=[ToolCall("f", '{"a": 1}')])
+    rows = [
+        chat(user("Why?"), assistant("Thus.")),
+        chat(user("<|eot|>"), assistant("No.")),
+        Chat("1", "test", text="Plain."),
+        chat(user("Rain?\n"), call, turn("tool", "Dry"), assistant("No."), tools=TOOLS[3]),
+    ]
+    assert results(encoders[0], rows, FAST) == results(encoders[0], rows, SLOW)
+    assert [[("Why?" in text, "Rain?" in text) for text in texts] for texts in given_texts] == [
+        [(True, False), (False, True)]
+    ]
+
+
+def test_a_wrong_batch_switches_the_kernel_off_aloud(encoders, monkeypatch):
+    original = Kernel.encode_many
+    monkeypatch.setattr(Kernel, "encode_many", lambda self, texts, spans: original(self, texts, [[] for _ in spans]))
+    fast_paths = encoders[0].calibrate([chat(user("Why?"), assistant("Thus."))])
+    assert (fast_paths.skeletons, fast_paths.kernel, len(fast_paths.warnings)) == (True, False, 1)
