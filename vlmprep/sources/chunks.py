@@ -106,8 +106,9 @@ def chat_maker(chunk: Chunk, notes: Notes) -> Callable[[RawRow | RowError, int],
         except RowError as error:
             return [RowError(error.reason, error.message, str(position) if error.id is None else error.id)]
         chats = made if isinstance(made, list) else [made]
-        for chat in chats if shaper.kept else ():
-            chat.kept = shaper.kept_values(row)
+        if shaper.kept:
+            for chat in chats:
+                chat.kept = shaper.kept_values(row)
         return chats
 
     return make

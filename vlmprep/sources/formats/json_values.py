@@ -41,7 +41,7 @@ def parse(text: bytes, settings: SourceSettings) -> Any:
     except RecursionError:
         raise too_deep(settings) from None
     limit = settings.max_nesting
-    if text.count(b"{") + text.count(b"[") > limit and _is_deeper(value, limit):
+    if len(text) > 2 * limit and text.count(b"{") + text.count(b"[") > limit and _is_deeper(value, limit):
         raise too_deep(settings)
     return value
 

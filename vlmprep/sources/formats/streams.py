@@ -8,10 +8,11 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+from itertools import accumulate, chain, count
 from typing import Any
 
 from vlmprep.errors import DataError
@@ -100,21 +101,32 @@ def open_text(context: ReadContext) -> Iterator[_Stream]:
 
 
 def lines(data: io.BufferedReader, context: ReadContext, number: int = 1) -> Iterator[Line]:
-    """Yield the lines from the stream's position on. One that is above the row limit is never held in memory."""
+    """Return the lines from the stream's position on. One that is above the row limit is never held in memory.
+
+    The stream is read ahead of the line that was last given.
+    """
+    return chain.from_iterable(_runs_of_lines(data, context, number))
+
+
+def _runs_of_lines(data: io.BufferedReader, context: ReadContext, number: int) -> Iterator[Iterable[Line]]:
     limit = context.settings.max_row_size
     start = data.tell()
-    line: bytes | None
-    for line in iter(partial(data.readline, limit + 2), b""):
+    while buffered := data.peek():
+        if size := buffered.rfind(b"\n", 0, limit) + 1:  # These lines are whole, and cost no Python one by one.
+            whole = io.BytesIO(data.read(size)).readlines()
+            bounds = list(accumulate(map(len, whole), initial=start))
+            yield zip(bounds, bounds[1:], count(number), whole)
+            start, number = start + size, number + len(whole)
+            continue
+        line = data.readline(limit + 2)
         stop = start + len(line)
-        if stop - start > limit and len(line.rstrip(b"\r\n")) > limit:
-            while line and not line.endswith(b"\n"):
-                line = data.readline(BLOCK)
-                stop += len(line)
-                check_ending(stop - start, context, f"line {number}")
-            line = None
-        yield start, stop, number, line
-        start = stop
-        number += 1
+        fits = len(line) <= limit or len(line.rstrip(b"\r\n")) <= limit
+        while not fits and line and not line.endswith(b"\n"):
+            line = data.readline(BLOCK)
+            stop += len(line)
+            check_ending(stop - start, context, f"line {number}")
+        yield [(start, stop, number, line if fits else None)]
+        start, number = stop, number + 1
 
 
 def read_up_to(data: io.BufferedReader, size: int) -> bytes:

@@ -53,7 +53,7 @@ class RowContext(Struct, gc=False):
         system and the user, it must be text parts.
         """
         if type(value) is str:
-            text = as_text(value)
+            text = value if value.isascii() else as_text(value)
         elif role in ("system", "user") and isinstance(value, list | tuple | dict) and value:
             if (texts := texts_of(value)) is None:
                 raise not_understood(role, value)

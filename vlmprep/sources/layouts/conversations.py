@@ -175,7 +175,7 @@ def _build_conversation(chat: Chat, cells: FieldValues, context: RowContext) -> 
     if turns and len(turns) == 1 and (text := pretraining_text(turns[0], cells, context)) is not None:
         chat.text = text
         return
-    chat.messages = [] if blank(cell) else read_turns(cell if turns is None else turns, context)
+    chat.messages = read_turns(cell if turns is None else turns, context) if turns or not blank(cell) else []
     if not chat.messages:
         raise malformed("the row's conversation is missing or empty")
     if "response" in cells:

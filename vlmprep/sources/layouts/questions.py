@@ -105,6 +105,8 @@ def _check_no_answer_is_missed(columns: Columns) -> None:
 
 def read_prompt(cells: FieldValues, context: RowContext) -> list[Message]:
     prompt, query = cells.get("prompt"), cells.get("query")
+    if prompt and type(prompt) is str and query is None and "history" not in cells:  # As in most rows.
+        return [context.turn("user", prompt)]
     history = [] if "history" not in cells or blank(cells["history"]) else read_turns(cells["history"], context)
     if type(prompt) is not str and isinstance(prompt, list | dict) and (turns := _prompt_turns(prompt, context)):
         if not blank(query):

@@ -22,12 +22,14 @@ class Number(str):
     __slots__ = ()
 
 
-_decode = json.JSONDecoder(parse_float=Number, strict=False).decode
+_decode = msgspec.json.Decoder(float_hook=Number).decode
+_decode_leniently = json.JSONDecoder(parse_float=Number, strict=False).decode
 _encode = msgspec.json.Encoder(
     enc_hook=lambda value: msgspec.Raw(str(value)) if isinstance(value, Number) else str(value), decimal_format="number"
 ).encode
 _STRUCTURE = re.compile(r"\s*[\[{]")
 _PYTHON_ITEM_END = re.compile(r"""('(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|\})(\s+(?=['"{]))?|['"].*""", re.DOTALL)
+_SIZED = str | list | dict | bytes  # A union that is written in a function is made anew at each call.
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _MAX_LITERAL = 4 * 10**6  # Python's parser needs about a hundred times the memory of its input.
 _BRIEF = reprlib.Repr()
@@ -50,9 +52,9 @@ def unsupported(message: str) -> RowError:
 
 def blank(value: Any) -> bool:
     """Return whether a cell holds nothing. pandas writes an empty cell as NaN."""
-    if isinstance(value, str | list | dict | bytes):
+    if value is None or isinstance(value, _SIZED):
         return not value
-    return value is None or (isinstance(value, float) and value != value)
+    return isinstance(value, float) and value != value
 
 
 def as_text(value: Any) -> str:
@@ -104,10 +106,12 @@ def structured(value: Any) -> Any:
     """Return the list or dict that a string spells, in JSON or as Python prints it. Other values are unchanged."""
     if not isinstance(value, str) or not _STRUCTURE.match(value):
         return value
-    try:
-        return _decode(value)
-    except (ValueError, RecursionError):
-        return _from_python(value)
+    for decode in (_decode, _decode_leniently):  # The first is several times quicker.
+        try:
+            return decode(value)
+        except (ValueError, RecursionError):
+            pass
+    return _from_python(value)
 
 
 def _from_python(text: str) -> Any:
