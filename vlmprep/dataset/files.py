@@ -37,8 +37,11 @@ def write_parquet(folder: Location, path: str, tables: Iterator["pa.Table"]) -> 
 
 
 @contextmanager
-def open_shard(folder: Location, entry: FileEntry) -> Iterator["pq.ParquetFile"]:
-    """Open a parquet shard that the manifest lists. Damage that is met while it is open is a `DataError`."""
+def open_shard(folder: Location, entry: FileEntry, **options: int) -> Iterator["pq.ParquetFile"]:
+    """Open a parquet shard that the manifest lists. Damage that is met while it is open is a `DataError`.
+
+    `options` are those of `Location.open`.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -48,7 +51,7 @@ def open_shard(folder: Location, entry: FileEntry) -> Iterator["pq.ParquetFile"]
     )
     if file.size() != entry["bytes"]:
         raise damaged
-    with file.open() as data:
+    with file.open(**options) as data:
         try:
             parquet = pq.ParquetFile(data, page_checksum_verification=True)
             if parquet.metadata.num_rows != entry["rows"]:
