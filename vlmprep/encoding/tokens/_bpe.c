@@ -5,10 +5,12 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "words.h"
 #include "added.h"
@@ -65,9 +67,8 @@ static PyObject *tokenizer_new(PyTypeObject *type, PyObject *args, PyObject *key
     self->model.ignores_merges = ignores_merges;
     self->classify = Py_NewRef(classify);
     self->classes = PyMem_Calloc(CODE_POINTS, 1);
-    self->cache_memory = PyMem_Calloc((1 << CACHE_BITS) + 1, sizeof(Cached));
-    self->cache = (Cached *)(((uintptr_t)self->cache_memory + 63) / 64 * 64);
-    if (!self->classes || !self->cache_memory) PyErr_NoMemory();
+    self->cache = new_table(sizeof(Cached) << CACHE_BITS);
+    if (!self->classes || !self->cache) PyErr_NoMemory();
     else if (load_vocabulary(&self->model, (Json){vocabulary, vocabulary + vocabulary_size}, has_fallback) &&
              load_merges(&self->model, (Json){merges, merges + merges_size}) && load_added(self, added) &&
              classify_block(self, 0))
@@ -77,9 +78,10 @@ static PyObject *tokenizer_new(PyTypeObject *type, PyObject *args, PyObject *key
 }
 
 static void tokenizer_free(Tokenizer *self) {
-    void *blocks[] = {self->model.merges,   self->model.entries, self->model.spellings, self->added[0].nodes,
-                      self->added[1].nodes, self->classes,       self->cache_memory};
-    for (size_t i = 0; i < sizeof blocks / sizeof *blocks; i++) PyMem_Free(blocks[i]);
+    free(self->model.merges), free(self->model.entries), free(self->cache);
+    PyMem_Free(self->model.merge_hashes), PyMem_Free(self->model.entry_hashes);
+    PyMem_Free(self->model.spellings), PyMem_Free(self->classes);
+    PyMem_Free(self->added[0].nodes), PyMem_Free(self->added[1].nodes);
     free_room(&self->model);
     Py_XDECREF(self->classify);
     PyObject *type = (PyObject *)Py_TYPE((PyObject *)self);

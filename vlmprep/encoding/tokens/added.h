@@ -10,12 +10,14 @@ typedef struct {
     int32_t roots[256];
     Node *nodes;
     int32_t count;
+    int only_root; /* The byte that all tokens start with, such as <; or -1. */
 } Trie;
 
 /* Return the node at which the token ends. `nodes` must have room for every byte of it, and it must have one. */
 static Node *trie_add(Trie *trie, Cursor token, size_t size) {
     int32_t *link = &trie->roots[token[0]];
     Node *node = NULL;
+    trie->only_root = !trie->count || trie->only_root == token[0] ? token[0] : -1;
     for (size_t i = 0; i < size; i++) {
         while (*link && trie->nodes[*link].byte != token[i]) link = &trie->nodes[*link].sibling;
         if (!*link) trie->nodes[*link = ++trie->count] = (Node){.id = -1, .byte = token[i]};
@@ -23,6 +25,16 @@ static Node *trie_add(Trie *trie, Cursor token, size_t size) {
         link = &node->child;
     }
     return node;
+}
+
+/* Return the first byte from `p` on that some token starts with, or `end`. */
+static inline Cursor next_root(const Trie *trie, Cursor p, Cursor end) {
+    if (trie->only_root >= 0) {
+        Cursor found = memchr(p, trie->only_root, end - p);
+        return found ? found : end;
+    }
+    while (p < end && !trie->roots[*p]) p++;
+    return p;
 }
 
 /* Return the longest token at `p`, and where it ends; or NULL. */

@@ -5,15 +5,23 @@
 
 #define CODE_POINTS 0x110000
 #define BLOCK 256
-#define CACHE_BITS 15
+#define CACHE_BITS 16
 #define LONGEST_CACHED 23
 #define MOST_CACHED_TOKENS 10
+#define CUT_AHEAD 16 /* So many words are cut before the first is looked up, and meanwhile their slots are fetched. */
 
 /* The tokens of a recent word or part, in one line of the processor's cache. A newer one takes its place. */
 typedef struct {
     uint64_t key[3];                     /* The bytes, and in the last of them the size and whether it is a word. */
     uint32_t tokens[MOST_CACHED_TOKENS]; /* Each is an id above its size in bytes. */
 } Cached;
+
+/* A word or a part, and where the cache would have it. */
+typedef struct {
+    Cursor p, end;
+    uint64_t key[3];
+    Cached *slot; /* NULL if it is too long. */
+} Lookup;
 
 /* Where SentencePiece puts a space before the text between added tokens. Only the last adds one to a space. */
 enum { PREPEND_NEVER, PREPEND_FIRST, PREPEND_ALWAYS, PREPEND_EVEN_TO_SPACE };
@@ -26,8 +34,7 @@ typedef struct {
     int strips; /* Some added token takes in the white space beside it. */
     PyObject *classify;
     uint8_t *classes, classified[CODE_POINTS / BLOCK];
-    void *cache_memory;
-    Cached *cache; /* The first multiple of 64 in `cache_memory`. */
+    Cached *cache;
 } Tokenizer;
 
 /* One text and its tokens. */
@@ -46,57 +53,71 @@ static inline void emit(Job *job, int32_t id, Cursor start) {
     job->starts[job->count++] = (int32_t)(start - job->text);
 }
 
-static int encode_uncached(Tokenizer *self, Job *job, Cursor p, int32_t size, int is_word);
-
-/* The bytes at `p`, with zeros in place of all but the first `size`. */
-static inline uint64_t first_bytes(Cursor p, int32_t size) {
-    static const uint8_t masks[48] = {[0 ... 23] = 0xFF};
+/* The eight bytes at `p`, with zeros in place of all but the first `size`, which is from -24 to 24. */
+static inline uint64_t first_bytes(Cursor p, ptrdiff_t size) {
+    static const uint8_t masks[56] = {[0 ... 23] = 0xFF};
     return eight_bytes(p) & eight_bytes(masks + 24 - size);
 }
 
-/* Encode a word, or a part of one. They are cached apart, as only a word may ignore the merges. */
-static inline int encode_cached(Tokenizer *self, Job *job, Cursor p, int32_t size, int is_word) {
-    if (size > LONGEST_CACHED) return encode_uncached(self, job, p, size, is_word);
-    uint64_t a = first_bytes(p, size), b = first_bytes(p + 8, size - 8);
-    uint64_t c = first_bytes(p + 16, size - 16) | (uint64_t)(2 * size + is_word) << 56;
-    uint64_t mixed = (a * SCRAMBLE ^ b) + (c ^ c >> 32);
-    Cached *cached = &self->cache[((mixed ^ mixed >> 29) * SCRAMBLE) >> (64 - CACHE_BITS)];
-    if (cached->key[0] == a && cached->key[1] == b && cached->key[2] == c) {
-        const uint32_t *token = cached->tokens;
-        for (Cursor end = p + size; p < end; p += *token++ & 0xFF) emit(job, *token >> 8, p);
-        return 1;
-    }
-    int32_t first = job->count;
-    if (!encode_uncached(self, job, p, size, is_word)) return 0;
-    if (job->count - first > MOST_CACHED_TOKENS) return 1;
-    cached->key[0] = a, cached->key[1] = b, cached->key[2] = c;
-    int32_t end = (int32_t)(p - job->text) + size;
-    for (int32_t at = job->count - 1; at >= first; end = job->starts[at--])
-        cached->tokens[at - first] = (uint32_t)job->ids[at] << 8 | (end - job->starts[at]);
+/* Words and parts are cached apart, as only a word may ignore the merges. */
+static inline void start_lookup(Tokenizer *self, Lookup *lookup, Cursor p, Cursor end, int is_word) {
+    ptrdiff_t size = end - p;
+    lookup->p = p, lookup->end = end, lookup->slot = NULL;
+    if (size > LONGEST_CACHED) return;
+    uint64_t a = lookup->key[0] = first_bytes(p, size), b = lookup->key[1] = first_bytes(p + 8, size - 8);
+    uint64_t c = lookup->key[2] = first_bytes(p + 16, size - 16) | (uint64_t)(2 * size + is_word) << 56;
+    uint64_t mixed = (a * SCRAMBLE ^ b) + c;
+    lookup->slot = &self->cache[((mixed ^ mixed >> 29) * SCRAMBLE) >> (64 - CACHE_BITS)];
+    __builtin_prefetch(lookup->slot);
+}
+
+static inline int emit_cached(Job *job, const Lookup *lookup) {
+    const Cached *slot = lookup->slot;
+    if (!slot || (slot->key[0] ^ lookup->key[0]) | (slot->key[1] ^ lookup->key[1]) | (slot->key[2] ^ lookup->key[2]))
+        return 0;
+    const uint32_t *token = slot->tokens;
+    for (Cursor p = lookup->p; p < lookup->end; p += *token++ & 0xFF) emit(job, *token >> 8, p);
     return 1;
 }
 
-static int encode_uncached(Tokenizer *self, Job *job, Cursor p, int32_t size, int is_word) {
+/* Put the job's tokens from `first` on in the cache, if they fit. */
+static inline void remember(const Job *job, const Lookup *lookup, int32_t first) {
+    if (!lookup->slot || job->count - first > MOST_CACHED_TOKENS) return;
+    memcpy(lookup->slot->key, lookup->key, sizeof lookup->key);
+    int32_t end = (int32_t)(lookup->end - job->text);
+    for (int32_t at = job->count - 1; at >= first; end = job->starts[at--])
+        lookup->slot->tokens[at - first] = (uint32_t)job->ids[at] << 8 | (end - job->starts[at]);
+}
+
+static int encode_cut(Tokenizer *self, Job *job, Cursor p, Cursor end, int into_words);
+
+static int encode_uncached(Tokenizer *self, Job *job, Cursor p, Cursor end, int is_word) {
     Model *model = &self->model;
-    Entry *entry = size <= model->longest ? find_entry(model, p, size) : NULL;
-    if (entry && !entry->size) entry = NULL;
+    int32_t size = (int32_t)(end - p);
+    Entry *entry = find_entry(model, p, size);
     if (entry && (entry->state == REACHED || (is_word && model->ignores_merges))) return emit(job, entry->id, p), 1;
-    Cursor end = p + size, next = is_word ? next_part(model, p, end) : end;
-    if (next < end) {
-        for (; next < end; p = next, next = next_part(model, p, end))
-            if (!encode_cached(self, job, p, (int32_t)(next - p), 0)) return 0;
-        return encode_cached(self, job, p, (int32_t)(end - p), 0);
-    }
+    if (is_word && next_part(model, p, end) < end) return encode_cut(self, job, p, end, 0);
     if (!merge_word(model, p, size)) return 0;
     if (entry) entry->state = model->symbols[0].next == size ? REACHED : UNREACHED;
     for (int32_t at = 0; at < size; at = model->symbols[at].next) emit(job, model->symbols[at].id, p + at);
     return 1;
 }
 
-static int encode_words(Tokenizer *self, Job *job, Cursor p, Cursor end) {
-    for (Cursor next; p < end; p = next) {
-        next = next_word(self->cutting, self->classes, p, end);
-        if (!encode_cached(self, job, p, (int32_t)(next - p), 1)) return 0;
+/* Cut a text into words, or a word into parts, and encode each. */
+static int encode_cut(Tokenizer *self, Job *job, Cursor p, Cursor end, int into_words) {
+    Lookup lookups[CUT_AHEAD];
+    while (p < end) {
+        Lookup *last = lookups;
+        for (Cursor next; p < end && last < lookups + CUT_AHEAD; p = next) {
+            next = into_words ? next_word(self->cutting, self->classes, p, end) : next_part(&self->model, p, end);
+            start_lookup(self, last++, p, next, into_words);
+        }
+        for (Lookup *lookup = lookups; lookup < last; lookup++) {
+            int32_t first = job->count;
+            if (emit_cached(job, lookup)) continue;
+            if (!encode_uncached(self, job, lookup->p, lookup->end, into_words)) return 0;
+            remember(job, lookup, first);
+        }
     }
     return 1;
 }
@@ -107,11 +128,11 @@ static int encode_plain(Tokenizer *self, Job *job, Cursor p, Cursor end) {
     if (p == end) return 1;
     if (scheme == PREPEND_NEVER || (scheme == PREPEND_FIRST && p > job->text) ||
         (scheme != PREPEND_EVEN_TO_SPACE && *p == ' '))
-        return encode_words(self, job, p, end);
+        return encode_cut(self, job, p, end, 1);
     uint8_t *before = job->copy + (p - job->text), replaced = *before;
     int32_t first = job->count;
     *before = ' ';
-    int is_done = encode_words(self, job, before, end);
+    int is_done = encode_cut(self, job, before, end, 1);
     *before = replaced;
     if (is_done) job->starts[first]++; /* To the library, the space is a part of the first character. */
     return is_done;
@@ -132,8 +153,8 @@ static int encode_added(Tokenizer *self, Job *job, Cursor p, Cursor end, int pas
     if (pass == 2) return encode_plain(self, job, p, end);
     const Trie *trie = &self->added[pass];
     Cursor plain = p, after = p;
-    while (trie->count && p < end) {
-        const Node *token = trie->roots[*p] ? trie_match(trie, p, added_limit(job, p, end), &after) : NULL;
+    while (trie->count && (p = next_root(trie, p, end)) < end) {
+        const Node *token = trie_match(trie, p, added_limit(job, p, end), &after);
         if (!token) {
             p++;
             continue;

@@ -1,6 +1,7 @@
 /* Byte-pair merging, and the places in a word that no merge can cross. */
 
-typedef struct { uint32_t left, right, rank, id; } Merge; /* An empty slot has rank 0. */
+typedef struct { uint32_t rank, id; } Merged; /* The rank is 0 where there is no merge. */
+typedef struct { uint32_t left, right; Merged merged; } Merge;
 
 /* Most words are one token. Merging does not reach every token, so that is tried once for each. */
 enum { UNTRIED, REACHED, UNREACHED };
@@ -9,12 +10,13 @@ typedef struct { uint32_t offset, size, id, state; } Entry; /* An empty slot has
 /* A token of the word that is being merged, at the index of its first byte. */
 typedef struct {
     int32_t id, previous, next;
-    uint32_t rank; /* That of its merge with the next one, or NO_RANK. */
+    uint32_t rank; /* That of its merge with the next one, less one; or NO_RANK. */
     int32_t merged_id;
 } Symbol;
 
 #define NO_RANK UINT32_MAX
 #define SCRAMBLE 0x9E3779B97F4A7C15ull
+#define HASHES_IN_A_SLOT 4
 #define JOIN_BITS 21
 #define LONGEST_SCANNED 32 /* In a longer word, a heap finds the next merge sooner than a scan does. */
 
@@ -22,33 +24,65 @@ typedef struct {
     Merge *merges;
     Entry *entries;
     size_t merge_mask, entry_mask;
+    /* Most lookups find nothing. A set of the hashes in each table says so, and fits the processor's cache. */
+    uint8_t *merge_hashes, *entry_hashes;
     uint8_t *spellings;
-    int32_t longest;    /* The bytes of the longest token. */
+    size_t longest;     /* The bytes of the longest token. */
     int of_characters;  /* Merging starts from characters, as in SentencePiece, and not from bytes. */
     int ignores_merges; /* A word that is in the vocabulary is one token, whatever merging would give. */
-    int32_t byte_ids[256], fallback_ids[256]; /* The tokens such as "a", and those such as "<0x61>"; or -1. */
+    int32_t byte_ids[256];       /* Each byte's token, which may be a fallback such as <0xE4>; or -1. */
+    Merged byte_pairs[256][256]; /* The merges of those, which half of all lookups are for. */
     uint8_t joins[256][256], joined_characters[1 << JOIN_BITS >> 3];
     int32_t room; /* The bytes of the longest word that fits the next two. */
     Symbol *symbols;
     uint64_t *heap; /* Up to three candidates a byte, each a rank above a position. */
 } Model;
 
-static inline Merge *find_merge(const Model *model, uint32_t left, uint32_t right) {
-    size_t at = (((uint64_t)left << 32 | right) * SCRAMBLE) >> 36;
-    for (;; at++) {
+static inline int has_bit(const uint8_t *bits, size_t at) { return bits[at / 8] >> at % 8 & 1; }
+
+static inline void set_bit(uint8_t *bits, size_t at) { bits[at / 8] |= 1 << at % 8; }
+
+static inline size_t scrambled(uint64_t key, size_t mask) {
+    return (key * SCRAMBLE) >> 34 & ((mask + 1) * HASHES_IN_A_SLOT - 1);
+}
+
+static inline size_t merge_hash(const Model *model, uint32_t left, uint32_t right) {
+    return scrambled((uint64_t)left << 24 | right, model->merge_mask);
+}
+
+/* The slot that holds the pair, or else the empty one where it would go. */
+static inline Merge *merge_slot(const Model *model, size_t hash, uint32_t left, uint32_t right) {
+    for (size_t at = hash / HASHES_IN_A_SLOT;; at++) {
         Merge *merge = &model->merges[at & model->merge_mask];
-        if (!merge->rank || (merge->left == left && merge->right == right)) return merge;
+        if (!merge->merged.rank || (merge->left == left && merge->right == right)) return merge;
     }
 }
 
-static inline Entry *find_entry(const Model *model, Cursor word, size_t size) {
-    uint64_t hash = size;
-    for (size_t i = 0; i < size; i++) hash = hash * 257 + word[i];
-    for (size_t at = (hash * SCRAMBLE) >> 36;; at++) {
+static inline Merged find_merge(const Model *model, uint32_t left, uint32_t right) {
+    size_t hash = merge_hash(model, left, right);
+    return has_bit(model->merge_hashes, hash) ? merge_slot(model, hash, left, right)->merged : (Merged){0, 0};
+}
+
+static inline size_t entry_hash(const Model *model, Cursor token, size_t size) {
+    uint64_t key = size;
+    for (size_t i = 0; i < size; i++) key = key * 257 + token[i];
+    return scrambled(key, model->entry_mask);
+}
+
+static inline Entry *entry_slot(const Model *model, size_t hash, Cursor token, size_t size) {
+    for (size_t at = hash / HASHES_IN_A_SLOT;; at++) {
         Entry *entry = &model->entries[at & model->entry_mask];
-        if (!entry->size || (entry->size == size && !memcmp(model->spellings + entry->offset, word, size)))
+        if (!entry->size || (entry->size == size && !memcmp(model->spellings + entry->offset, token, size)))
             return entry;
     }
+}
+
+/* The vocabulary's entry for these bytes, or NULL. */
+static inline Entry *find_entry(const Model *model, Cursor token, size_t size) {
+    if (size > model->longest) return NULL;
+    size_t hash = entry_hash(model, token, size);
+    Entry *entry = has_bit(model->entry_hashes, hash) ? entry_slot(model, hash, token, size) : NULL;
+    return entry && entry->size ? entry : NULL;
 }
 
 /* ---- Joins ----
@@ -76,18 +110,14 @@ static void add_join(Model *model, Cursor start, Cursor p, Cursor end) {
     int kind = (*last >= 0xC0 && last + char_size(last) == p ? WHOLE_LEFT : 0) |
                (*p >= 0xC0 && char_size(p) <= end - p ? WHOLE_RIGHT : 0);
     model->joins[p[-1]][p[0]] |= 1 << kind;
-    uint32_t hash = join_hash(p, kind);
-    if (kind) model->joined_characters[hash / 8] |= 1 << hash % 8;
+    if (kind) set_bit(model->joined_characters, join_hash(p, kind));
 }
 
 static inline int may_join(const Model *model, Cursor p) {
     int kinds = model->joins[p[-1]][p[0]];
     if (kinds & 1) return 1;
-    for (int kind = 1; kinds >> kind; kind++) {
-        if (!(kinds >> kind & 1)) continue;
-        uint32_t hash = join_hash(p, kind);
-        if (model->joined_characters[hash / 8] >> hash % 8 & 1) return 1;
-    }
+    for (int kind = 1; kinds >> kind; kind++)
+        if (kinds >> kind & 1 && has_bit(model->joined_characters, join_hash(p, kind))) return 1;
     return 0;
 }
 
@@ -117,18 +147,15 @@ static int make_room(Model *model, int32_t size) {
     return model->room ? 1 : (PyErr_NoMemory(), 0);
 }
 
-/* Link the tokens that merging starts from. False if some byte has no token, or for a typed ▁, which stands for a space. */
+/* Link the tokens that merging starts from. False if a byte has no token, or for a typed ▁, which stands for a space. */
 static inline int start_symbols(Model *model, Cursor word, int32_t size) {
     for (int32_t at = 0, previous = -1, next; at < size; previous = at, at = next) {
         int32_t id = model->byte_ids[word[at]];
         next = at + 1;
-        if (model->of_characters) {
-            if (word[at] >= 0xC0) {
-                if (code_point(word + at) == 0x2581) return 0;
-                Entry *entry = find_entry(model, word + at, char_size(word + at));
-                if (entry->size) id = entry->id, next = at + entry->size;
-            }
-            if (id < 0) id = model->fallback_ids[word[at]];
+        if (model->of_characters && word[at] >= 0xC0) {
+            if (code_point(word + at) == 0x2581) return 0;
+            Entry *entry = find_entry(model, word + at, char_size(word + at));
+            if (entry) id = entry->id, next = at + entry->size;
         }
         if (id < 0) return 0;
         model->symbols[at] = (Symbol){id, previous, next, NO_RANK, 0};
@@ -138,14 +165,16 @@ static inline int start_symbols(Model *model, Cursor word, int32_t size) {
 }
 
 /* Look up the merge of the symbol at `position` with the next. `queued` counts the heap's candidates. */
-static inline void pair_up(Model *model, size_t *queued, int32_t position, int32_t size) {
+static inline void pair_up(Model *model, size_t *queued, Cursor word, int32_t position, int32_t size) {
     Symbol *left = &model->symbols[position];
     left->rank = NO_RANK;
     if (left->next == size) return;
-    const Merge *merge = find_merge(model, left->id, model->symbols[left->next].id);
-    left->rank = merge->rank - 1; /* That is NO_RANK for an empty slot. */
-    left->merged_id = merge->id;
-    if (size <= LONGEST_SCANNED || !merge->rank) return;
+    const Symbol *right = &model->symbols[left->next];
+    Merged merged = right->next == position + 2 ? model->byte_pairs[word[position]][word[position + 1]]
+                                                : find_merge(model, left->id, right->id);
+    left->rank = merged.rank - 1; /* That is NO_RANK where there is no merge. */
+    left->merged_id = merged.id;
+    if (size <= LONGEST_SCANNED || !merged.rank) return;
     uint64_t candidate = (uint64_t)left->rank << 32 | position, *heap = model->heap;
     size_t at = (*queued)++;
     for (; at && heap[(at - 1) / 2] > candidate; at = (at - 1) / 2) heap[at] = heap[(at - 1) / 2];
@@ -186,15 +215,15 @@ static int merge_word(Model *model, Cursor word, int32_t size) {
     if (!make_room(model, size) || !start_symbols(model, word, size)) return 0;
     Symbol *symbols = model->symbols;
     size_t queued = 0;
-    for (int32_t at = 0; at < size; at = symbols[at].next) pair_up(model, &queued, at, size);
+    for (int32_t at = 0; at < size; at = symbols[at].next) pair_up(model, &queued, word, at, size);
     for (int32_t at; (at = next_merge(model, &queued, size)) >= 0;) {
         Symbol *left = &symbols[at], *right = &symbols[left->next];
         left->id = left->merged_id;
         left->next = right->next;
         right->rank = NO_RANK;
         if (left->next < size) symbols[left->next].previous = at;
-        if (left->previous >= 0) pair_up(model, &queued, left->previous, size);
-        pair_up(model, &queued, at, size);
+        if (left->previous >= 0) pair_up(model, &queued, word, left->previous, size);
+        pair_up(model, &queued, word, at, size);
     }
     return 1;
 }

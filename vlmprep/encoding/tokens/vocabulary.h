@@ -5,6 +5,7 @@
  */
 
 #define MOST_IDS (1 << 24) /* The cache keeps an id in three bytes. */
+#define HUGE_PAGE ((size_t)1 << 21)
 
 typedef struct { Cursor p, end; } Json; /* What is left to read of a text that is known to be valid JSON. */
 
@@ -12,6 +13,19 @@ static size_t table_size(size_t items) {
     size_t size = 16;
     while (size < 2 * items) size *= 2;
     return size;
+}
+
+/* Return zeroed memory for `free`, or NULL. The size is a power of two.
+ *
+ * A table is read at random, and with small pages most reads would wait for the page tables as well.
+ */
+static void *new_table(size_t size) {
+    void *table = aligned_alloc(Py_MIN(size, HUGE_PAGE), size);
+    if (!table) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (size >= HUGE_PAGE) madvise(table, size, MADV_HUGEPAGE);
+#endif
+    return memset(table, 0, size);
 }
 
 /* Move into the next string, or give 0 if there is none. */
@@ -70,23 +84,26 @@ static size_t read_token(const Model *model, Json *json, uint8_t *out) {
 
 static int32_t id_of(const Model *model, Cursor token, size_t size) {
     const Entry *entry = find_entry(model, token, size);
-    return entry->size ? (int32_t)entry->id : -1;
+    return entry ? (int32_t)entry->id : -1;
 }
 
 /* Read {"token":id,...}. */
 static int load_vocabulary(Model *model, Json json, int has_fallback) {
     model->entry_mask = table_size(count_strings(json)) - 1;
-    model->entries = PyMem_Calloc(model->entry_mask + 1, sizeof(Entry));
+    model->entries = new_table((model->entry_mask + 1) * sizeof(Entry));
+    model->entry_hashes = PyMem_Calloc((model->entry_mask + 1) / 8, HASHES_IN_A_SLOT);
     model->spellings = PyMem_Malloc(json.end - json.p);
-    if (!model->entries || !model->spellings) return PyErr_NoMemory(), 0;
+    if (!model->entries || !model->entry_hashes || !model->spellings) return PyErr_NoMemory(), 0;
     for (uint32_t used = 0; next_string(&json);) {
         uint8_t *token = model->spellings + used;
         uint32_t size = (uint32_t)read_token(model, &json, token);
         unsigned long id = strtoul((const char *)json.p + 1, NULL, 10);
         if (id >= MOST_IDS) return PyErr_SetString(PyExc_OverflowError, "an id is too large"), 0;
         if (!size) continue;
-        *find_entry(model, token, size) = (Entry){used, size, (uint32_t)id, UNTRIED};
-        model->longest = Py_MAX(model->longest, (int32_t)size);
+        size_t hash = entry_hash(model, token, size);
+        set_bit(model->entry_hashes, hash);
+        *entry_slot(model, hash, token, size) = (Entry){used, size, (uint32_t)id, UNTRIED};
+        model->longest = Py_MAX(model->longest, size);
         used += size;
     }
     for (int number = 0; number < 256; number++) {
@@ -94,9 +111,9 @@ static int load_vocabulary(Model *model, Json json, int has_fallback) {
         char name[8];
         snprintf(name, sizeof name, "<0x%02X>", byte);
         model->byte_ids[byte] = id_of(model, &byte, 1);
-        model->fallback_ids[byte] = has_fallback ? id_of(model, (Cursor)name, 6) : -1;
+        if (model->byte_ids[byte] < 0 && has_fallback && byte != ' ') /* A space would fall back on the bytes of ▁. */
+            model->byte_ids[byte] = id_of(model, (Cursor)name, 6);
     }
-    model->fallback_ids[' '] = -1; /* A space would fall back on the three bytes of ▁. */
     return 1;
 }
 
@@ -105,8 +122,9 @@ static inline int is_fallback(Cursor token, size_t size) { return size == 6 && !
 /* Read [["left","right"],...]. */
 static int load_merges(Model *model, Json json) {
     model->merge_mask = table_size(count_strings(json) / 2) - 1;
-    model->merges = PyMem_Calloc(model->merge_mask + 1, sizeof(Merge));
-    uint8_t *both = model->merges ? PyMem_Malloc(json.end - json.p) : NULL;
+    model->merges = new_table((model->merge_mask + 1) * sizeof(Merge));
+    model->merge_hashes = PyMem_Calloc((model->merge_mask + 1) / 8, HASHES_IN_A_SLOT);
+    uint8_t *both = model->merges && model->merge_hashes ? PyMem_Malloc(json.end - json.p) : NULL;
     if (!both) return PyErr_NoMemory(), 0;
     int merges_fallbacks = 0;
     for (uint32_t rank = 1; next_string(&json); rank++) {
@@ -119,12 +137,17 @@ static int load_merges(Model *model, Json json) {
             PyErr_SetString(PyExc_ValueError, "a merge has no token");
             break;
         }
-        *find_merge(model, left, right) = (Merge){left, right, rank, id};
+        size_t hash = merge_hash(model, left, right);
+        set_bit(model->merge_hashes, hash);
+        *merge_slot(model, hash, left, right) = (Merge){left, right, {rank, id}};
         add_join(model, both, both + first, both + first + second);
         merges_fallbacks |= is_fallback(both, first) || is_fallback(both + first, second);
     }
     /* Such a token's spelling does not show what it joins, so no word may be cut. */
     if (model->of_characters && merges_fallbacks) memset(model->joins, 1, sizeof model->joins);
+    for (int left = 0; left < 256; left++)
+        for (int right = 0; right < 256; right++)
+            model->byte_pairs[left][right] = find_merge(model, model->byte_ids[left], model->byte_ids[right]);
     PyMem_Free(both);
     return !PyErr_Occurred();
 }
