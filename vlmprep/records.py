@@ -239,6 +239,15 @@ class Sample(Struct, gc=False):
         return max(len(self.input_ids), len(self.rejected_input_ids))
 
 
+class Prefix(Struct, gc=False):
+    """In a shared pack: how many of a sample's first tokens and media items are those of the sample before it."""
+
+    length: int = 0
+    images: int = 0
+    audios: int = 0
+    videos: int = 0
+
+
 class ImageCap(Struct):
     """A processor setting that caps the cost of images, and the most tokens that an image then takes."""
 

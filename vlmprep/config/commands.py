@@ -110,6 +110,16 @@ class TokenizeSettings(SourceListSettings, BudgetSettings, LengthSettings, Model
 class PrepareSettings(SourceListSettings, BudgetSettings, PackingSettings, ModelSettings, PrepareTargetSettings):
     command = "prepare"
 
+    @model_validator(mode="after")
+    def _check_sharing(self) -> Self:
+        if self.share_prefix and self.pack == "never":
+            raise UsageError("--share-prefix shares tokens within packs. Leave out either it or --pack never.")
+        if self.share_prefix and self.target != "parquet":
+            raise UsageError(
+                f"only vlmprep's Collator reads shared packs. Leave out --share-prefix or --target {self.target}."
+            )
+        return self
+
 
 class PackSettings(Settings, BudgetSettings, PackingSettings):
     command = "pack"

@@ -58,6 +58,9 @@ class PackingSettings(LengthSettings):
     pack: Literal["auto", "always", "never"] = added_setting(
         "auto", "auto packs the models that are proven safe. always also packs hybrids, such as Qwen3.5, and the rest."
     )
+    share_prefix: bool = added_setting(
+        False, "Store an image or a long prompt once in a pack for all the samples that start with it."
+    )
 
 
 class ConvertTargetSettings(SettingsGroup):

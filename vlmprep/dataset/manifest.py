@@ -11,6 +11,7 @@ from vlmprep.records import Kind
 from vlmprep.storage import Location
 
 FORMAT_VERSION = 1
+SHARED_FORMAT_VERSION = 2  # Only for a dataset whose packs share prefixes, which older releases must refuse.
 MANIFEST = "manifest.json"
 CARD = "README.md"
 REJECTED = "rejected.jsonl"
@@ -43,6 +44,7 @@ class StoredSettings(TypedDict, total=False):
     max_images_per_pack: int | None
     model: str
     pack: str
+    share_prefix: bool
     train_on: str
     box_style: str
     proportion_of: str
@@ -89,6 +91,16 @@ class PackingEntry(TypedDict):
     fill: float
     packs: int
     lower_bound: int
+
+
+class SharingEntry(TypedDict):
+    """The samples that take a prefix from the one before, and the tokens and media items that are so not stored."""
+
+    samples: int
+    tokens: int
+    images: int
+    audios: int
+    videos: int
 
 
 class SourceUse(TypedDict):
@@ -154,6 +166,7 @@ class Statistics(TypedDict):
     rejected_examples: dict[str, RejectionEntry]
     lengths: NotRequired[Lengths]
     longer_limits: NotRequired[list[LongerLimit]]
+    shareable_tokens: NotRequired[int]  # An estimate of what `--share-prefix` would save.
 
 
 class Figures(TypedDict):
@@ -172,6 +185,7 @@ class Figures(TypedDict):
     kept_columns: NotRequired[list[str]]
     statistics: Statistics
     packing: NotRequired[PackingEntry]
+    sharing: NotRequired[SharingEntry]
     mix: NotRequired[list[SourceUse]]
 
 
@@ -208,10 +222,10 @@ def find_manifest(folder: Location) -> Manifest | None:
         return None
     if not isinstance(manifest, dict) or not manifest.keys() >= {"format_version", "stage"}:
         return None
-    if manifest["format_version"] != FORMAT_VERSION:
+    if manifest["format_version"] not in (FORMAT_VERSION, SHARED_FORMAT_VERSION):
         raise DataError(
-            f"{folder} has format version {manifest['format_version']}, and this vlmprep reads version "
-            f"{FORMAT_VERSION}. Upgrade vlmprep."
+            f"{folder} has format version {manifest['format_version']}, and this vlmprep reads versions "
+            f"{FORMAT_VERSION} and {SHARED_FORMAT_VERSION}. Upgrade vlmprep."
         )
     try:
         checked = msgspec.convert(manifest, Manifest)

@@ -1,6 +1,6 @@
 """The row codec: chats and samples to Arrow tables, and stored rows back to samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,13 +12,17 @@ from vlmprep.dataset import schema
 from vlmprep.dataset.kept import read_kept
 from vlmprep.errors import DataError
 from vlmprep.process import skip_pandas
-from vlmprep.records import MEDIA_KINDS, Chat, Media, MediaSpan, Sample, Tokens
+from vlmprep.records import MASKED, MEDIA_KINDS, Chat, Media, MediaSpan, Prefix, Sample, Tokens
 
 # A row of a dataset by column name, as Arrow or `datasets` gives it.
 StoredRow = Mapping[str, Any]
 
 # For each column of a pack that holds its samples' items end to end: the column that counts each sample's.
 _COUNTED_BY = {"input_ids": "seq_lengths", "labels": "seq_lengths"} | {f"{k}s": f"{k}_counts" for k in MEDIA_KINDS}
+# A shared pack's own names for the columns of a plain pack that holds its tails.
+_TAILS = {"input_ids": "tail_input_ids", "labels": "tail_labels", "seq_lengths": "tail_lengths"}
+# For each field of a `Prefix`: its column in a shared pack.
+_PREFIXES = {"length": "prefix_lengths"} | {f"{kind}s": f"prefix_{kind}_counts" for kind in MEDIA_KINDS}
 # The columns of a sample that are not named as its attributes are.
 _ATTRIBUTES = {"chosen_input_ids": "input_ids", "chosen_labels": "labels"}
 
@@ -69,6 +73,12 @@ def pack_table(samples: Sequence[Sample], counts: np.ndarray) -> pa.Table:
     return pa.Table.from_arrays([arrays[name] for name in schema.PACKED.names], schema=schema.PACKED)
 
 
+def shared_table(tails: pa.Table, prefixes: Sequence[Prefix], counts: np.ndarray) -> pa.Table:
+    """Return a table of shared packs, given the plain packs of their samples' tails and each sample's prefix."""
+    arrays = [lists(np.array([getattr(own, name) for own in prefixes], np.int32), counts) for name in _PREFIXES]
+    return pa.Table.from_arrays([*tails.columns, *arrays], schema=schema.SHARED)
+
+
 def token_row(sample: Sample) -> dict[str, object]:
     """Return the sample as a tokenized row of plain values, without its media."""
     names = schema.PREFERENCE.names if sample.kind == "preference" else schema.TOKENIZED.names
@@ -96,11 +106,24 @@ def read_samples(batch: pa.RecordBatch, kept: Sequence[str] = ()) -> list[Sample
     return samples
 
 
+def is_shared(row: Container[str]) -> bool:
+    """Tell whether a row, or a list of columns, is that of a shared pack. A kept column may have a name like theirs."""
+    return "tail_input_ids" in row and not any(name in row for name in ("id", "input_ids"))
+
+
+def plain_name(name: str) -> str:
+    """Return what a column of a shared pack is called in the plain pack of its tails."""
+    return next((plain for plain, own in _TAILS.items() if own == name), name)
+
+
 def split_pack(row: StoredRow) -> list[StoredRow]:
     """Return a pack's samples, each as a tokenized row. Any other row is its own only sample.
 
     Columns that a trainer has dropped, other than the tokens and `seq_lengths`, are taken to be empty.
+    The samples of a shared pack are whole, and each has its `prefix_length`, `prefix_images` and so on.
     """
+    if is_shared(row):
+        return _with_prefixes(split_pack({plain_name(name): cell for name, cell in row.items()}), row)
     if "seq_lengths" not in row:
         return [row]
     count = len(row["seq_lengths"])
@@ -115,6 +138,26 @@ def split_pack(row: StoredRow) -> list[StoredRow]:
             )
         columns[name] = [items[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _with_prefixes(tails: list[StoredRow], row: StoredRow) -> list[StoredRow]:
+    """Put before each tail of a shared pack what it takes from the sample before. A prefix has no labels."""
+    samples: list[StoredRow] = []
+    before: StoredRow = dict.fromkeys(_COUNTED_BY, ())
+    for at, tail in enumerate(tails):
+        prefix = {field: int(row[name][at]) if name in row else 0 for field, name in _PREFIXES.items()}
+        sample = {**tail, **{f"prefix_{field}": size for field, size in prefix.items()}}
+        for field, size in prefix.items():
+            name = "input_ids" if field == "length" else field
+            if not 0 <= size <= len(before[name]):
+                raise DataError(
+                    f"Sample {tail['id']} takes {size} {name} from the sample before it, which has "
+                    f"{len(before[name])}. Pass rows as they are stored: a pack cannot be cut or reordered."
+                )
+            sample[name] = [*before[name][:size], *tail[name]]
+        sample["labels"] = [*[MASKED] * prefix["length"], *tail["labels"]]
+        samples.append(before := sample)
+    return samples
 
 
 def as_pack(samples: list[StoredRow]) -> StoredRow:

@@ -1,4 +1,4 @@
-"""The columns of format version 1."""
+"""The columns of each stage. Those of `SHARED` are format version 2, and all others version 1."""
 
 import json
 from collections.abc import Collection
@@ -88,6 +88,22 @@ PACKED = schema(
     image_counts=TOKENS,
     audio_counts=TOKENS,
     video_counts=TOKENS,
+)
+# Packs whose samples share prefixes. No token column has its usual name, so no collator takes one for a plain pack.
+SHARED = schema(
+    ids=pa.list_(pa.string()),
+    sources=pa.list_(pa.string()),
+    tail_input_ids=TOKENS,
+    tail_labels=TOKENS,
+    tail_lengths=TOKENS,
+    **_MEDIA,
+    image_counts=TOKENS,
+    audio_counts=TOKENS,
+    video_counts=TOKENS,
+    prefix_lengths=TOKENS,
+    prefix_image_counts=TOKENS,
+    prefix_audio_counts=TOKENS,
+    prefix_video_counts=TOKENS,
 )
 
 # No kept column may have one of these names at any stage, so that it can go through all of them.

@@ -14,13 +14,16 @@ from vlmprep.dataset.manifest import (
     CARD,
     MANIFEST,
     REJECTED,
+    SHARED_FORMAT_VERSION,
     FileEntry,
     Manifest,
+    SharingEntry,
     listed_files,
     read_manifest,
     stray_files,
     target_of,
 )
+from vlmprep.dataset.rows import plain_name
 from vlmprep.records import MASKED, MEDIA_KINDS
 from vlmprep.storage import Location
 from vlmprep.storage.threads import in_threads
@@ -67,7 +70,8 @@ def _examine(
 
 def _broken_rule(parquet: pq.ParquetFile, file: FileEntry, manifest: Manifest, totals: Counter[str]) -> str | None:
     """Columns go by name, so that one which a later release adds is no fault."""
-    required, found = schema.columns_of(manifest["stage"], manifest["kinds"]), parquet.schema_arrow
+    required = schema.SHARED if "sharing" in manifest else schema.columns_of(manifest["stage"], manifest["kinds"])
+    found = parquet.schema_arrow
     for field in required:
         if field.name not in found.names or not _covers(found.field(field.name).type, field.type):
             return f"does not have the columns of a {manifest['stage']} dataset: {field.name} is missing or mistyped"
@@ -107,6 +111,13 @@ def _miscounts(manifest: Manifest, sound: dict[str, Counter[str]]) -> Iterator[s
         for total, count in found.items():
             if listed[total] != count:
                 yield f"gives {name} {listed[total]:,} {total.replace('_', ' ')}, but its files hold {count:,}"
+    if ("sharing" in manifest) != (manifest["format_version"] == SHARED_FORMAT_VERSION):
+        yield f"must have `sharing` if, and only if, its format_version is {SHARED_FORMAT_VERSION}"
+    elif all(file["path"] in sound for split in manifest["splits"].values() for file in split["files"]):
+        for total, shared in manifest.get("sharing", {}).items():
+            count = sum(own[f"shared {total}"] for own in sound.values())
+            if total in SharingEntry.__annotations__ and shared != count:  # A later release may count more.
+                yield f"gives {shared:,} shared {total}, but its files hold {count:,}"
 
 
 def _checks(batch: pa.RecordBatch, max_length: int | None, totals: Counter[str]) -> Iterator[_Check]:
@@ -114,10 +125,11 @@ def _checks(batch: pa.RecordBatch, max_length: int | None, totals: Counter[str])
 
     Each check may count on those before it having passed.
     """
-    names = batch.schema.names
-    for name in names:
+    for name in batch.schema.names:
         if name not in _OPTIONAL:
             yield f"{name} is null", _nulls(batch[name])
+    names = [plain_name(name) for name in batch.schema.names]
+    batch = batch.rename_columns(names)  # The tails of a shared pack keep all the rules of a plain one.
     for name in schema.MEDIA_COLUMNS:
         data, paths = batch[name].flatten().flatten()
         yield f"one of its {name} has neither bytes nor a path", _any(_nulls(data) & _nulls(paths), _sizes(batch[name]))
@@ -126,6 +138,8 @@ def _checks(batch: pa.RecordBatch, max_length: int | None, totals: Counter[str])
     totals["samples"] += int(samples.sum())
     if packed:
         yield from _pack_checks(batch, samples)
+    if "prefix_lengths" in names:
+        yield from _prefix_checks(batch, samples, totals)
     sides = [name.removesuffix("input_ids") for name in names if name.endswith("input_ids")]
     for side in sides:
         lengths = _values(batch["seq_lengths"]) if packed else _sizes(batch[f"{side}input_ids"])
@@ -149,6 +163,20 @@ def _pack_checks(batch: pa.RecordBatch, samples: np.ndarray) -> Iterator[_Check]
         values = _values(batch[counts])
         yield f"{counts} holds a negative number", _any(values < 0, samples)
         yield f"{counts} does not add up to its number of {items}", _sums(values, samples) != _sizes(batch[items])
+
+
+def _prefix_checks(batch: pa.RecordBatch, samples: np.ndarray, totals: Counter[str]) -> Iterator[_Check]:
+    media = [(f"prefix_{kind}_counts", f"{kind}_counts", f"shared {kind}s") for kind in MEDIA_KINDS]
+    for name, own, total in [("prefix_lengths", "seq_lengths", "shared tokens"), *media]:
+        yield f"{name} does not have one entry for each sample", _sizes(batch[name]) != samples
+        shared = _values(batch[name])
+        before = np.roll(shared + _values(batch[own]), 1)
+        before[np.cumsum(samples) - samples] = 0
+        yield f"{name} holds a negative number", _any(shared < 0, samples)
+        yield f"{name} takes more than the sample before has", _any(shared > before, samples)
+        yield f"{name} takes media with no tokens", _any(shared > _values(batch["prefix_lengths"]), samples)
+        totals[total] += int(shared.sum())
+    totals["shared samples"] += int(np.count_nonzero(_values(batch["prefix_lengths"])))
 
 
 def _token_checks(

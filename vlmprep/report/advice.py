@@ -11,6 +11,7 @@ from vlmprep.report.text import byte_size, counted, percent
 
 _MOST_TOKENS = 0.5
 _WORTH_SAVING = 0.1
+_WORTH_SHARING = 0.2
 _FEW_SUPERVISED = 0.02
 _DOMINANT = 0.8
 _LOOSE_FILL = 0.8
@@ -34,7 +35,8 @@ class Advice(Struct):
 
 
 def advise(figures: Figures) -> list[Advice]:
-    advisers = (_longer_limit, _smaller_images, _cheaper_images, _few_supervised, _dominant_source, _loose_packs)
+    costs = _smaller_images, _shared_prefixes, _cheaper_images
+    advisers = (_longer_limit, *costs, _few_supervised, _dominant_source, _loose_packs)
     return [advice for adviser in advisers if (advice := adviser(figures))]
 
 
@@ -75,6 +77,15 @@ def _stored_bytes(figures: Figures) -> int:
     if "dry_run" in figures:
         return cast(Estimate, figures)["dry_run"]["bytes"]
     return sum(file["bytes"] for split in figures["splits"].values() for file in split["files"])
+
+
+def _shared_prefixes(figures: Figures) -> Advice | None:
+    tokens, shareable = figures["statistics"]["tokens"], figures["statistics"].get("shareable_tokens", 0)
+    if shareable <= _WORTH_SHARING * tokens:
+        return None
+    text = "Many samples start with the same media or long prompt. With vlmprep's Collator, on SDPA or eager attention:"
+    effect = f"saves about {round(100 * shareable / tokens)}% of the tokens, with the same loss"
+    return Advice("share_prefix", text, [Remedy("--share-prefix", effect)])
 
 
 def _cheaper_images(figures: Figures) -> Advice | None:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from vlmprep.dataset.manifest import Figures, Lengths, Manifest, Statistics, Totals, listed_files, target_of
 from vlmprep.notes import counted_note
-from vlmprep.report.text import counted
+from vlmprep.report.text import counted, percent
 
 _MOST_SOURCES = 20
 
@@ -43,6 +43,15 @@ def length_marks(lengths: Lengths) -> dict[str, int]:
 def media_counts(statistics: Statistics) -> str:
     counts = {"image": statistics["images"], "audio clip": statistics["audios"], "video": statistics["videos"]}
     return ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+
+
+def sharing(figures: Figures) -> str:
+    """Return what shared prefixes save, or nothing for a dataset that has none."""
+    if not (shared := figures.get("sharing")):
+        return ""
+    unshared = figures["statistics"]["tokens"] + shared["tokens"]
+    takers = f"{shared['samples']:,} of {counted(figures['statistics']['samples'], 'sample')} reuse a prefix"
+    return f"{takers}, which saves {percent(shared['tokens'], unshared)} of {unshared:,} tokens"
 
 
 def source_measure(statistics: Statistics) -> Literal["supervised_tokens", "samples"]:

@@ -116,7 +116,8 @@ def _packs(figures: Figures, screen: Screen) -> list[str]:
         return []
     each = figures["statistics"]["samples"] / packing["packs"]
     size = f"{packing['packs']:,} of up to {packing['max_length']:,} tokens"
-    return screen.section("packs", [f"{size}, {percent(packing['fill'])} full, {each:,.1f} samples each"])
+    lines = screen.section("packs", [f"{size}, {percent(packing['fill'])} full, {each:,.1f} samples each"])
+    return lines + screen.section("sharing", filter(None, [measures.sharing(figures)]))
 
 
 def _advice(figures: Figures, screen: Screen) -> list[str]:

@@ -22,11 +22,13 @@ from vlmprep.run.exclusion.reading import read_benchmarks, scan_benchmarks
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key
 from vlmprep.run.inputs import ReadTask
-from vlmprep.run.pack_choice import PackChoice, choose_packing
-from vlmprep.run.plan import plan_split
+from vlmprep.run.pack_choice import PackChoice, check_sharing, choose_packing, sharing_obstacle
+from vlmprep.run.plan import Bundles, ShardTask, plan_split
+from vlmprep.run.prefixes import FEWEST_TOKENS, Survey
 from vlmprep.run.probe import probe_model
 from vlmprep.run.recipe import Recipe
 from vlmprep.run.select import Selection, select
+from vlmprep.run.sharing import find_bundles
 from vlmprep.run.spill import KEPT, Index, Spill, spill_file
 from vlmprep.run.write import RejectionsTask, Written, earlier_shard, write_rejections, write_shard
 from vlmprep.storage import Location, redact
@@ -105,9 +107,11 @@ def build(
     if choice.obstacle:
         recipe, job = replace(recipe, packing=None), replace(job, stage="tokenized")
     job.target().check_contents(index.contents)
+    bundles = _find_bundles(recipe, index, selection, work, executor, reporter) if job.shares_prefixes else {}
     plan = []
     for split, rows in selection.splits.items():
-        plan += plan_split(recipe, index, split, rows, reporter.warn)
+        plan += plan_split(recipe, index, split, rows, bundles.get(split), reporter.warn)
+    job = replace(job, shares_prefixes=bool(bundles), survey=_survey(recipe, job, plan))
 
     resuming = resume_or_clear(staged, digest("".join(spill.attempt for spill in spills).encode()))
     earlier_shards = partial(earlier_shard, staged) if resuming else None
@@ -153,6 +157,7 @@ def _start_job(
         fast_paths=FastPaths(),
         work=work,
         staged=staged,
+        shares_prefixes=bool(recipe.packing and recipe.packing.share_prefix),
     )
     job.target().check_kept(recipe.input.kept, reporter.warn)
     stamps, processor = [], recipe.input.processor_files()
@@ -161,6 +166,8 @@ def _start_job(
         model = None if recipe.stage == "chat" else probed.info  # There it only measures prompts.
         job, stamps = replace(job, model=model, fast_paths=probed.fast_paths), probed.stamps
         processor = probed.processor
+    if job.shares_prefixes and job.model:
+        check_sharing(job.model, recipe.input.kept)
     if job.model and (recipe.target.max_length or 0) > (job.model.max_positions or math.inf):
         reporter.warn(
             f"--max-length {recipe.target.max_length} is over the {job.model.max_positions:,} positions that "
@@ -177,6 +184,32 @@ def _choose_packing(recipe: Recipe, job: Job, index: Index) -> PackChoice:
     return choose_packing(
         index.contents.kinds, job.model, packing.max_length, longest, packing.always, recipe.target.name
     )
+
+
+def _find_bundles(
+    recipe: Recipe, index: Index, selection: Selection, work: Location, executor: Executor, reporter: Reporter
+) -> dict[str, Bundles]:
+    """Return the bundles of each split in which some samples share a prefix."""
+    if not recipe.packing:
+        reporter.warn("--share-prefix has no effect, as only the samples of a pack can share.")
+        return {}
+    splits = selection.splits.items()
+    found = {name: own for name, rows in splits if (own := find_bundles(recipe, index, rows, work, executor, reporter))}
+    if not found:
+        reporter.warn(
+            "--share-prefix has no effect, so the packs are plain: no two samples that fit a pack together start with "
+            f"the same media, or with the same {FEWEST_TOKENS} tokens. "
+            "An image is shared only if the text before it is the same."
+        )
+    return found
+
+
+def _survey(recipe: Recipe, job: Job, plan: list[ShardTask]) -> Survey | None:
+    """Return the survey of what `--share-prefix` would save, if this run could have had that flag and has not."""
+    if not (recipe.packing and job.model) or job.shares_prefixes or recipe.target.name != "parquet":
+        return None
+    samples = sum(len(task.addresses) for task in plan)
+    return None if sharing_obstacle(job.model) else Survey(samples, recipe.packing.max_length)
 
 
 def _work_key(recipe: Recipe, job: Job, stamps: list[Stamp]) -> str:

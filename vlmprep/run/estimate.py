@@ -24,6 +24,7 @@ from vlmprep.run.build import Build, build
 from vlmprep.run.first_pass import Job, spill_task
 from vlmprep.run.freshness import refusal
 from vlmprep.run.inputs import ReadTask
+from vlmprep.run.pack_choice import check_sharing
 from vlmprep.run.recipe import Evenness, Recipe, SelectionRules
 from vlmprep.run.source_input import ChunkTask
 from vlmprep.run.spill import KEPT, fetch_samples
@@ -103,7 +104,8 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
 
     # The mix is worked out afterwards, from the scaled figures.
     unmixed = replace(recipe, input=replace(recipe.input, settings=[]), selection=SelectionRules(recipe.selection.seed))
-    trial = replace(unmixed, evenness=Evenness(), phases=("Sampling", "Measuring"))
+    unshared = recipe.packing and replace(recipe.packing, share_prefix=False)
+    trial = replace(unmixed, packing=unshared, evenness=Evenness(), phases=("Sampling", "Measuring"))
     memory = Location(f"memory://vlmprep-{uuid.uuid4().hex}", recipe.input.options)
     try:
         with closing(LocalExecutor(1, lambda: None)) as executor:
@@ -113,6 +115,8 @@ def estimate(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Estim
     finally:
         memory.remove()
 
+    if recipe.packing and recipe.packing.share_prefix and built.job.model:
+        check_sharing(built.job.model, recipe.input.kept)
     scaled = {
         name: _scale(built, stratum, name)
         for stratum in strata
@@ -290,5 +294,7 @@ def _caveats(recipe: Recipe, settings: RunSettings, strata: list[_Stratum], coun
             break
     if recipe.selection.dedup:
         yield "A sample cannot tell how many rows --dedup drops, so they are counted in."
+    if recipe.packing and recipe.packing.share_prefix:
+        yield "A sample cannot tell how much --share-prefix saves, so these figures are without it."
     if recipe.holds_out:
         yield "The rows that --val-size holds out are counted in train."

@@ -17,6 +17,7 @@ from vlmprep.errors import RowError
 from vlmprep.notes import Notes
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
+from vlmprep.run.prefixes import Survey
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
 from vlmprep.run.steps import BatchStep, BenchmarkFiles, Context, Row, Step
 from vlmprep.storage import Location
@@ -43,6 +44,8 @@ class Job:
     work: Location  # For the spills.
     staged: Location  # For the dataset's files.
     benchmark: BenchmarkFiles | None = None
+    shares_prefixes: bool = False
+    survey: Survey | None = None  # For the second pass of a run that could have shared prefixes.
 
     def target(self) -> Target[Any]:
         return make_target(self.target_options, self.stage, self.model)
@@ -59,7 +62,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     started, context = time.perf_counter(), job.context(task)
     spill_file(job.work, number, "done").remove()
     with spill_file(job.work, number).create(scratch=True) as sink:
-        writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts)
+        writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts, job.shares_prefixes)
         unseen = task.rows
         for batch in _batches(run_steps(job.steps, task, context)):
             writer.write(batch)
@@ -79,6 +82,8 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
         digests=bytes(writer.digests),
         links=bytes(writer.links),
         amounts=bytes(writer.amounts),
+        prefix_keys=writer.prefix_keys.tobytes(),
+        prefix_key_counts=bytes(writer.prefix_key_counts),
         contents=context.contents,
         notes=context.notes,
         benchmark=job.benchmark.checksum if job.benchmark else None,

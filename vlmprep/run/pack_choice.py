@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from vlmprep.errors import UsageError
 from vlmprep.records import ModelInfo, PackingRisk
 
 _TRAINING_NEEDS: dict[PackingRisk, str] = {
@@ -37,6 +38,21 @@ class PackChoice:
         if self.obstacle:
             return f"Not packing: {self.obstacle}. Each row holds one sample.{self.remedy}"
         return self.caution
+
+
+def sharing_obstacle(model: ModelInfo) -> str | None:
+    """Say why this model's samples cannot share prefixes, if they cannot. `--pack always` does not overrule it."""
+    return model.unpackable
+
+
+def check_sharing(model: ModelInfo, kept: Iterable[str]) -> None:
+    """Refuse `--share-prefix` for a model that cannot share, or with a kept column that a shared pack has itself."""
+    from vlmprep.dataset.schema import SHARED  # It imports Arrow.
+
+    if obstacle := sharing_obstacle(model):
+        raise UsageError(f"{model.name} cannot share prefixes: {obstacle}. Leave out --share-prefix.")
+    if taken := next((name for name in kept if name in SHARED.names), None):
+        raise UsageError(f"a shared pack has a column {taken!r} of its own. Rename yours: --keep my_{taken}={taken}")
 
 
 def choose_packing(

@@ -15,6 +15,18 @@ from vlmprep.targets.base import Shard
 _PACK_BYTES = 500 * 10**6  # Large pictures can take few tokens, and a row must stay far below Arrow's 2 GB.
 _FEWEST_SAMPLES_A_WINDOW = 24  # With fewer to choose from, the packer could not fill its bins.
 
+ITEM = np.dtype([("length", "u4"), ("images", "u4")])  # What the packer knows of a record or a bundle.
+
+
+@dataclass(frozen=True)
+class Bundles:
+    """A split's records, in runs that are each packed as one item, since their samples share prefixes."""
+
+    records: np.ndarray
+    counts: np.ndarray  # The records in each bundle.
+    items: np.ndarray  # Each bundle's `ITEM`.
+    keys: np.ndarray  # A number for each bundle, which is the same for those that hold copies of one sample.
+
 
 @dataclass(frozen=True)
 class ShardTask:
@@ -28,14 +40,14 @@ class ShardTask:
 
 
 def plan_split(
-    recipe: Recipe, index: Index, split: str, rows: np.ndarray, warn: Callable[[str], None]
+    recipe: Recipe, index: Index, split: str, rows: np.ndarray, bundles: Bundles | None, warn: Callable[[str], None]
 ) -> list[ShardTask]:
     """Cut a split into shards of about equal size, none above `--shard-size` unless a single row is."""
     records = index.records_of(rows)
     counts = np.ones(len(records), np.int32)
     if recipe.packing:
         has_copies = len(np.unique(rows)) < len(rows) if recipe.is_mix else False
-        records, counts = _packs(index, records, recipe.packing, recipe.input.has_digests, has_copies)
+        records, counts = _packs(index, records, bundles, recipe.packing, recipe.input.has_digests, has_copies)
         counts = _to_multiple(counts, recipe.evenness.packs_multiple_of)
     record_sizes = index.records["size"][records]
     if recipe.evenness.min_shards > 1:
@@ -106,36 +118,52 @@ def _offsets(counts: np.ndarray) -> np.ndarray:
 
 
 def _packs(
-    index: Index, records: np.ndarray, packing: Packing, keyed: bool, has_copies: bool
+    index: Index, records: np.ndarray, bundles: Bundles | None, packing: Packing, keyed: bool, has_copies: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the records in pack order, and how many each pack has.
 
     Copies of a sample are one record named several times, unless the input is `keyed`: then its digests tell them.
     """
     random = np.random.default_rng([packing.seed, 2])
-    records = random.permutation(records)  # Else samples of one length would share packs in the source's order.
-    keys = index.copy_keys(records) if keyed else records if has_copies else None
-    if keys is not None and len(np.unique(keys)) < len(keys):
-        records, offsets = _bins_of_distinct(index, records, keys, packing, random)
+    if bundles:
+        chosen = random.permutation(len(bundles.counts))
+        chosen, offsets = _bins_apart(bundles.items, chosen, bundles.keys[chosen], packing, random)
+        counts = bundles.counts[chosen]
+        records, offsets = _runs(bundles.records, _offsets(bundles.counts)[chosen], counts), _offsets(counts)[offsets]
     else:
-        records, offsets = _bins(index, records, packing)
+        records = random.permutation(records)  # Else samples of one length would share packs in the source's order.
+        keys = index.copy_keys(records) if keyed else records if has_copies else None
+        records, offsets = _bins_apart(index.records, records, keys, packing, random)
     offsets = _split_heavy(offsets, index.records["size"][records])
     packs = random.permutation(len(offsets) - 1)
     counts = np.diff(offsets)[packs]
-    positions = np.repeat(offsets[packs] - (np.cumsum(counts) - counts), counts)
-    positions += np.arange(len(records))
-    return records[positions], counts
+    return _runs(records, offsets[packs], counts), counts
 
 
-def _bins(index: Index, records: np.ndarray, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
-    """Return the records bin after bin, and where each bin starts, and the end."""
-    images = index.records["images"][records] if packing.max_images else None
-    order, offsets = plan_bins(index.records["length"][records], packing.max_length, images, packing.max_images)
+def _runs(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return these runs of the values, end to end."""
+    positions = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    positions += np.arange(len(positions))
+    return values[positions]
+
+
+def copy_numbers(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return for each key the place where it first comes, and how often it has come before."""
+    _, firsts, sample, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    numbers = np.empty(len(keys), np.int64)
+    numbers[np.argsort(sample, kind="stable")] = np.arange(len(keys)) - np.repeat(np.cumsum(copies) - copies, copies)
+    return firsts[sample], numbers
+
+
+def _bins(items: np.ndarray, records: np.ndarray, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
+    """Return the records, which are places in `items`, bin after bin; and where each bin starts, and the end."""
+    images = items["images"][records] if packing.max_images else None
+    order, offsets = plan_bins(items["length"][records], packing.max_length, images, packing.max_images)
     return records[order], np.asarray(offsets, np.int64)
 
 
-def _bins_of_distinct(
-    index: Index, records: np.ndarray, keys: np.ndarray, packing: Packing, random: np.random.Generator
+def _bins_apart(
+    items: np.ndarray, records: np.ndarray, keys: np.ndarray | None, packing: Packing, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Do as `_bins` does, but keep records that have the same key apart.
 
@@ -143,12 +171,13 @@ def _bins_of_distinct(
     spaced evenly over the epoch, and windows that are too short to hold two of them are packed one at a time. If a
     window overflows, its emptiest bin is carried over into the next, so that no room is wasted.
     """
-    _, firsts, sample, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    nth_copy = np.empty(len(keys), np.int64)
-    nth_copy[np.argsort(sample, kind="stable")] = np.arange(len(keys)) - np.repeat(np.cumsum(copies) - copies, copies)
-    times = (random.random(len(keys))[firsts][sample] + nth_copy) / copies[sample]
+    if keys is None or len(np.unique(keys)) == len(keys):
+        return _bins(items, records, packing)
+    firsts, numbers = copy_numbers(keys)
+    copies = np.bincount(firsts)[firsts]
+    times = (random.random(len(keys))[firsts] + numbers) / copies
     records = records[np.argsort(times, kind="stable")]
-    lengths = index.records["length"]
+    lengths = items["length"]
     ends = np.cumsum(lengths[records], dtype=np.int64)
     # Copies lie two windows apart, so that one which is carried over does not meet the next.
     share = max(1 / (2 * int(copies.max())), _FEWEST_SAMPLES_A_WINDOW / len(records))
@@ -158,7 +187,7 @@ def _bins_of_distinct(
         room = bins * packing.max_length - int(lengths[carried].sum())
         end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + room, side="right"))
         end = max(end, start + 1)
-        own, offsets = _bins(index, np.concatenate([carried, records[start:end]]), packing)
+        own, offsets = _bins(items, np.concatenate([carried, records[start:end]]), packing)
         tokens, counts = np.add.reduceat(lengths[own], offsets[:-1]), np.diff(offsets)
         stays = np.ones(len(counts), bool)
         stays[tokens.argmin()] = end == len(records) or len(counts) <= bins

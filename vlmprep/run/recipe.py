@@ -64,6 +64,7 @@ class Packing:
     max_images: int | None
     seed: int
     always: bool = False  # Whether to pack a model that is not packed by default.
+    share_prefix: bool = False
 
 
 @dataclass(frozen=True)
@@ -255,4 +256,5 @@ def _fit(settings: LengthSettings) -> Fit:
 
 
 def _packing(settings: PrepareSettings | PackSettings) -> Packing:
-    return Packing(settings.max_length, settings.max_images_per_pack, settings.seed, settings.pack == "always")
+    limits = settings.max_length, settings.max_images_per_pack
+    return Packing(*limits, settings.seed, settings.pack == "always", settings.share_prefix)

@@ -5,10 +5,11 @@ its own as MessagePack, so that the second pass can fetch any of them.
 """
 
 import struct
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import TypeVar
 
 import msgspec
@@ -19,6 +20,7 @@ from vlmprep.errors import DataError
 from vlmprep.notes import Note, Notes
 from vlmprep.records import MASKED, Reason, Rejection, Sample
 from vlmprep.run.inputs import ReadTask
+from vlmprep.run.prefixes import PrefixKey, prefix_keys
 from vlmprep.run.steps import Row
 from vlmprep.run.steps.digest import DIGEST_WORDS
 from vlmprep.storage.location import Location, Sink
@@ -57,6 +59,8 @@ class Spill(msgspec.Struct):
     digests: bytes
     links: bytes
     amounts: bytes
+    prefix_keys: bytes
+    prefix_key_counts: bytes
     contents: Contents
     notes: dict[Note, int]
     benchmark: str | None  # The checksum of the rows of `--exclude` that it was matched with.
@@ -71,11 +75,12 @@ def spill_file(work: Location, task: int, suffix: str = "spill") -> Location:
 class SpillWriter:
     """Writes each row's records, and keeps the few numbers that the driver needs of it."""
 
-    def __init__(self, file: Sink, label: str, has_digests: bool, has_amounts: bool) -> None:
+    def __init__(self, file: Sink, label: str, has_digests: bool, has_amounts: bool, has_prefix_keys: bool) -> None:
         self._file = file
         self._label = label
         self._has_digests = has_digests
         self._has_amounts = has_amounts
+        self._has_prefix_keys = has_prefix_keys
         self._encode = msgspec.msgpack.Encoder(enc_hook=_token_bytes).encode
         self.checksum = xxhash.xxh3_128()
         self.splits: dict[str, int] = {}
@@ -84,9 +89,12 @@ class SpillWriter:
         self.digests = bytearray()
         self.links = bytearray()
         self.amounts = bytearray()
+        self.prefix_keys = array("Q")
+        self.prefix_key_counts = bytearray()  # For each record.
 
     def write(self, batch: list[Row]) -> None:
         blocks: list[bytes] = []
+        keys = prefix_keys([sample for row in batch for sample in row.samples]) if self._has_prefix_keys else None
         for row in batch:
             if row.split not in self.splits:
                 self._add_split(row.split)
@@ -100,9 +108,17 @@ class SpillWriter:
                     self.links += _pack_link(len(self.rows) // _ROW.itemsize - 1, key)
             if self._has_amounts:
                 self.amounts += _amounts(row.samples)
+            if keys:
+                self._add_prefix_keys(list(islice(keys, len(row.samples))))
             row.release()
         self._file.write(data := b"".join(blocks))
         self.checksum.update(data)
+
+    def _add_prefix_keys(self, samples: list[list[PrefixKey]]) -> None:
+        """Keep the keys of the row that was added last. A rejection is one record, with none."""
+        for keys in samples if self.rows[-_ROW.itemsize] == KEPT else [[]]:
+            self.prefix_keys.extend([key for _, key in keys])
+            self.prefix_key_counts.append(len(keys))
 
     def _add_split(self, name: str) -> None:
         if len(self.splits) == _MOST_SPLITS:
@@ -194,6 +210,8 @@ class Index:
         self._task_records = np.cumsum([0, *(len(spill.record_stats) // _RECORD.itemsize for spill in spills)])
         self._task_bytes = np.cumsum([0, *(spill.size for spill in spills)])
         rows, records, digests, links, amounts = (bytearray() for _ in range(5))
+        self.prefix_keys = np.frombuffer(b"".join(spill.prefix_keys for spill in spills), np.uint64)
+        self._prefix_key_counts = np.frombuffer(b"".join(spill.prefix_key_counts for spill in spills), np.uint8)
         self.notes = Notes()
         self.contents = Contents()
         for task, spill in zip(tasks, spills, strict=True):
@@ -205,6 +223,7 @@ class Index:
             digests += spill.digests
             amounts += spill.amounts
             spill.row_stats = spill.record_stats = spill.digests = spill.links = spill.amounts = b""
+            spill.prefix_keys = spill.prefix_key_counts = b""
             self.notes.update(spill.notes)
             try:
                 self.contents.merge(spill.contents)
@@ -245,6 +264,11 @@ class Index:
         """Return a number for each record, which is the same for copies of one sample. The input gave the digests."""
         rows = np.repeat(np.arange(len(self.rows)), self.rows["records"])[records]
         return self.digests[rows, 0] + (records - self.first_records(rows)).astype(np.uint64)
+
+    def prefix_key_ranges(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return where each record's keys start in `prefix_keys`, and how many it has."""
+        counts = self._prefix_key_counts[records]
+        return np.cumsum(self._prefix_key_counts, dtype=np.int64)[records] - counts, counts
 
     def addresses(self, records: np.ndarray) -> Addresses:
         tasks = (np.searchsorted(self._task_records, records, side="right") - 1).astype(np.int32)

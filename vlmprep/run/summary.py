@@ -9,6 +9,7 @@ import numpy as np
 
 from vlmprep.dataset.manifest import (
     FORMAT_VERSION,
+    SHARED_FORMAT_VERSION,
     Counts,
     Figures,
     LengthBar,
@@ -18,6 +19,7 @@ from vlmprep.dataset.manifest import (
     ModelEntry,
     PackingEntry,
     Saving,
+    SharingEntry,
     Split,
     Statistics,
 )
@@ -47,8 +49,15 @@ def make_manifest(built: Build) -> Manifest:
     if built.job.model:
         records = np.concatenate([built.index.records_of(rows) for rows in built.selection.splits.values()])
         figures["statistics"]["lengths"] = _lengths(built.index.records["length"][records])
+    if built.job.shares_prefixes:
+        totals = {
+            name: sum(shard.shared.get(name, 0) for shard in built.shards) for name in SharingEntry.__annotations__
+        }
+        figures["sharing"] = cast(SharingEntry, totals)
+    if (survey := built.job.survey) and (saving := survey.saving(shard.surveyed for shard in built.shards)):
+        figures["statistics"]["shareable_tokens"] = saving
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": SHARED_FORMAT_VERSION if built.job.shares_prefixes else FORMAT_VERSION,
         "vlmprep_version": VERSION,
         "command": built.recipe.command,
         **figures,

@@ -1,6 +1,7 @@
 """The second pass: a task gathers one shard's records from the spills and writes them. Another lists the rejections."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,7 @@ from vlmprep.engine.resuming import mark_done, read_done
 from vlmprep.records import Chat, Reason, Rejection, ShownRow
 from vlmprep.run.first_pass import Job
 from vlmprep.run.plan import ShardTask, batches
+from vlmprep.run.prefixes import Surveyed, cut_prefixes, prefix_totals
 from vlmprep.run.select import DUPLICATE, Selection
 from vlmprep.run.spill import Addresses, Index, fetch, fetch_samples
 from vlmprep.run.tally import Tally
@@ -30,13 +32,15 @@ class Written(msgspec.Struct):
     files: list[FileEntry]
     tally: Tally
     seconds: float
+    shared: dict[str, int]  # What the manifest's `sharing` counts.
+    surveyed: Surveyed
 
 
 def write_shard(job: Job, task: ShardTask) -> Written:
     """Do one task of the second pass, and leave its done marker."""
-    started, tally = time.perf_counter(), Tally()
-    files = job.target().write(job.staged, task.shard, _row_groups(job, task, tally))
-    written = Written(task.shard.split, files, tally, time.perf_counter() - started)
+    started, written = time.perf_counter(), Written(task.shard.split, [], Tally(), 0, {}, Surveyed())
+    written.files = job.target().write(job.staged, task.shard, _row_groups(job, task, written))
+    written.seconds = time.perf_counter() - started
     mark_done(_marker(job.staged, task), written)
     return written
 
@@ -51,7 +55,7 @@ def _marker(staged: Location, task: ShardTask) -> Location:
     return staged / f".{task.shard.split}-{task.shard.number:05}.done"
 
 
-def _row_groups(job: Job, task: ShardTask, tally: Tally) -> Iterator[RowGroup[Any]]:
+def _row_groups(job: Job, task: ShardTask, written: Written) -> Iterator[RowGroup[Any]]:
     offsets = np.concatenate([[0], np.cumsum(task.counts)])
     for first, end in pairwise(task.groups):
         addresses = task.addresses[offsets[first] : offsets[end]]
@@ -60,8 +64,14 @@ def _row_groups(job: Job, task: ShardTask, tally: Tally) -> Iterator[RowGroup[An
             records = [chat for _, chat in fetch(job.work, addresses, Chat)]
         else:
             records = fetch_samples(job.work, addresses)
-        tally.add(records)
-        yield RowGroup(records, task.counts[first:end], task.first_row + first)
+        counts, prefixes = task.counts[first:end], None
+        if job.shares_prefixes:
+            records, prefixes = cut_prefixes(records, counts)
+            written.shared = Counter(written.shared) + prefix_totals(prefixes)
+        if job.survey:
+            job.survey.draw(records, written.surveyed)
+        written.tally.add(records)
+        yield RowGroup(records, counts, task.first_row + first, prefixes)
         tick(len(records))
 
 

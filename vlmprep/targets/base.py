@@ -15,7 +15,7 @@ from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.schema import OWN_COLUMNS
 from vlmprep.errors import DataError, RowError, UsageError
 from vlmprep.notes import Notes
-from vlmprep.records import Chat, Kind, Media, MediaKind, ModelInfo, Reason, Sample
+from vlmprep.records import Chat, Kind, Media, MediaKind, ModelInfo, Prefix, Reason, Sample
 from vlmprep.storage import Location, is_url, redact
 from vlmprep.targets import TargetOptions
 
@@ -66,6 +66,7 @@ class RowGroup(Generic[Record]):
     records: list[Record]
     counts: np.ndarray
     first_row: int  # Its position in the split.
+    prefixes: list[Prefix] | None = None  # In shared packs: one for each record, which is then only the sample's tail.
 
 
 class Target(Generic[Record]):

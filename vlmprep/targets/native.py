@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from vlmprep.dataset import schema
 from vlmprep.dataset.manifest import Manifest, named_commit
-from vlmprep.dataset.rows import lists, pack_table, record_table
+from vlmprep.dataset.rows import lists, pack_table, record_table, shared_table
 from vlmprep.notes import Notes
 from vlmprep.records import Chat, Sample
 from vlmprep.storage import is_url, join
@@ -61,6 +61,7 @@ batches = DataLoader(rows, batch_size=4, shuffle=True, collate_fn={_collator_cal
         if (
             has_processor(manifest)
             or "added_tokens" in model
+            or "sharing" in manifest
             or (manifest["stage"] == "packed" and model.get("packing_risk"))
         ):
             return _trainer_lines(manifest, place)
@@ -81,7 +82,8 @@ class PackedTarget(TokenizedTarget):
         return lists(values, group.counts)
 
     def table(self, group: RowGroup[Sample], shard: Shard) -> pa.Table:
-        return pack_table(group.records, group.counts)
+        table = pack_table(group.records, group.counts)
+        return shared_table(table, group.prefixes, group.counts) if group.prefixes else table
 
 
 def _trainer_lines(manifest: Manifest, place: str) -> str:
