@@ -18,6 +18,7 @@ from tests.support.reports import command
 from vlmprep import Collator, convert, pack, prepare, tokenize
 from vlmprep.errors import UsageError
 from vlmprep.media import images
+from vlmprep.media.recent import Recent
 from vlmprep.model.loading import load_model
 from vlmprep.report.advice import advise
 
@@ -41,7 +42,7 @@ def rewrites(monkeypatch):
         decoded.append(image.size)
         return rewritten
 
-    monkeypatch.setattr(images, "_remembered", images._Remembered())
+    monkeypatch.setattr(images, "_rewrites", Recent(10**8, images._footprint))
     monkeypatch.setattr(images, "_rewrite", watched)
     return decoded
 
@@ -196,7 +197,7 @@ def test_each_source_has_its_own_size(tmp_path):
 
 
 def test_only_so_many_bytes_of_rewritten_images_are_remembered(tmp_path, rewrites, monkeypatch):
-    monkeypatch.setattr(images, "_REMEMBERED_BYTES", 5000)  # Two of these.
+    monkeypatch.setattr(images, "_rewrites", Recent(5000, images._footprint))  # Two of these.
     files = {f"{name}.jpg": photo((80, 80), seed=seed) for seed, name in enumerate("abc")}
     convert(album(tmp_path, files, [[f"{name}.jpg"] for name in "abacab"]), tmp_path / "out", resize=20, workers=1)
     assert len(rewrites) == 4

@@ -4,7 +4,6 @@ import io
 import posixpath
 import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -16,6 +15,8 @@ from msgspec import structs
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from vlmprep.errors import RowError, VlmprepError, require
+from vlmprep.media.jpeg import outline_of
+from vlmprep.media.recent import Recent
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason
 
@@ -42,6 +43,7 @@ _QUALITY = 90
 _SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}
 _LONGEST_SIDES = {"jpeg": 65_500, "webp": 16_383}  # A longer image is written as a PNG.
 _REMEMBERED_BYTES = 128 * 10**6
+_REMEMBERED_HEADERS = 1024
 
 _CORRECTED = Note("image_corrected", "images were not upright RGB, and are stored as corrected {}s")
 _METADATA_DROPPED = Note(
@@ -59,30 +61,12 @@ class _Rewritten(NamedTuple):
     orientation: int  # The source's.
 
 
-class _Remembered:
-    """The images that this process rewrote last, so that rows which share an image share the work too."""
-
-    def __init__(self) -> None:
-        self._images: OrderedDict[object, _Rewritten] = OrderedDict()
-        self._bytes = 0
-
-    def rewrite(self, data: bytes, max_pixels: int, size: tuple[int, int] | None, image_format: str) -> _Rewritten:
-        key = xxhash.xxh3_128_digest(data), max_pixels, size, image_format
-        with _decoding(_MOST_METADATA):  # Its lock guards the cache too.
-            if (found := self._images.pop(key, None)) is None:
-                found = _rewrite(_open_within(data, max_pixels), size, image_format)
-                self._bytes += _footprint(found)
-            self._images[key] = found
-            while self._bytes > _REMEMBERED_BYTES:
-                self._bytes -= _footprint(self._images.popitem(last=False)[1])
-        return found
-
-
 def _footprint(image: _Rewritten) -> int:
     return len(image.data) + 1000  # The objects around a tiny image take more than it does.
 
 
-_remembered = _Remembered()
+_rewrites = Recent(_REMEMBERED_BYTES, _footprint)  # Rows that share an image share the work too.
+_headers = Recent[bool](_REMEMBERED_HEADERS)  # Whether each is sound. One program gives all of its JPEGs the same.
 
 
 def check_image(
@@ -94,6 +78,8 @@ def check_image(
     With `sketch`, one that keeps its bytes also gets its sketch, which then costs no second decoding.
     """
     assert media.data is not None
+    if not sketch and (size := _size_if_sound(media.data)) and size[0] * size[1] <= max_pixels:
+        return structs.replace(media, size=size)
     try:
         with _decoding(_USUAL_METADATA):
             image = _open_within(media.data, max_pixels)
@@ -101,13 +87,12 @@ def check_image(
                 size = image.size
                 if sketch:
                     return structs.replace(media, size=size, sketch=_sketch(image))
-                image.draft("L", (1, 1))  # A JPEG is then read to its end, but at an eighth of the size and in grey.
-                image.load()
+                _decode_cheaply(image)
                 return structs.replace(media, size=size)
             note = _CONVERTED if image.format == "HEIF" else _CORRECTED
     except RowError:  # If the fault is not in the metadata, rewriting raises it again.
         note = _METADATA_DROPPED
-    rewritten = _remembered.rewrite(media.data, max_pixels, None, image_format)
+    rewritten = _rewritten(media.data, max_pixels, None, image_format)
     if notes is not None:
         notes[note._replace(text=note.text.format(rewritten.format.upper()))] += 1
     return _with_bytes(structs.replace(media, orientation=rewritten.orientation), rewritten)
@@ -137,7 +122,7 @@ def measure_image(media: Media, max_pixels: int) -> Media:
 def resize_image(media: Media, max_pixels: int, size: tuple[int, int], image_format: str) -> Media:
     """Rewrite the image upright, at this size."""
     assert media.data is not None
-    return _with_bytes(media, _remembered.rewrite(media.data, max_pixels, size, image_format))
+    return _with_bytes(media, _rewritten(media.data, max_pixels, size, image_format))
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -165,6 +150,27 @@ def is_jpeg(data: bytes) -> bool:
 def is_photo(data: bytes) -> bool:
     """Tell whether the image is in one of the lossy formats of cameras: JPEG or HEIC."""
     return is_jpeg(data) or (data.startswith(_HEIC_STARTS, 4) and b"avif" not in data[:64])
+
+
+def _size_if_sound(data: bytes) -> tuple[int, int] | None:
+    """Return the size of a JPEG whose outline proves that it decodes and needs nothing, and None for any other file."""
+    if (outline := outline_of(data)) is None:
+        return None
+    is_sound = _headers.get(xxhash.xxh3_128_digest(outline.stand_in), lambda: _is_sound(outline.stand_in))
+    return outline.size if is_sound else None
+
+
+def _is_sound(data: bytes) -> bool:
+    with suppress(RowError), _decoding(_USUAL_METADATA):
+        if _needs_nothing(image := _open(data)):
+            _decode_cheaply(image)
+            return True
+    return False
+
+
+def _decode_cheaply(image: Image.Image) -> None:
+    image.draft("L", (1, 1))  # A JPEG is then read to its end, but at an eighth of the size and in grey.
+    image.load()
 
 
 def _needs_nothing(image: Image.Image) -> bool:
@@ -208,6 +214,14 @@ def _draft(image: Image.Image, mode: str | None, size: tuple[int, int]) -> tuple
     """
     draft = image.draft(mode, _turned(size, _orientation(image))) if image.format in ("JPEG", "MPO") else None
     return draft[1] if draft else None
+
+
+def _rewritten(data: bytes, max_pixels: int, size: tuple[int, int] | None, image_format: str) -> _Rewritten:
+    def rewrite() -> _Rewritten:
+        with _decoding(_MOST_METADATA):
+            return _rewrite(_open_within(data, max_pixels), size, image_format)
+
+    return _rewrites.get((xxhash.xxh3_128_digest(data), max_pixels, size, image_format), rewrite)
 
 
 def _rewrite(image: Image.Image, size: tuple[int, int] | None, image_format: str) -> _Rewritten:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from vlmprep.errors import RowError, require
 from vlmprep.media.containers import decoded_frames, open_container
+from vlmprep.media.recent import Recent
 from vlmprep.media.timeline import Timeline, measure, origin_of, timeline_of, with_timeline
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason
@@ -44,7 +45,7 @@ class _Scan(NamedTuple):
     correction: Timeline | None  # Set if the frames' times contradict the header, and the file has no timeline yet.
 
 
-_scans: dict[bytes, _Scan] = {}  # By the file's digest. Many rows may share a video, and several steps ask about it.
+_scans = Recent[_Scan](_MOST_SCANS)  # Many rows may share a video, and several steps ask about it.
 
 
 def load_video(media: Media, max_pixels: int, notes: Notes, *, retime: bool) -> Media:
@@ -71,11 +72,7 @@ def true_timeline(data: bytes) -> Timeline:
 
 
 def _scan(data: bytes, max_pixels: int) -> _Scan:
-    key = xxhash.xxh3_128_digest(data)
-    if (scan := _scans.get(key)) is None:
-        if len(_scans) >= _MOST_SCANS:
-            _scans.clear()
-        scan = _scans[key] = _decode_all(data, max_pixels)
+    scan = _scans.get(xxhash.xxh3_128_digest(data), lambda: _decode_all(data, max_pixels))
     check_size(*scan.largest, max_pixels)
     return scan
 
