@@ -37,9 +37,9 @@ def references(monkeypatch):
 def before_the_check(monkeypatch):
     """How many tasks were read and how many items loaded when the check began, and the chats that it was given."""
     counts, seen = Counter(), {}
-    read, apply, calibrate = ChunkTask.read, LoadMedia.apply, Encoder.calibrate
+    read, load, calibrate = ChunkTask.read, LoadMedia._load, Encoder.calibrate
     monkeypatch.setattr(ChunkTask, "read", lambda *given: counts.update(tasks=1) or read(*given))
-    monkeypatch.setattr(LoadMedia, "apply", lambda *a: counts.update(items=len(a[1].chat.images)) or apply(*a))
+    monkeypatch.setattr(LoadMedia, "_load", lambda *a: counts.update(items=1) or load(*a))
     monkeypatch.setattr(Encoder, "calibrate", lambda *a: seen.update(counts, chats=a[1]) or calibrate(*a))
     return seen
 

@@ -1,5 +1,6 @@
 """Finds the fsspec driver of a URL, and sets it up with the run's options."""
 
+import os
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ import fsspec
 from vlmprep.errors import UsageError, require
 from vlmprep.storage.rate_limits import limit_in
 from vlmprep.storage.retry import allow_wait, is_transient
-from vlmprep.storage.urls import HADOOP, S3, StorageOptions, redact
+from vlmprep.storage.threads import requests_at_once
+from vlmprep.storage.urls import HADOOP, S3, StorageOptions, is_pinned, redact
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -18,6 +20,8 @@ _EXTRAS = {**dict.fromkeys(HADOOP, ("hdfs_native", "hdfs")), **dict.fromkeys(S3,
 _S3_DEFAULTS = {"use_listings_cache": False, "default_block_size": 2**23}
 # Each group names one kind of store. http and https are none: a password for the one must not travel on the other.
 _SYNONYMS = (S3, HADOOP, ("gs", "gcs"), ("abfs", "abfss", "az"))
+
+_pinned_drivers: dict[object, Any] = {}
 
 
 def protocols_in(url: str) -> list[str]:
@@ -43,6 +47,8 @@ def connect(url: str, options: StorageOptions) -> tuple[Any, str]:
         return hdfs.connect(url, arguments[protocols[0]])
     if "hf" in protocols:
         _watch_hub_client()
+    if is_pinned(url) and len(protocols) == 1:
+        return _pinned_driver(arguments["hf"]), url.removeprefix("hf://").rstrip("/")
     driver, path = fsspec.core.url_to_fs(url, **(arguments if len(protocols) > 1 else arguments[protocols[0]]))
     if driver.async_impl and driver.loop.get_exception_handler() is None:
         driver.loop.set_exception_handler(_report_unless_transient)
@@ -56,7 +62,20 @@ def _arguments(protocol: str, options: StorageOptions) -> dict[str, Any]:
     for given in (fsspec.config.conf, options):
         for name in (*synonyms, protocol):
             arguments.update(given.get(name, {}))
+    if protocol in S3:  # botocore would keep 10 connections. Each request of ours may need another for its probe.
+        pool = {"max_pool_connections": 2 * requests_at_once()}
+        arguments["config_kwargs"] = pool | (arguments.get("config_kwargs") or {})
     return arguments
+
+
+def _pinned_driver(arguments: dict[str, Any]) -> Any:
+    """Return one driver of the Hub for all threads. With one each, all would list and remember the same folders."""
+    from huggingface_hub import constants
+
+    key = os.getpid(), constants.ENDPOINT, repr(arguments)
+    if key not in _pinned_drivers:
+        _pinned_drivers.setdefault(key, fsspec.filesystem("hf", **arguments))
+    return _pinned_drivers[key]
 
 
 def _report_unless_transient(loop: "AbstractEventLoop", context: dict[str, Any]) -> None:

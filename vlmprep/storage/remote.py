@@ -5,21 +5,23 @@ import io
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from operator import methodcaller
 from typing import Any
 
 import fsspec
+from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError
 from vlmprep.storage.drivers import connect, protocols_in
 from vlmprep.storage.rate_limits import limit_behind
 from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, limit_cause, retry, with_timeout
-from vlmprep.storage.urls import HADOOP, StorageOptions, cause_of, is_web, redact
+from vlmprep.storage.urls import HADOOP, S3, StorageOptions, cause_of, is_web, redact
 
 _MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
+_MOST_BYTES_A_REQUEST = 2**24  # A larger file is read in ranges, so that a fault does not lose all of it.
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _ACTIONS = {"makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
 
@@ -107,6 +109,20 @@ class RemoteStore:
             file.seek(start)
             return file.read(end - start)
 
+    def look_and_read(self, is_wanted: Callable[[int], bool]) -> tuple[dict[str, Any] | None, bytes | None]:
+        """Return the file's `info`, or None if nothing is here, with its bytes if the same request can bring them.
+
+        On S3 it can, for a file that is not large. `is_wanted` is then asked, with its size, before its bytes are read.
+        """
+        server, driver = self._server, self._driver
+        if protocols_in(server.url) in ([name] for name in S3) and driver.split_path(self.path)[1]:
+            with suppress(FileNotFoundError):  # It may be a folder, which only `info` tells.
+                get = partial(sync, driver.loop, _get_object, driver, self.path, is_wanted)
+                return server.call("read", get, server.probe)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return self.info(self.path), None
+        return None, None
+
     def _afresh(self, ask: Callable[[str], Any], path: str) -> Any:
         """Ask the server, and not the driver's cache. For the Hub, even emptying the cache takes a request."""
         self._driver.invalidate_cache(path)
@@ -116,6 +132,21 @@ class RemoteStore:
         headers = self._driver.kwargs.get("headers", {}) | {"Range": "bytes=0-0"}
         with self._driver.open(url, "rb", block_size=0, headers=headers) as response:
             return response.r.status == 206
+
+
+async def _get_object(driver: Any, path: str, is_wanted: Callable[[int], bool]) -> tuple[dict[str, Any], bytes | None]:
+    """Make one GET request. s3fs's own ways to read either ask for the size first, or drop the response's headers."""
+    bucket, key, version = driver.split_path(path)
+    response = await driver._call_s3(
+        "get_object", Bucket=bucket, Key=key, **({"VersionId": version} if version else {})
+    )
+    try:
+        if (size := response.get("ContentLength")) is None:
+            raise FileNotFoundError(path)  # A gateway that streams its answer leaves the size to `info` too.
+        info = {"type": "file", "size": size} | {name: response.get(name, "") for name in ("ETag", "LastModified")}
+        return info, await response["Body"].read() if size <= _MOST_BYTES_A_REQUEST and is_wanted(size) else None
+    finally:
+        response["Body"].close()
 
 
 def _connect(server: _Server) -> tuple[Any, str]:

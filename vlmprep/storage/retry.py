@@ -148,6 +148,13 @@ def allow_wait(limit: RateLimited, store: str) -> None:
         _announce(store, limit.seconds)
 
 
+def wait_out(limit: RateLimited, store: str) -> None:
+    """Wait for as long as a server asks, and say so, unless that is longer than any store is waited for."""
+    if 0 < limit.seconds <= timeout() * _RATE_LIMIT_TIMEOUTS:
+        _announce(store, limit.seconds)
+        time.sleep(limit.seconds)
+
+
 def limit_cause(limit: RateLimited) -> str:
     """Return the words for a rate limit that was given up on."""
     return (

@@ -1,12 +1,17 @@
 """Waiting for a store on several threads at once."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from vlmprep.errors import UsageError
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+REQUESTS_VARIABLE = "VLMPREP_STORE_REQUESTS"
 
 _GRACE_SECONDS = 3
 
@@ -15,9 +20,19 @@ class _Stopped(BaseException):
     """Another thread has failed."""
 
 
+def requests_at_once() -> int:
+    """Return how many small requests a process may have under way."""
+    text = os.environ.get(REQUESTS_VARIABLE) or "32"
+    if not text.isdecimal() or not int(text):
+        raise UsageError(f"{REQUESTS_VARIABLE} is {text!r}. Give a whole number above 0.")
+    return int(text)
+
+
 def each(function: Callable[[Item], Result], items: Sequence[Item], *, remote: bool = True) -> list[Result]:
     """Call `function` on each item: on many threads if it waits for a `remote` store, else one after another."""
-    return in_threads(lambda item, _: function(item), items, threads=16) if remote else list(map(function, items))
+    if not remote:
+        return list(map(function, items))
+    return in_threads(lambda item, _: function(item), items, threads=requests_at_once())
 
 
 def in_threads(

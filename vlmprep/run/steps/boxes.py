@@ -58,6 +58,8 @@ class PlaceBoxes(Step):
     It needs the images loaded, and still at the size that they have in the source.
     """
 
+    needs_media = True
+
     def apply(self, row: Row, context: Context) -> None:
         chat = row.chat
         if not (chat.images or chat.videos or chat.grounding):
@@ -100,6 +102,7 @@ def _with_typed_boxes(chat: Chat, scale: BoxScale, frame: str | None, notes: set
 class WriteBoxes(Step):
     """Makes text of a chat's boxes, and warns of typed ones that would mislead the model."""
 
+    needs_media = True
     style: str | None
     model: ModelSettings | None
     may_keep_data: bool = False  # Whether boxes stay data for a target that can hold them.

@@ -2,18 +2,20 @@
 
 import math
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
-from vlmprep.media.fetch import media_bytes, respelled
+from vlmprep.media.fetch import media_bytes, read_local, read_remote, respelled
 from vlmprep.notes import Note
 from vlmprep.records import Media, MediaKind, Reason
-from vlmprep.run.steps import Context, Row, Step
+from vlmprep.run.steps import BatchStep, Context, Row
 from vlmprep.storage import Location, is_url, is_web, redact
+from vlmprep.storage.location import file_state
+from vlmprep.storage.read_ahead import ReadAhead, Room
 from vlmprep.storage.stamps import Stamp, digest
 from vlmprep.storage.urls import holds_secret, is_pinned
 
@@ -30,28 +32,47 @@ _RESPELLED = Note(
 _MOST_CORRECTED_FOR_DIGEST = 2**21  # Pixels. Correcting a photo at its full size costs ten times more than resizing it.
 
 
+_Fetched = tuple[bytes | RowError, list[Stamp]]
+
+
+class MediaFiles(ReadAhead[_Fetched]):
+    """The remote files of some media items, which are read ahead. `read_media` takes them, in the items' order."""
+
+    def __init__(self, items: Iterable[Media], context: Context) -> None:
+        urls = (item.path for item in items if item.data is None and item.path)
+        wanted = (url for url in urls if _is_read_ahead(url) and _may_fetch(url, context))
+        super().__init__(partial(_fetch, context), wanted)
+
+
 @dataclass(frozen=True)
-class LoadMedia(Step):
+class LoadMedia(BatchStep):
     """Gives each media item its bytes, proves that they decode, and logs the files that they came from.
 
     Where `leaves_images` holds, an image is only measured, and `ResizeImages` decodes it once it knows the final size.
     """
 
+    needs_media = True
     link: bool  # Whether an item's path is to be stored in place of its bytes.
     for_digests: bool = False  # Whether a later step hashes the media.
 
-    def apply(self, row: Row, context: Context) -> None:
-        chat = row.chat
-        if not (chat.images or chat.audios or chat.videos):
-            return
-        for kind, items in chat.media.items():
-            if items:
-                replace_media(row, kind, partial(self._load, kind, context=context))
+    def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
+        """Load each row only when its result is asked for, so that a batch never holds the media of all its rows."""
+        items = (item for row in batch for item in (*row.chat.images, *row.chat.audios, *row.chat.videos))
+        with MediaFiles(items, context) as files:
+            for row in batch:
+                try:
+                    for kind, own in row.chat.media.items():
+                        if own:
+                            replace_media(row, kind, partial(self._load, kind, context, files))
+                except RowError as error:
+                    yield error
+                else:
+                    yield None
 
-    def _load(self, kind: MediaKind, item: Media, context: Context) -> Media:
+    def _load(self, kind: MediaKind, context: Context, files: MediaFiles, item: Media) -> Media:
         url = None
         if item.data is None and item.path:
-            url, data = read_media(item.path, context)
+            url, data = read_media(item.path, context, files)
         else:
             data = media_bytes(item)
         name = url or item.path
@@ -102,8 +123,8 @@ def naming(error: RowError, kind: MediaKind, item: Media, position: int) -> RowE
 
 def find_media(url: str, context: Context) -> tuple[str, Stamp | None]:
     """Return the URL of a row's file as it is really spelled, and the stamp to log, if such a file is watched."""
-    if is_url(url) and not context.source.fetch_media and not _is_on_named_store(url, context):
-        raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
+    if is_url(url):
+        _check_may_fetch(url, context)
     if is_web(url) or is_pinned(url):  # The web's files are not watched, and a commit's need not be.
         return url, None
     stamp = Stamp(url, Location(url, context.file.options).state())
@@ -114,23 +135,61 @@ def find_media(url: str, context: Context) -> tuple[str, Stamp | None]:
     return stamp.url, stamp
 
 
-def read_media(url: str, context: Context) -> tuple[str, bytes]:
-    """Return the file's URL, as it is really spelled, and its bytes."""
-    url, stamp = find_media(url, context)
+def read_media(url: str, context: Context, files: MediaFiles | None = None) -> tuple[str, bytes]:
+    """Return the file's URL, as it is really spelled, and its bytes. A remote one is taken from `files`, if given.
+
+    Its stamp is logged even if it is missing, since the dataset is stale once it appears.
+    """
+    if not is_url(url):
+        return _read_path(url, context)
+    _check_may_fetch(url, context)
+    data, stamps = files.take(url) if files and _is_read_ahead(url) else _fetch(context, url, Room())
+    for stamp in stamps:
+        context.inputs.add(stamp)
+    if isinstance(data, RowError):
+        raise data
+    return url, data
+
+
+def _read_path(path: str, context: Context) -> tuple[str, bytes]:
     try:
-        data = media_bytes(Media(path=url), context.source.max_media_size, context.file.options)
-        if stamp and not is_url(url):
-            stamp.digest = digest(data)
-        return url, data
-    finally:
-        if stamp:
-            context.inputs.add(stamp)  # A missing file too: the dataset is stale once it appears.
+        data, status = read_local(path, context.source.max_media_size)
+    except RowError:
+        found, stamp = find_media(path, context)
+        if found != path:
+            return _read_path(found, context)
+        assert stamp
+        context.inputs.add(stamp)
+        raise
+    context.inputs.add(Stamp(path, file_state(status), digest(data)))
+    return path, data
 
 
-def _is_on_named_store(url: str, context: Context) -> bool:
-    """Tell whether the user named this URL's store, as the source's or in `--media-root`, and not just a row."""
+def _fetch(context: Context, url: str, room: Room) -> _Fetched:
+    """Return a remote file's bytes or the row's error, and the stamps to log. It may run on any thread."""
+    stamps: list[Stamp] = []
+    try:
+        return read_remote(url, context.source.max_media_size, context.file.options, room, stamps.append), stamps
+    except RowError as error:
+        return error.with_traceback(None), stamps  # Its frames may hold a part of the file.
+
+
+def _is_read_ahead(url: str) -> bool:
+    """Tell whether a file gains from many threads. In an archive it does not: each opens that anew."""
+    return is_url(url) and (is_web(url) or "::" not in url)
+
+
+def _check_may_fetch(url: str, context: Context) -> None:
+    if not _may_fetch(url, context):
+        raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
+
+
+def _may_fetch(url: str, context: Context) -> bool:
+    """Tell whether the user allows any URL, or named this one's store, as the source's or in `--media-root`."""
     named = (context.file.url, context.source.media_root or "")
-    return any(is_url(own) and url.startswith("/".join(own.split("/")[:3]) + "/") for own in named)
+    return context.source.fetch_media or any(
+        is_url(own) and url.startswith("/".join(own.split("/")[:3]) + "/") for own in named
+    )
 
 
 def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> Media:

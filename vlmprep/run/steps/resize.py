@@ -44,6 +44,7 @@ class ResizeImages(Step):
     It comes after the steps that hash a chat, so that resizing does not change which rows are chosen.
     """
 
+    needs_media = True
     model: ModelSettings | None
     shrink_to: int | None = None  # With `--too-long shrink`: the most tokens in a sample.
     encoding: tuple[Step, ...] = ()  # The steps after this one that make samples. Shrinking tries sizes out on them.

@@ -15,12 +15,13 @@ import xxhash
 
 from vlmprep.config.model import ModelSettings
 from vlmprep.errors import MissingFileError, RowError
+from vlmprep.media.recent import Recent
 from vlmprep.media.timeline import OWN_TARGETS, ROUNDING, Timeline, origin_of, timeline_of
 from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason, VideoSpec
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.media import find_media, media_name, read_media, replace_media
+from vlmprep.run.steps.media import MediaFiles, find_media, media_name, read_media, replace_media
 from vlmprep.sources.names import media_kind, natural
 from vlmprep.storage import Location, is_url, is_web, join, redact
 from vlmprep.storage.stamps import StampLog
@@ -45,12 +46,14 @@ _FRAMES_LACKING = Note(
 )
 
 # For each task under way, by its log of inputs: the files that it made or downloaded last, and the notes on each.
-_remembered: WeakKeyDictionary[StampLog, dict[Hashable, tuple[bytes | None, Notes]]] = WeakKeyDictionary()
+_remembered: WeakKeyDictionary[StampLog, Recent[tuple[bytes | None, Notes]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class MakeVideos(Step):
     """Turns each clip, list of frames and folder of frames into a video file of its own, for `LoadMedia` to check."""
+
+    needs_media = True
 
     def apply(self, row: Row, context: Context) -> None:
         if row.chat.videos:
@@ -67,6 +70,7 @@ class RewriteVideos(Step):
     It comes after the steps that hash a chat, so that resizing does not change which rows are chosen.
     """
 
+    needs_media = True
     model: ModelSettings | None
 
     def apply(self, row: Row, context: Context) -> None:
@@ -110,15 +114,15 @@ class RewriteVideos(Step):
 
 def _remember(key: Hashable, context: Context, make: Callable[[Notes], bytes | None]) -> bytes | None:
     """Return what `make` gives, or what it gave for this key a short while ago: many rows may share a video."""
-    recent = _remembered.setdefault(context.inputs, {})
-    if (found := recent.pop(key, None)) is None:
-        found = make(notes := Notes()), notes
-    recent[key] = found
     # The last two always stay: a download, however large, and the clip that was cut from it.
-    while len(recent) > 2 and sum(len(data or b"") + _BLOCK for data, _ in recent.values()) > _MOST_REMEMBERED:
-        del recent[next(iter(recent))]
-    context.notes.update(found[1])
-    return found[0]
+    recent = _remembered.setdefault(context.inputs, Recent(_MOST_REMEMBERED, _footprint, fewest=2))
+    data, notes = recent.get(key, lambda: (make(own := Notes()), own))
+    context.notes.update(notes)
+    return data
+
+
+def _footprint(made: tuple[bytes | None, Notes]) -> int:
+    return len(made[0] or b"") + _BLOCK
 
 
 def _made(item: Media, context: Context) -> Media:
@@ -196,9 +200,10 @@ def _joined(frames: list[Media], fps: float, start: float, end: float, context: 
     from vlmprep.media.video_writing import join_pictures
 
     duration, pictures, size = len(frames) / fps, [], 0
-    for number, frame in enumerate(frames):
-        if start - ROUNDING <= number / fps < end - ROUNDING:
-            pictures.append(_picture(frame, number, context))
+    within = [number for number in range(len(frames)) if start - ROUNDING <= number / fps < end - ROUNDING]
+    with MediaFiles((frames[number] for number in within), context) as files:
+        for number in within:
+            pictures.append(_picture(frames[number], number, context, files))
             if (size := size + len(pictures[-1].data or b"")) > (most := context.source.max_media_size):
                 raise RowError(Reason.BAD_MEDIA, f"its frames are larger than --max-media-size {most}; raise that")
     if not pictures and start >= duration:
@@ -210,11 +215,11 @@ def _joined(frames: list[Media], fps: float, start: float, end: float, context: 
     return join_pictures(pictures, Timeline(fps, origin=origin_of(middle, middle)), notes)
 
 
-def _picture(frame: Media, number: int, context: Context) -> Media:
+def _picture(frame: Media, number: int, context: Context, files: MediaFiles | None = None) -> Media:
     from vlmprep.media.images import check_image
 
     try:
-        data = read_media(frame.path or "", context)[1] if frame.data is None else frame.data
+        data = read_media(frame.path or "", context, files)[1] if frame.data is None else frame.data
         return check_image(Media(data), context.source.max_pixels)
     except RowError as error:
         raise RowError(error.reason, f"frame {redact(frame.path) if frame.path else number + 1}: {error}") from None
