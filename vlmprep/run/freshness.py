@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping
 from functools import partial
 
+from vlmprep.config.local_paths import INPUTS, given_settings, portable_settings
 from vlmprep.config.run import RunSettings
 from vlmprep.dataset.files import mismatch
 from vlmprep.dataset.manifest import CARD, Counts, Manifest, fixed_files, manifest_bytes
-from vlmprep.dataset.output import INPUTS, Output
+from vlmprep.dataset.output import Output
 from vlmprep.errors import UsageError
 from vlmprep.run.recipe import Recipe
 from vlmprep.storage import Location, absolute, redact
@@ -25,7 +26,7 @@ def current_manifest(recipe: Recipe, settings: RunSettings, output: Output) -> M
     manifest = output.existing()
     if manifest is None:
         return None
-    if difference := _difference(recipe, manifest):
+    if difference := _difference(recipe, manifest, output.folder):
         if settings.overwrite:
             return None
         raise UsageError(
@@ -71,8 +72,13 @@ def recipe_key(recipe: Recipe) -> str:
 
 
 def inputs_key(recipe: Recipe, manifest: Manifest) -> str:
-    """Return the key that ties a log of input files to the recipe and the dataset that it was taken for."""
-    return digest(recipe_key(recipe).encode() + manifest_bytes(manifest))
+    """Return the key that ties a log of input files to the recipe and the dataset that it was taken for.
+
+    Where the manifest leaves absolute paths out of its settings, the key ends with the settings that have them.
+    """
+    key = digest(recipe_key(recipe).encode() + manifest_bytes(manifest))
+    is_whole = manifest["settings"] == recipe.stored_settings
+    return key if is_whole else f"{key} {json.dumps(recipe.stored_settings, sort_keys=True)}"
 
 
 def refusal(counts: Counts, max_rejected: float) -> str | None:
@@ -88,13 +94,14 @@ def refusal(counts: Counts, max_rejected: float) -> str | None:
     return None
 
 
-def _difference(recipe: Recipe, manifest: Manifest) -> str | None:
+def _difference(recipe: Recipe, manifest: Manifest, folder: Location) -> str | None:
     if manifest["command"] != recipe.command:
         return f"`vlmprep {manifest['command']}`"
-    old: Mapping[str, object] = manifest["settings"]
+    old: Mapping[str, object] = given_settings(folder, manifest["settings"])
+    portable = portable_settings(recipe.settings)  # A dataset with no log of its inputs knows only these.
     # A setting that came after the first release is stored only where it is set.
     names = [name for name in {**recipe.settings, **old} if name not in recipe.input.inherited_settings]
-    changed = [name for name in names if old.get(name) != recipe.settings.get(name)]
+    changed = [name for name in names if old.get(name) not in (recipe.settings.get(name), portable.get(name))]
     if flags := [name for name in changed if name not in ("sources", "dataset")]:
         name = flags[0]
         return f"--{name.replace('_', '-')} {_shown(old.get(name))}, not {_shown(recipe.settings.get(name))}"
