@@ -101,8 +101,8 @@ def _keys(sample: Sample, longest: int) -> list[PrefixKey]:
     keys, start, key = [], 0, 0
     for end in sorted(ends)[:_MOST_KEYS]:
         key = xxh3_64_intdigest(tokens[4 * start : 4 * end], key)
-        if content := ends[end]:
-            key = xxh3_64_intdigest(content, key)
+        if media := ends[end]:
+            key = xxh3_64_intdigest(media, key)
         keys.append((start := end, key))
     return keys
 
