@@ -127,8 +127,7 @@ def test_a_folder_may_have_an_at_sign_and_has_no_revision(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     save_text_model(tmp_path / "model@step-100")
     source = write_jsonl("chats.jsonl", [{"question": "What is it?", "answer": "A cat."}])
-    vlmprep.prepare(source, out="out", model="model@step-100", workers=1)
-    model = read_manifest_json("out")["model"]
+    model = vlmprep.prepare(source, out="out", model="model@step-100", workers=1)["model"]
     assert (model["name"], "revision" in model) == (str(tmp_path / "model@step-100"), False)
     vlmprep.Collator("out")
 

@@ -82,7 +82,7 @@ def test_a_run_ends_with_a_short_summary_on_stderr(tmp_path):
     result = command("convert", source, "-o", tmp_path / "out", "--val-size", "5", "--workers", "1")
     summary = result.stderr[result.stderr.index("\nrows ") :]
     assert result.stdout == "" and len(summary.splitlines()) < 15
-    assert "31 read, 30 written, 1 rejected" in summary and f"missing_media: 1, such as {source} row 31" in summary
+    assert "31 read, 30 written, 1 rejected" in summary and f"missing_media: 1, such as {source.name} row 31" in summary
     assert "25 in train, 5 in validation" in summary
     loading = loading_lines(read_manifest_json(tmp_path / "out"), str(tmp_path / "out"))
     assert summary.endswith(loading.replace("\n\n", "\n") + "\n")

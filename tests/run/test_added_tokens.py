@@ -12,6 +12,7 @@ from tests.support.families import build_processor, save_text_model, tiny_model
 from tests.support.reference import reference_ids
 from tests.support.targets import card_recipe, image, talk
 from vlmprep.dataset.copy import copy_dataset
+from vlmprep.dataset.manifest import read_manifest
 from vlmprep.dataset.verify import verify
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import DataError, UsageError
@@ -84,7 +85,7 @@ def test_pack_carries_the_processor_and_damage_to_it_is_found(made, tmp_path):
 def test_the_printed_recipe_resizes_the_embeddings_and_trains(made, tmp_path, monkeypatch):
     out, model = made
     monkeypatch.chdir(tmp_path)
-    recipe = card_recipe(out).replace(read_manifest_json(out)["model"]["name"], str(model))
+    recipe = card_recipe(out).replace(read_manifest(Location(out))["model"]["name"], str(model))
     exec(recipe.replace("'checkpoints',", "'checkpoints', max_steps=1, use_cpu=True,"), scope := {})
     saved = AutoTokenizer.from_pretrained(tmp_path / "checkpoints/checkpoint-1")
     assert scope["model"].get_input_embeddings().num_embeddings == len(saved) == saved.encode("</risk>")[0] + 1

@@ -72,8 +72,8 @@ def test_the_first_copy_wins_across_sources_and_is_named(tmp_path, mode, dropped
     assert [line["id"] for line in lines] == dropped
     assert len(read_rows(tmp_path / "out")) == 7 - len(dropped)
     if dropped:
-        assert (lines[-1]["source"], lines[-1]["row"]) == (str(sources[1]), 4)
-        assert f"{sources[0]} row 2 (id a1)" in lines[-1]["message"]
+        assert (lines[-1]["source"], lines[-1]["row"]) == ("b.jsonl", 4)
+        assert "repeats a.jsonl row 2 (id a1)" in lines[-1]["message"]
 
 
 def test_normalizing_keeps_numbers_apart():

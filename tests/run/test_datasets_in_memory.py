@@ -56,7 +56,7 @@ def test_datasets_mix_with_files_and_keep_their_splits_and_names(tmp_path):
     vlmprep.convert(sources, tmp_path / "out", workers=1)
     found = {split: read_rows(tmp_path / "out", split) for split in ("train", "validation", "test")}
     assert {split: sorted(row["source"] for row in rows) for split, rows in found.items()} == {
-        "train": [str(file), "dataset", "mine", "mine"],
+        "train": [file.name, "dataset", "mine", "mine"],
         "validation": ["dataset"] * 2,
         "test": ["dataset-2"] * 3,
     }

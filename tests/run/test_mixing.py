@@ -67,7 +67,7 @@ def test_a_budget_is_met_within_one_percent(tmp_path_factory, folder, parts, tot
         counts = [uses[name][str(id)] for id in range(SIZES[name][0])]
         assert max(counts) - min(counts) <= 1
         assert (entry["tokens"], entry["repeats"]) == (totals["tokens"][name], pytest.approx(np.mean(counts), rel=0.01))
-        assert any(f"{folder / name} is repeated" in line for line in manifest["warnings"]) == (entry["repeats"] > 4)
+        assert any(f"{name} is repeated" in line for line in manifest["warnings"]) == (entry["repeats"] > 4)
     assert manifest["counts"]["read"] == manifest["counts"]["written"] == sum(map(len, uses.values()))
     assert verify(Location(out)) == []
 

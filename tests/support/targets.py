@@ -9,6 +9,8 @@ from pathlib import Path
 import vlmprep
 from tests.support.cli import read_manifest_json, read_rejected, write_jsonl
 from tests.support.rows import noise_image, png
+from vlmprep.dataset.manifest import read_manifest
+from vlmprep.storage import Location
 
 DOCS = Path(__file__).resolve().parents[2] / "docs" / "trainers.md"
 TOOLS = [
@@ -59,6 +61,8 @@ def refusal(folder, row, target, command="convert", good=None, **settings):
 
 def card_recipe(out):
     text = (out / "README.md").read_text().partition("## Loading\n")[2]
+    if stored := read_manifest_json(out)["model"]["name"]:  # The card has path/to/NAME for a model's folder.
+        text = text.replace(stored, read_manifest(Location(out))["model"]["name"])
     return textwrap.dedent(text).strip().replace("path/to/dataset", str(out))
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NotRequired, TypedDict, cast
 
 import msgspec
 
+from vlmprep.config.local_paths import ELSEWHERE, given_settings
 from vlmprep.errors import DataError, UsageError
 from vlmprep.records import Kind
 from vlmprep.storage import Location
@@ -240,13 +241,23 @@ def find_manifest(folder: Location) -> Manifest | None:
 def read_manifest(folder: Location) -> Manifest:
     """Return the dataset's manifest, or say why the folder is not a dataset."""
     if manifest := find_manifest(folder):
-        return manifest
+        return with_model_folder(manifest, folder)
     names = folder.names()
     if MANIFEST in names:
         raise DataError(f"{folder / MANIFEST} is damaged, or is not vlmprep's. Build or copy the dataset again.")
     if WORK in names:
         raise DataError(f"{folder} is unfinished: it has no {MANIFEST}. Run the command that writes it again.")
     raise UsageError(f"{folder} is not a vlmprep dataset: it has no {MANIFEST}. Give the folder that -o named.")
+
+
+def with_model_folder(manifest: Manifest, folder: Location) -> Manifest:
+    """Return the manifest with the absolute path of its model, if that is a folder and the dataset is no copy."""
+    if not (manifest["model"]["name"] or "").startswith(ELSEWHERE):
+        return manifest
+    name = given_settings(folder, manifest["settings"]).get("model", manifest["model"]["name"])
+    found = manifest.copy()
+    found["settings"], found["model"] = {**manifest["settings"], "model": name}, {**manifest["model"], "name": name}
+    return found
 
 
 def manifest_bytes(manifest: Manifest) -> bytes:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TypedDict
 
+from vlmprep.config.local_paths import INPUTS
 from vlmprep.dataset.files import mismatch
 from vlmprep.dataset.lock import LEASES, LOCK, locked
 from vlmprep.dataset.manifest import (
@@ -26,7 +27,6 @@ from vlmprep.storage import Location, is_url
 from vlmprep.storage.retry import best_effort
 from vlmprep.storage.threads import each
 
-INPUTS = ".vlmprep-inputs"
 FAILED_REJECTED = "rejected.failed.jsonl"
 
 _JOURNAL = "commit.json"

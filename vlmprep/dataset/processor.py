@@ -1,6 +1,7 @@
-"""The processor that a dataset holds in a folder of its own, where `--add-token` has changed the model's."""
+"""The processor that a dataset holds in a folder of its own, if tokens were added or the model was a local folder."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,8 +35,12 @@ def read_processor(folder: Location, manifest: Manifest) -> dict[str, bytes]:
 
 @contextmanager
 def local_processor(folder: Location, manifest: Manifest) -> Iterator[str | None]:
-    """Yield a local folder with the dataset's processor, or None if it holds none. A download ends with the block."""
-    files = read_processor(folder, manifest)
+    """Yield a local folder with the dataset's processor, or None if the model's own serves.
+
+    A download ends with the block.
+    """
+    is_at_hand = os.path.isdir(manifest["model"]["name"] or "") and "added_tokens" not in manifest["model"]
+    files = {} if is_at_hand else read_processor(folder, manifest)
     if not files or folder.is_local:
         yield (folder / PROCESSOR).url if files else None
         return

@@ -117,7 +117,8 @@ def build(
     earlier_shards = partial(earlier_shard, staged) if resuming else None
     with_records = [(task, len(task.addresses)) for task in plan]
     shards = finish_tasks(executor, reporter, recipe.phases[1], partial(write_shard, job), with_records, earlier_shards)
-    [(_, (rejected_files, examples))] = executor.map(partial(write_rejections, staged, REJECTED), [rejections])
+    list_rejections = partial(write_rejections, staged, REJECTED, shorten=recipe.shortener())
+    [(_, (rejected_files, examples))] = executor.map(list_rejections, [rejections])
     read = stamps, benchmark_logs, tasks, spills, index
     return Build(recipe, job, *read, selection, shards, rejected_files, examples, reporter.warnings, processor)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
+from vlmprep.config.local_paths import PathShortener, paths_in, short_paths
 from vlmprep.config.model import ModelSettings
 from vlmprep.config.run import BudgetSettings, LengthSettings, PackingSettings
 from vlmprep.config.sources import SourceSettings
@@ -26,6 +27,7 @@ from vlmprep.run.steps.rl import FindGroundTruth, TypeRlColumns
 from vlmprep.run.steps.tool_numbers import NoteChangedNumbers
 from vlmprep.run.steps.videos import MakeVideos, RewriteVideos
 from vlmprep.run.tokenized_input import TokenizedInput
+from vlmprep.storage import redact
 from vlmprep.targets import TargetOptions
 
 
@@ -124,6 +126,10 @@ class Recipe:
         """The manifest's `settings`."""
         return cast(StoredSettings, self.settings | self.input.inherited_settings)
 
+    def shortener(self) -> PathShortener:
+        """Return the function that takes this machine's absolute paths out of a message that the dataset will hold."""
+        return PathShortener([*paths_in(self.stored_settings), *map(redact, self.input.roots)])
+
 
 def make_recipe(settings: Settings) -> Recipe:
     """Resolve a command's settings. This lists the input's files, and reads no row."""
@@ -157,10 +163,19 @@ def make_recipe(settings: Settings) -> Recipe:
 
 
 def _sources(settings: ConvertSettings | TokenizeSettings | PrepareSettings) -> list[SourceSettings]:
-    """Return the sources, with a `ground_truth` if and only if they are read as RL rows."""
+    """Return the sources, with a `ground_truth` if and only if they are read as RL rows.
+
+    One that was given by an absolute path is named by the end of it.
+    """
+    names = {path: name for path, name in short_paths(own.label for own in settings.sources).items() if name != path}
     is_rl = settings.target == "verl-rl"
     return [
-        source.model_copy(update={"ground_truth": (source.ground_truth or "auto") if is_rl else None})
+        source.model_copy(
+            update={
+                "name": source.name or names.get(source.label),
+                "ground_truth": (source.ground_truth or "auto") if is_rl else None,
+            }
+        )
         for source in settings.sources
     ]
 

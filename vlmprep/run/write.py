@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -101,11 +102,11 @@ class _Named(msgspec.Struct):
 
 
 def write_rejections(
-    folder: Location, name: str, task: RejectionsTask, *, with_pairs: bool = True
+    folder: Location, name: str, task: RejectionsTask, *, with_pairs: bool = True, shorten: Callable[[str], str] = str
 ) -> tuple[list[FileEntry], dict[str, RejectionEntry]]:
     """Write a line for each row left out, and a file of excluded rows beside those that they match.
 
-    Return the files, and the first rejection for each reason.
+    Return the files, and the first rejection for each reason. `shorten` takes absolute paths out of a text.
     """
     examples: dict[str, Rejection] = {}
     pairs: list[tuple[ShownRow, ShownRow]] = []
@@ -114,9 +115,11 @@ def write_rejections(
     def lines() -> Iterator[bytes]:
         for batch in _rejections(task):
             for rejection in batch:
+                rejection.source, rejection.message = shorten(rejection.source), shorten(rejection.message)
                 examples.setdefault(rejection.reason.value, rejection)
                 if rejection.pair and with_pairs and len(pairs) < MOST_EXCLUDED_PAIRS:
                     rejection.pair[0].source = rejection.source
+                    rejection.pair[1].source = shorten(rejection.pair[1].source)
                     pairs.append(rejection.pair)
                 rejection.pair = msgspec.UNSET
             yield encoder.encode_lines(batch)
