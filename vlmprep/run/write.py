@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
