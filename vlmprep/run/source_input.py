@@ -16,7 +16,7 @@ from vlmprep.notes import Notes
 from vlmprep.records import Chat
 from vlmprep.run.inputs import Input, ReadTask
 from vlmprep.run.steps import NO_CHAT, Context, Row
-from vlmprep.sources import Chunk, Source, SourceFile, chat_maker, cut, resolve, shaped_rows
+from vlmprep.sources import Chunk, Source, SourceFile, chat_maker, cut, raw_rows, resolve, shape_row, shaped_rows
 from vlmprep.sources.finding import no_such_split
 from vlmprep.sources.finding.dataset_info import expanded
 from vlmprep.sources.mapping import MapFunction
@@ -43,10 +43,18 @@ class ChunkTask(ReadTask):
             context.inputs.add(stamp)
         row_notes = Notes()  # Those of one raw row, which may turn out not to be used.
         make, last_rows, stratum = chat_maker(self.chunk, row_notes), self.last_rows, self.stratum
-        raw_rows = zip(shaped_rows(self.chunk, row_notes), self.copies(), strict=False)
-        for position, ((number, shaped), weighted) in enumerate(islice(raw_rows, self.rows), self.first):
+        is_plain = shaper.is_idle and not (shaper.kept or shaper.group_column)
+        usual_chat, source, own_split = self.chunk.layout.usual_chat, self.chunk.source, stratum + self.chunk.split
+        positions = range(self.first, self.first + self.rows)
+        for position, (number, found), weighted in zip(
+            positions, raw_rows(self.chunk, row_notes), self.copies(), strict=False
+        ):
+            may_be_usual = is_plain and weighted == 1 and type(found) is dict and not row_notes
+            if may_be_usual and (usual := usual_chat(found, position, source)):  # type: ignore[arg-type]
+                yield _row(number, own_split, usual, 1)
+                continue
             rows = []
-            for at, (split, raw) in enumerate(shaped):
+            for at, (split, raw) in enumerate(shape_row(self.chunk, number, found)):
                 copies = weighted if split == "train" or stratum else 1
                 if split in NOT_READ:
                     context.counts["filtered"] += split == FILTERED and copies > 0

@@ -4,8 +4,8 @@
 `chat_maker` turns each into chats.
 """
 
-from vlmprep.sources.chunks import Chunk, chat_maker, cut, shaped_rows
+from vlmprep.sources.chunks import Chunk, chat_maker, cut, raw_rows, shape_row, shaped_rows
 from vlmprep.sources.finding import Source, resolve
 from vlmprep.sources.formats import SourceFile
 
-__all__ = ["Chunk", "Source", "SourceFile", "chat_maker", "cut", "resolve", "shaped_rows"]
+__all__ = ["Chunk", "Source", "SourceFile", "chat_maker", "cut", "raw_rows", "resolve", "shape_row", "shaped_rows"]

@@ -80,16 +80,24 @@ def cut(
     return [Chunk(source.name, file, settings, shaper, layout, group) for group in groups]
 
 
+def raw_rows(chunk: Chunk, notes: Notes) -> Iterator[NumberedRow]:
+    return _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces)
+
+
 def shaped_rows(chunk: Chunk, notes: Notes) -> Iterator[tuple[int, list[tuple[str, RawRow | RowError]]]]:
-    """Yield each raw row's number, and the rows that `--map` makes of it, each with its split or one of `NOT_READ`."""
-    shaper, split, is_idle = chunk.shaper, chunk.split, chunk.shaper.is_idle
-    for number, row in _rows(ReadContext(chunk.file, chunk.settings, notes), chunk.pieces):
-        if is_idle or isinstance(row, RowError):
-            yield number, [(split, row)]
-        else:
-            made = shaper.mapped(row, number)
-            splits = [shaper.split_of(one) if shaper.passes(one, number) else FILTERED for one in made]
-            yield number, list(zip(splits, made, strict=True)) or [(FILTERED, row)]
+    """Yield each raw row's number, with what `shape_row` makes of it."""
+    for number, row in raw_rows(chunk, notes):
+        yield number, shape_row(chunk, number, row)
+
+
+def shape_row(chunk: Chunk, number: int, row: RawRow | RowError) -> list[tuple[str, RawRow | RowError]]:
+    """Return the rows that `--map` makes of a raw row, each with its split or one of `NOT_READ`."""
+    shaper = chunk.shaper
+    if shaper.is_idle or isinstance(row, RowError):
+        return [(chunk.file.split, row)]
+    made = shaper.mapped(row, number)
+    splits = [shaper.split_of(one) if shaper.passes(one, number) else FILTERED for one in made]
+    return list(zip(splits, made, strict=True)) or [(FILTERED, row)]
 
 
 def chat_maker(chunk: Chunk, notes: Notes) -> Callable[[RawRow | RowError, int], list[Chat | RowError]]:

@@ -122,3 +122,25 @@ def test_a_damaged_row_gives_a_sound_chat_a_rejection_or_a_usage_error(seed):
                     assert all(word in repr(chat) for word in intact_words(row, junk)), junk
             "".join([layout.describe(), *layout.hints, *(note.text for note in notes)]).encode()
     assert outcomes["chat"] and outcomes["rejected"]
+
+
+USUAL = [
+    {"question": Q, "answer": A, "topic": "t"},
+    {"id": "a", "instruction": Q, "input": "é", "output": A},
+    {"id": 1, "messages": [{"role": "system", "content": "S"}, user(Q), assistant(A), user("é <b>"), assistant(A)]},
+    {"conversations": [{"from": "human", "value": Q}, {"from": "gpt", "value": "<image>"}]},
+]
+
+
+@pytest.mark.parametrize("seed", range(len(USUAL)))
+def test_the_fast_path_takes_usual_rows_and_gives_only_what_a_conversion_with_no_notes_gives(seed):
+    rng, row, taken = random.Random(seed), USUAL[seed], 0
+    layouts = [layout_of(row, **each) for each in SETTINGS]
+    assert [bool(layout.usual_chat(row, 3, "s")) for layout in layouts] == [True, True, False]
+    swapped = (json.loads(json.dumps(row).replace(old, new)) for old, new in (("user", "model"), ("human", "gpt")))
+    for junk in (row, *swapped, *(damaged(row, rng) for _ in range(2000))):
+        for layout in layouts:
+            if isinstance(junk, dict) and (chat := layout.usual_chat(junk, 3, "s")):
+                assert (layout.convert(junk, 3, "s", "/data", notes := Counter()), notes) == (chat, {}), junk
+                taken += 1
+    assert taken > 10

@@ -17,6 +17,7 @@ from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
 from vlmprep.sources.layouts.odd_turns import check_turns, pretraining_text, refuse_trees
 from vlmprep.sources.layouts.questions import decode_turns, read_answer, read_prompt, take_prompt, take_response
 from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns, role_of
+from vlmprep.sources.layouts.usual import USUAL_CONVERSATIONS
 from vlmprep.sources.layouts.values import (
     blank,
     is_boolean,
@@ -51,7 +52,8 @@ def match_conversation(columns: Columns) -> LayoutMatch | None:
     if columns.given("response") or is_unanswered or is_prompt:
         take_response(columns)
     _leave_out_repeated_tools(chats, columns)
-    return LayoutMatch("sharegpt" if chats and "from" in lowered(chats[0][0]) else "messages", _build_conversation)
+    name = "sharegpt" if chats and "from" in lowered(chats[0][0]) else "messages"
+    return LayoutMatch(name, _build_conversation, usual=USUAL_CONVERSATIONS)
 
 
 def _take_messages(columns: Columns) -> bool:

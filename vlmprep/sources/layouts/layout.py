@@ -32,6 +32,7 @@ from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
 from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS, template_args
 from vlmprep.sources.layouts.tools import tool_definitions
+from vlmprep.sources.layouts.usual import UsualReaders
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
 from vlmprep.storage import redact
 
@@ -60,6 +61,7 @@ class LayoutMatch(NamedTuple):
     build: Callable[[Chat, FieldValues, RowContext], None]  # Fills the chat's turns or text.
     remark: str = ""  # It is shown after the layout's description.
     default_prompt: str | None = None  # What the rows ask, if they have no question of their own.
+    usual: UsualReaders | None = None  # The fast path for `build`.
 
 
 class Layout(ABC):
@@ -79,6 +81,10 @@ class Layout(ABC):
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
         """Return the row's chat or chats, or raise a `RowError` with its id. Remarks go to `notes`."""
 
+    def usual_chat(self, row: RawRow, position: int, source: str) -> Chat | None:
+        """Return what `convert` would, but sooner, or None for a row that is not of the usual kind."""
+        return None
+
 
 class _FieldPlaces(NamedTuple):
     """The places of the fields in rows that have one set of keys."""
@@ -86,6 +92,14 @@ class _FieldPlaces(NamedTuple):
     single: list[tuple[str, Any, ColumnPath]]  # Each holds a field, the row's key, and the path into its value.
     several: dict[str, list[ColumnPath]]
     new: list[Any]  # Keys that the sample lacked and that nothing reads.
+
+
+class _UsualKeys(NamedTuple):
+    """How to read the usual rows that have one set of keys."""
+
+    read: Callable[..., list[Message] | None]
+    keys: list[Any]  # Those of the values that it takes.
+    id_key: Any
 
 
 class _CellPicker:
@@ -125,6 +139,12 @@ class _CellPicker:
             if field in cells:
                 cells[field] = structured(cells[field])
         return cells
+
+    def plain_keys(self, row: RawRow) -> dict[str, Any] | None:
+        """Return the key of each field in rows with this row's keys, if all that `pick` does is to look those up."""
+        single, several, new = self._locate(row)
+        keys = {field: key for field, key, path in single if not path and field not in self._encoded}
+        return None if several or new or len(keys) < len(single) else keys
 
     def _locate(self, row: RawRow) -> _FieldPlaces:
         keys = {folded(key): key for key in row}
@@ -176,6 +196,7 @@ class ColumnLayout(Layout):
         self._system = columns.settings.system
         self._templates = templates
         self._picker = _CellPicker(columns)
+        self._usual: dict[tuple[Any, ...], _UsualKeys | None] = {}
         self._is_kto = bool(columns.chosen.get("kto_tag"))
         self._has_objects = bool(columns.chosen.get("objects"))
         self._options_named = columns.given("options")
@@ -241,6 +262,33 @@ class ColumnLayout(Layout):
         except (RecursionError, OverflowError, ValueError) as error:
             raise RowError(Reason.UNREADABLE, f"a value is too deeply nested or too large: {error}", chat.id) from None
         return chats
+
+    def usual_chat(self, row: RawRow, position: int, source: str) -> Chat | None:
+        names = tuple(row)
+        try:
+            usual = self._usual[names]
+        except KeyError:
+            if len(self._usual) == _MAX_KEY_SETS:
+                return None
+            usual = self._usual[names] = self._usual_keys(row)
+        if usual is None:
+            return None
+        read, keys, id_key = usual
+        name = position if id_key is None else row[id_key]
+        if not ((type(name) is int and name.bit_length() < 64) or (type(name) is str and name and name.isascii())):
+            return None
+        messages = read(self._syntax, *map(row.__getitem__, keys))
+        return Chat(str(name), source, messages) if messages else None
+
+    def _usual_keys(self, row: RawRow) -> _UsualKeys | None:
+        adds_more = self._templates or self._system or self._is_kto or self._has_objects
+        if adds_more or not self.match.usual or not (keys := self._picker.plain_keys(row)):
+            return None
+        id_key = keys.pop("id", None)
+        for fields, read in self.match.usual.items():
+            if keys.keys() == set(fields):
+                return _UsualKeys(read, [keys[field] for field in fields], id_key)
+        return None
 
     def _complete_question(self, chat: Chat, cells: FieldValues, context: RowContext) -> None:
         """Put the context and then the options at the end of the last user turn."""
@@ -315,12 +363,13 @@ def add_default_system(chat: Chat, text: str | None) -> None:
 def _add_tools_and_media(
     chat: Chat, cells: FieldValues, path_kinds: tuple[MediaKind, ...], context: RowContext
 ) -> None:
-    row_media = {
-        kind: media
-        for field, kind in MEDIA_FIELDS.items()
-        if field in cells and any(media := _row_media(cells[field], context.media_base, kind))
-    }
-    if not row_media and any(cells.get(field) == "" for field in MEDIA_FIELDS):
+    row_media, has_empty_cell = {}, False
+    for field, kind in MEDIA_FIELDS.items():
+        if field in cells:
+            has_empty_cell = has_empty_cell or cells[field] == ""
+            if any(media := _row_media(cells[field], context.media_base, kind)):
+                row_media[kind] = media
+    if has_empty_cell and not row_media:
         context.notes[Note("empty_media_cell", "rows had an empty media cell, and are text only")] += 1
     if row_media and chat.text is not None:
         raise unsupported("a plain-text row has media; to read its text as a caption, give --column response=NAME")

@@ -185,6 +185,14 @@ def place_media(
 
     Paths between tags are read for `path_kinds`, and only in user turns: a tool's result may be any web page.
     """
+    if not context.unplaced and chat.chosen is None:  # With no marks, all media go before the first question.
+        parts = []
+        for kind in MEDIA_KINDS:
+            for item in filter(None, row_media.get(kind, ())):
+                getattr(chat, f"{kind}s").append(item)
+                parts.append(Part(kind))
+        _first_user_turn(chat.messages).content[:0] = parts
+        return
     for message in (*(chat.chosen or ()), *(chat.rejected or ())):
         message.content = [_text_only(part) for part in message.content]
     for message in chat.messages:

@@ -14,6 +14,7 @@ from vlmprep.sources.layouts.odd_turns import check_turns
 from vlmprep.sources.layouts.suggestions import likely_flags, naming_advice, with_examples
 from vlmprep.sources.layouts.tools import tool_calls
 from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns, turn_with
+from vlmprep.sources.layouts.usual import USUAL_QUESTIONS
 from vlmprep.sources.layouts.values import as_text, blank, malformed, mostly, structured, unsupported
 
 # Takes an answer cell and the turns before it, and returns the turns that follow.
@@ -31,7 +32,8 @@ def match_questions(columns: Columns) -> LayoutMatch | None:
     name = "alpaca" if _column_of("prompt", columns) == "instruction" else "question and answer"
     read, remark = _answer_reader(columns)
     is_verl = _column_of("response", columns) == "reward_model"
-    return LayoutMatch("verl" if is_verl else name, partial(_build, read), remark)
+    usual = USUAL_QUESTIONS if read is read_answer else None
+    return LayoutMatch("verl" if is_verl else name, partial(_build, read), remark, usual=usual)
 
 
 def _column_of(field: str, columns: Columns) -> str | None:
@@ -105,8 +107,6 @@ def _check_no_answer_is_missed(columns: Columns) -> None:
 
 def read_prompt(cells: FieldValues, context: RowContext) -> list[Message]:
     prompt, query = cells.get("prompt"), cells.get("query")
-    if prompt and type(prompt) is str and query is None and "history" not in cells:  # As in most rows.
-        return [context.turn("user", prompt)]
     history = [] if "history" not in cells or blank(cells["history"]) else read_turns(cells["history"], context)
     if type(prompt) is not str and isinstance(prompt, list | dict) and (turns := _prompt_turns(prompt, context)):
         if not blank(query):

@@ -44,7 +44,9 @@ def tool_definitions(cell: Any, columnar: bool) -> str | None:
 def _with_parsed_parameters(function: Any) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise malformed(f"a tool's function is {shown(function)}, not an object")
-    return {key: structured(value) if key == "parameters" else value for key, value in _usual_case(function).items()}
+    function = _usual_case(function)
+    is_text = isinstance(function.get("parameters"), str)
+    return function | {"parameters": structured(function["parameters"])} if is_text else function
 
 
 def tool_calls(cell: Any, columnar: bool) -> list[ToolCall]:
