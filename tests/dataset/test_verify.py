@@ -24,6 +24,7 @@ def stages(tmp_path_factory):
     convert(make_sources(root / "in"), root / "chat", **settings)
     tokenize(root / "chat", root / "tokenized", model=SMOLVLM, processor_arg=["do_image_splitting=false"], **settings)
     pack(root / "tokenized", root / "packed", max_length=512, **settings)
+    pack(root / "tokenized", root / "shared", max_length=200, share_prefix=True, **settings)
     return root
 
 
@@ -48,7 +49,7 @@ def replace_part(dataset, table):
     edit_manifest(dataset, lambda manifest: manifest["splits"]["train"]["files"][1].update(listed))
 
 
-@pytest.mark.parametrize("stage", ["chat", "tokenized", "packed"])
+@pytest.mark.parametrize("stage", ["chat", "tokenized", "packed", "shared"])
 def test_a_sound_dataset_has_no_faults_and_progress_counts_its_bytes(stages, stage):
     heard = []
     assert verify(Location(stages / stage), heard.append) == []
@@ -92,6 +93,13 @@ def test_each_damaged_missing_and_stray_file_is_named(stages, tmp_path):
         ("packed", "seq_lengths", lambda sizes: [sizes[0] - 2, sizes[1] + 2, *sizes[2:]], "first label"),
         ("packed", "ids", lambda ids: ids[1:], "one entry for each sample"),
         ("packed", "image_counts", lambda counts: [counts[0] + 1, *counts[1:]], "its number of images"),
+        ("shared", "tail_lengths", lambda sizes: [*sizes[:-1], sizes[-1] - 1], "does not add up"),
+        ("shared", "tail_lengths", lambda sizes: [sizes[0] - 2, sizes[1] + 2, *sizes[2:]], "first label"),
+        ("shared", "prefix_lengths", lambda sizes: [1, *sizes[1:]], "more than the sample before"),
+        ("shared", "prefix_lengths", lambda sizes: [*sizes[:-1], 999], "more than the sample before"),
+        ("shared", "prefix_lengths", lambda sizes: [*sizes[:-1], -1], "negative"),
+        ("shared", "prefix_image_counts", lambda counts: [*counts[:-1], 2], "more than the sample before"),
+        ("shared", "prefix_video_counts", lambda counts: counts[1:], "one entry for each sample"),
     ],
 )
 def test_a_row_that_breaks_the_format_is_named(stages, tmp_path, stage, column, change, words):
@@ -114,6 +122,19 @@ def test_a_row_that_breaks_the_format_is_named(stages, tmp_path, stage, column, 
 )
 def test_a_manifest_that_does_not_fit_its_files_is_a_fault(stages, tmp_path, change, words):
     dataset = shutil.copytree(stages / "packed", tmp_path / "d")
+    edit_manifest(dataset, change)
+    assert words in verify(Location(dataset))[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda manifest: manifest["sharing"].update(images=1), "gives 1 shared images, but its files hold"),
+        (lambda manifest: manifest.update(format_version=1), "its format_version is 2"),
+    ],
+)
+def test_what_a_manifest_says_of_sharing_is_checked(stages, tmp_path, change, words):
+    dataset = shutil.copytree(stages / "shared", tmp_path / "d")
     edit_manifest(dataset, change)
     assert words in verify(Location(dataset))[0]
 

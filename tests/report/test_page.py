@@ -12,7 +12,7 @@ from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import supervised
 from tests.support.reports import command
 from tests.support.rows import picture, questions
-from vlmprep import convert, tokenize
+from vlmprep import convert, prepare, tokenize
 
 pytestmark = pytest.mark.slow
 
@@ -75,6 +75,19 @@ def test_plots_are_drawn_to_scale(page, mixed):
     for bar, pack in zip(page.locator(".packs li").all(), packs, strict=True):
         widths, full = [box["width"] for box in bar.locator("a").evaluate_all(BOXES)], bar.bounding_box()["width"]
         assert widths == pytest.approx([full * length / 2000 for length in pack["seq_lengths"]], abs=1)
+
+
+def test_a_shared_prefix_is_drawn_once_and_each_sample_is_shown_whole(browser, tmp_path):
+    rows = [{"system": "Be brief. " * 40, **row} for row in questions(3)]
+    prepare(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", model=SMOLLM, max_length=400, share_prefix=True)
+    [pack] = read_rows(tmp_path / "out")
+    with opened(browser, written(tmp_path / "out", tmp_path)) as page:
+        full = page.locator(".packs li").bounding_box()["width"]
+        widths = [box["width"] for box in page.locator(".packs a").evaluate_all(BOXES)]
+        assert widths == pytest.approx([full * length / 400 for length in pack["tail_lengths"]], abs=1)
+        assert [text.count("Be brief.") for text in page.locator("article .text").all_inner_texts()] == [40] * 3
+        assert page.locator("article header", has_text=" shared").count() == 2
+        assert "of the tokens are saved" in page.locator(".tiles").inner_text()
 
 
 def test_the_marked_text_is_the_supervised_text(page, mixed):

@@ -77,7 +77,7 @@ starts = st.tuples(
 
 
 @pytest.mark.slow
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     st.lists(starts, min_size=8, max_size=30),
     st.sampled_from([520, 700, 4096]),

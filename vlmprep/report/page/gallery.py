@@ -55,6 +55,7 @@ class Exhibit(NamedTuple):
     row: int
     view: View
     previews: list[Preview]
+    prefix_length: int  # The tokens that it takes from the sample before it, in a shared pack.
 
 
 class BarSection(NamedTuple):
@@ -81,7 +82,8 @@ def exhibits(rows: list[PickedRow], decoder: Decoder, options: StorageOptions, r
             else:
                 previews.append(Preview(kind, media_name(item), None, "left out to keep the page small"))
             room -= len(previews[-1].url or "")
-        chosen.append(Exhibit(_anchor(number, at), rows[number].split, rows[number].row, view, previews))
+        place = _anchor(number, at), rows[number].split, rows[number].row
+        chosen.append(Exhibit(*place, view, previews, sample.get("prefix_length", 0)))
     return chosen
 
 
@@ -138,9 +140,11 @@ def _anchor(row_number: int, sample_number: int) -> str:
 
 
 def _tokens_by_use(samples: list[StoredRow], media_ids: set[int]) -> dict[str, int]:
-    tokens = sum(len(sample["labels"]) for sample in samples)
-    supervised = tokens - sum(sample["labels"].count(MASKED) for sample in samples)
-    media = sum(sample["input_ids"].count(token) for sample in samples for token in media_ids)
+    """Count the tokens that the pack stores for these samples, which leaves out a shared prefix."""
+    stored = [sample["input_ids"][sample.get("prefix_length", 0) :] for sample in samples]
+    tokens = sum(map(len, stored))
+    supervised = sum(len(sample["labels"]) - sample["labels"].count(MASKED) for sample in samples)
+    media = sum(ids.count(token) for ids in stored for token in media_ids)
     return {"media": media, "masked": tokens - supervised - media, "supervised": supervised}
 
 
