@@ -10,10 +10,11 @@ from pydantic import ValidationError
 
 from vlmprep.config.commands import COMMANDS, SHARED, ConvertSettings, PackSettings, Settings
 from vlmprep.config.fields import listed
+from vlmprep.config.local_paths import given_settings
 from vlmprep.config.model import MEASURING_MODEL
 from vlmprep.config.sources import EVERY_ENTRY, SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.storage import StorageOptions, redact
+from vlmprep.storage import Location, StorageOptions, redact
 
 S = TypeVar("S", bound=Settings)
 
@@ -51,7 +52,7 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     if values.get("exclude"):
         values["exclude"] = [_benchmark(entry, values) for entry in listed(values["exclude"])]
     if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
-        # The collator finds the processor by this name, from whichever folder training runs in.
+        # `Collator` and `check` find the model by this name, from whichever folder they run in.
         values["model"] = os.path.abspath(os.path.expanduser(values["model"]))
     try:
         return kind.model_validate(values)
@@ -88,6 +89,8 @@ def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) 
         raise UsageError(f"{config} must hold settings as `name: value` lines")
     if values and "format_version" in values:
         values = values.get("settings")
+        if isinstance(values, dict):
+            values = given_settings(Location(os.path.dirname(config)), values)
         if takes_map and isinstance(values, dict):
             _refuse_map(values, config)
     names = {name for command in COMMANDS for name in command.model_fields}
@@ -105,7 +108,7 @@ def _refuse_map(settings: dict[str, Any], manifest: object) -> None:
             )
 
 
-def read_storage_options(config: str | None) -> StorageOptions:
+def read_storage_options(config: str | os.PathLike[str] | None) -> StorageOptions:
     """Return the config file's `storage_options`, for a command that takes nothing else from it."""
     options = read_config(config).get("storage_options") or {}
     if not isinstance(options, Mapping) or not all(isinstance(own, Mapping) for own in options.values()):

@@ -4,8 +4,9 @@ import hashlib
 from dataclasses import dataclass
 from functools import partial
 
+from vlmprep.config.local_paths import portable_settings
 from vlmprep.dataset.files import mismatch, write_bytes
-from vlmprep.dataset.manifest import CARD, FileEntry, fixed_files, listed_files, read_manifest
+from vlmprep.dataset.manifest import CARD, FileEntry, Manifest, find_manifest, fixed_files, listed_files, read_manifest
 from vlmprep.dataset.output import Output, first_inside
 from vlmprep.engine.progress import Advance, Reporter
 from vlmprep.errors import DataError, StoreError, UsageError, VlmprepError
@@ -32,7 +33,8 @@ def copy_dataset(source: Location, destination: Location, *, overwrite: bool, re
     """
     from vlmprep.dataset.card import edited_card, updated_card  # YAML is slow to import.
 
-    manifest, output = read_manifest(source), Output(destination)
+    # The copy gets the manifest as it is stored, without the path of the model's folder that `read_manifest` adds.
+    manifest, output = find_manifest(source) or read_manifest(source), Output(destination)
     if first_inside(source, [destination.url]) or first_inside(destination, [source.url]):
         raise UsageError(f"cannot copy {source} to {destination}: one lies inside the other. Name another folder.")
     if manifest["settings"].get("media") == "link":
@@ -40,7 +42,7 @@ def copy_dataset(source: Location, destination: Location, *, overwrite: bool, re
     files = listed_files(manifest)
     with output.claimed():
         old = output.existing()
-        if old and not overwrite and (old["command"], old["settings"]) != (manifest["command"], manifest["settings"]):
+        if old and not overwrite and _origin(old) != _origin(manifest):
             raise UsageError(
                 f"{destination} holds a dataset made with other sources or settings. "
                 "Pass --overwrite to replace it, or name another folder."
@@ -81,6 +83,11 @@ def copy_files(source: Location, names: list[str], destination: Location, report
     with reporter.phase("Copying", sum(file["bytes"] for file in todo), "bytes") as advance:
         in_threads(place, todo, advance)
     return _announce(files, todo, destination, reporter)
+
+
+def _origin(manifest: Manifest) -> object:
+    """Return what tells one dataset from another. Earlier releases stored absolute paths."""
+    return manifest["command"], portable_settings(manifest["settings"])
 
 
 def _intact(folder: Location, files: list[FileEntry], reporter: Reporter) -> set[str]:

@@ -7,11 +7,12 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
+from vlmprep.config.local_paths import INPUTS
 from vlmprep.config.run import RunSettings
 from vlmprep.dataset.copy import copy_dataset
 from vlmprep.dataset.files import write_bytes
-from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files
-from vlmprep.dataset.output import FAILED_REJECTED, INPUTS, Output, first_inside
+from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files, with_model_folder
+from vlmprep.dataset.output import FAILED_REJECTED, Output, first_inside
 from vlmprep.dataset.processor import write_processor
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter
@@ -61,7 +62,7 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
             os.utime((output.folder / MANIFEST).url)  # So that make sees its target as fresh.
     if destination:
         copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
-    return Outcome(manifest, up_to_date)
+    return Outcome(with_model_folder(manifest, output.folder), up_to_date)
 
 
 def _deal_with_strays(folder: Location, paths: list[str], overwrite: bool, reporter: Reporter) -> None:
@@ -79,6 +80,7 @@ def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporte
     """Leave every file of the new dataset in the output's `staged` folder, and return its manifest."""
     from vlmprep.dataset.card import card, edited_card, updated_card
     from vlmprep.run.build import build  # NumPy and Arrow are only now worth their import.
+    from vlmprep.run.portable import portable_manifest, portable_processor
     from vlmprep.run.summary import make_manifest
 
     staged = output.staged
@@ -88,12 +90,14 @@ def _build_staged(recipe: Recipe, settings: RunSettings, output: Output, reporte
     manifest = make_manifest(built)
     for warning in manifest["warnings"][len(built.warnings) :]:  # Those that count rows.
         reporter.warn(warning)
+    processor = portable_processor(built.processor, manifest["model"]["name"])
+    manifest = portable_manifest(manifest, recipe.shortener())
     loading = partial(loading_lines, place="path/to/dataset")
     readme = write_bytes(staged, CARD, [card(manifest, loading)])
     if (old := output.existing()) and (edited := edited_card(output.folder, old)):
         (staged / CARD).write(updated_card(edited, old, manifest, loading))
     manifest["files"] += [*built.rejected_files, readme, *built.job.target().finish(staged, manifest)]
-    manifest["files"] += write_processor(staged, built.processor)
+    manifest["files"] += write_processor(staged, processor)
     write_bytes(staged, INPUTS, built.input_logs(inputs_key(recipe, manifest)))
     return manifest
 
