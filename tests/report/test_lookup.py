@@ -8,7 +8,7 @@ from tests.support.cli import read_manifest_json, write_jsonl
 from tests.support.reports import command, marked
 from tests.support.rows import questions
 from vlmprep import convert
-from vlmprep.errors import UsageError, VlmprepError
+from vlmprep.errors import VlmprepError
 
 
 def test_a_row_is_found_in_any_file_and_only_that_file_is_opened(many_files, tmp_path, watched_store):
@@ -39,5 +39,3 @@ def test_a_layout_that_is_not_parquet_still_has_its_overview_and_page(tmp_path):
     assert "in the webdataset layout" in command("inspect", tmp_path / "out").stdout
     assert "not parquet" in command("inspect", tmp_path / "out", "--html", tmp_path / "page.html").stderr
     assert "of 3 rows read" in (tmp_path / "page.html").read_text()
-    with pytest.raises(UsageError, match="not parquet"):
-        command("inspect", tmp_path / "out", "--row", 0)

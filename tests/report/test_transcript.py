@@ -60,6 +60,20 @@ def test_no_text_can_forge_the_margin_or_reach_the_terminal(turns, name, width, 
         assert (unicode or line.isascii()) and (width is None or cell_len(line) < width)
 
 
+@given(st.lists(st.tuples(TEXTS, st.booleans()), max_size=4), st.none() | st.integers(30, 90))
+def test_without_colour_carets_stand_under_control_tokens_alone(texts, width):
+    """The control token here is the only text with a Q, and users' text holds carets of its own."""
+    fragments = [
+        part for text, on in texts for part in (Fragment(f"{text}^", "text", on), Fragment("QQ", "control", on))
+    ]
+    view = View("0", "s", [Passage("", fragments)], [], tokens=1)
+    lines = transcript(view, "sample", Screen(width))
+    for line, below in zip(lines, [*lines[1:], ""], strict=True):
+        expected = "".join(("^" if letter == "Q" else " ") * cell_len(letter) for letter in line[9:]).rstrip()
+        assert marked(below, "ctrl") == expected
+    assert "ctrl" not in "".join(transcript(view, "sample", Screen(width, colour=True)))
+
+
 def test_wrapping_loses_no_character():
     text = "two  spaces, 宽字符" * 9 + "x" * 70 + " end \n\n last "
     view = View("0", "s", [Passage("", [Fragment(text, supervised=True)])], [], tokens=1)

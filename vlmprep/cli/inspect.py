@@ -1,7 +1,7 @@
-"""The `inspect` command, which shows a dataset's overview, one of its rows or an HTML page, or verifies its files."""
+"""The `inspect` command, which shows a dataset's overview, some samples or an HTML page, or verifies its files."""
 
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from vlmprep.dataset.manifest import Manifest, read_manifest
 from vlmprep.errors import DataError, UsageError
 from vlmprep.report.text import counted, one_line
 from vlmprep.storage import Location
+
+if TYPE_CHECKING:
+    from vlmprep.report.inspection import SearchResult, ShownPack
 
 
 def _option(*flags: str, metavar: str, help: str) -> Any:
@@ -22,7 +25,20 @@ def inspect(
     row: Annotated[
         int | None, _option("--row", metavar="N", help="Show this row decoded, with supervised text marked. From 0.")
     ] = None,
-    split: Annotated[str | None, _option("--split", metavar="NAME", help="The split of --row. Else the first.")] = None,
+    id: Annotated[
+        str | None, _option("--id", metavar="ID", help="Show the samples with this id, or why that row was left out.")
+    ] = None,
+    grep: Annotated[
+        str | None, _option("--grep", metavar="TEXT", help="Show the samples that hold this text. It is no pattern.")
+    ] = None,
+    ignore_case: Annotated[bool, typer.Option("-i", "--ignore-case", help="Let --grep ignore letter case.")] = False,
+    limit: Annotated[
+        int | None, _option("--limit", metavar="N", help="The most matches of --id or --grep to show. [default: 10]")
+    ] = None,
+    split: Annotated[
+        str | None,
+        _option("--split", metavar="NAME", help="Where to look. Else the first for --row, and all to search."),
+    ] = None,
     html: Annotated[
         str | None, _option("--html", metavar="FILE", help="Write a page with plots, samples and their pictures.")
     ] = None,
@@ -34,7 +50,9 @@ def inspect(
     config: Annotated[
         str | None, _option("-c", "--config", metavar="FILE", help="YAML with the store's storage_options.")
     ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the manifest and advice, or the row, as JSON.")] = False,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print the manifest and advice, or the samples, as JSON.")
+    ] = False,
 ) -> None:
     """Show what a dataset holds, and what the model will learn from it.
 
@@ -42,18 +60,24 @@ def inspect(
     Examples:
       vlmprep inspect out
       vlmprep inspect out --row 0 --split validation
+      vlmprep inspect out --grep 'right triangle'
       vlmprep inspect s3://bucket/out --html report.html
     """
-    if split is not None and row is None:
-        raise UsageError("--split names the split of --row. Add --row N.")
-    if html is not None and row is not None:
-        raise UsageError("--html picks its own samples. Give either --html or --row.")
+    query = None
+    if ignore_case or any(flag is not None for flag in (row, id, grep, limit, split)):
+        from vlmprep.report.inspection import find_samples, make_query, show_row  # The overview needs no Arrow.
+
+        query = make_query(row, id, grep, ignore_case, limit, split)
+    if html is not None and (query or row is not None):
+        raise UsageError("--html picks its own samples. Give either --html, or --row, --id or --grep.")
     folder = Location(dataset, read_storage_options(config))
     manifest, terminal = read_manifest(folder), Terminal()
     place = terminal.place(dataset)
     faults = _verify(folder, manifest, place) if verify else []
     if row is not None and not faults:
-        return _show_row(folder, manifest, split or next(iter(manifest["splits"])), row, model, json)
+        return _print_row(show_row(folder, manifest, split, row, model, terminal), json)
+    if query and not faults:
+        return _print_search(find_samples(folder, manifest, query, split, limit, model, terminal), id, json)
     if html is not None and not faults:
         from vlmprep.report.page import render_page
 
@@ -92,16 +116,26 @@ def _verify(folder: Location, manifest: Manifest, place: str) -> list[str]:
     return faults
 
 
-def _show_row(folder: Location, manifest: Manifest, split: str, row: int, model: str | None, json: bool) -> None:
-    from vlmprep.report.lookup import samples_at
-    from vlmprep.report.samples import load_decoder, view_of
+def _print_row(shown: "ShownPack", json: bool) -> None:
     from vlmprep.report.screen import Screen
-    from vlmprep.report.transcript import row_json, row_transcript
+    from vlmprep.report.transcript import row_transcript
 
-    samples = samples_at(folder, manifest, split, row)
-    decoder = load_decoder(manifest, model, Terminal().warn, folder)
-    views = [view_of(sample, decoder) for sample in samples]
     if json:
-        print_json(row_json(views, split, row))
+        print_json(shown.as_json())
     else:
-        print_lines(row_transcript(views, split, row, Screen.of(sys.stdout)))
+        print_lines(row_transcript(shown.shortened, shown.split, shown.row, Screen.of(sys.stdout)))
+
+
+def _print_search(found: "SearchResult", id: str | None, json: bool) -> None:
+    from vlmprep.report.screen import Screen
+    from vlmprep.report.transcript import search_transcript
+
+    if json:
+        print_json(found.as_json())
+    elif lines := search_transcript(found, Screen.of(sys.stdout)):
+        print_lines(lines)
+    if found.has_more:
+        Terminal().say("There are more matches. Raise --limit to see them.")
+    elif not (found.matches or found.rejected):
+        unlisted = " Rows that --map, --where, --limit, a weight or a budget left out are not listed anywhere."
+        Terminal().say("No sample matches." + ("" if id is None else unlisted))

@@ -79,7 +79,7 @@ class Terminal(Reporter):
                 show()
 
             yield advance
-        if total > done and (unit == "rows" or meter.elapsed > 1):
+        if total > done and (unit == "rows" or (meter.elapsed > 1 and meter.done == total)):
             self.say(f"{name}: {meter.final()}")
 
     @contextmanager

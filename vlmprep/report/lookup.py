@@ -1,9 +1,10 @@
-"""Reads one row of a dataset, or a seeded choice of rows, from only the row groups that hold them."""
+"""Reads one row of a dataset, or a seeded choice of rows, from only the parts of its files that hold them."""
 
 import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing
 from itertools import accumulate
 from random import Random
 from typing import NamedTuple, TypeVar
@@ -12,8 +13,9 @@ import pyarrow as pa
 
 from vlmprep.dataset.files import open_shard
 from vlmprep.dataset.manifest import Manifest, Split, listed_files, target_of
-from vlmprep.dataset.rows import StoredRow, split_pack
+from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
+from vlmprep.report.shards import blocks, every_column, plain_rows, samples_of
 from vlmprep.report.text import counted
 from vlmprep.storage import Location
 
@@ -31,26 +33,30 @@ class PickedRow(NamedTuple):
 
 
 def why_unreadable(manifest: Manifest) -> str | None:
-    """Return why the dataset's rows cannot be shown, or None if they can."""
+    """Return why `pick_rows` cannot choose among the dataset's rows, or None if it can."""
     if all(file["path"].endswith(".parquet") for file in listed_files(manifest) if "rows" in file):
         return None
     return (
-        f"The rows of the {target_of(manifest)} layout are not parquet, so inspect cannot show them. "
-        "To see the same samples, run the command again with --limit 100, another -o and no --target."
+        f"The rows of the {target_of(manifest)} layout are not parquet, so the page has no samples. "
+        "`vlmprep inspect` shows them with --row N or --grep TEXT."
     )
+
+
+def chosen_splits(folder: Location, manifest: Manifest, split: str | None) -> list[str]:
+    """Return the split that `--split` names, or else all of them."""
+    if split is not None and split not in manifest["splits"]:
+        raise UsageError(f"{folder} has no split {split!r}. Give --split one of: {', '.join(manifest['splits'])}.")
+    return list(manifest["splits"]) if split is None else [split]
 
 
 def samples_at(folder: Location, manifest: Manifest, split: str, row: int) -> list[StoredRow]:
     """Return the samples in the row that `--split` and `--row` name."""
-    if obstacle := why_unreadable(manifest):
-        raise UsageError(obstacle)
-    if split not in manifest["splits"]:
-        raise UsageError(f"{folder} has no split {split!r}. Give --split one of: {', '.join(manifest['splits'])}.")
     rows = manifest["splits"][split]["rows"]
     if not 0 <= row < rows:
         raise UsageError(f"{split} has {counted(rows, 'row')}, so give --row a number from 0 to {rows - 1}.")
-    table, held = _row_group(folder, manifest["splits"][split], row)
-    return _samples(table, held.index(row))
+    with closing(blocks(folder, manifest, split, row)) as later:
+        block = next(later)
+        return samples_of(*block.read(every_column, [block.rows.index(row)]))
 
 
 def pick_rows(folder: Location, manifest: Manifest, wanted: int, random: Random) -> Iterator[PickedRow]:
@@ -98,7 +104,7 @@ def _locate(sizes: list[int], position: int) -> tuple[int, int]:
 
 
 def _samples(table: pa.Table, position: int) -> list[StoredRow]:
-    return split_pack(table.slice(position, 1).to_pylist()[0])
+    return samples_of(*plain_rows(table, [position]))
 
 
 def _rarest_sources(table: pa.Table, manifest: Manifest) -> list[str]:

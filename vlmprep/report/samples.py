@@ -6,23 +6,24 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, cast
 
-from msgspec import Struct, convert, field
+from msgspec import UNSET, Struct, UnsetType, convert, field
 
 from vlmprep.dataset.manifest import Figures, Manifest
 from vlmprep.dataset.processor import local_processor
 from vlmprep.dataset.rows import StoredRow, sequences
-from vlmprep.errors import VlmprepError
+from vlmprep.errors import UsageError, VlmprepError
 from vlmprep.grounding.styles import BoxStyle, SeenSize, chosen_style
 from vlmprep.records import MASKED, MEDIA_KINDS, Media, MediaKind, ModelInfo
 from vlmprep.report.text import byte_size, counted
 from vlmprep.storage import Location, redact
 
-_FragmentKind = Literal["text", "control", "media"]
+_FragmentKind = Literal["text", "control", "media", "shared"]
+_PREFIX_ENDING = 40  # How many of its last characters are shown of a shared prefix.
 _NOT_CONTENT = {"id", "source", *(f"{kind}s" for kind in MEDIA_KINDS)}
 
 
 class Fragment(Struct):
-    """Some text, one of the tokenizer's control tokens, or our own words in the place of a media item."""
+    """Some text, one of the tokenizer's control tokens, or our own words in the place of media or a prefix."""
 
     text: str
     kind: _FragmentKind = "text"
@@ -45,6 +46,7 @@ class View(Struct):
     media: list[tuple[MediaKind, Media]]
     tokens: int = 0
     supervised_tokens: int = 0
+    prefix_length: int | UnsetType = UNSET  # In a shared pack: how many of its tokens are the sample before's.
 
 
 class _Stretch(NamedTuple):
@@ -72,7 +74,11 @@ class Decoder:
             number: token.content for number, token in added.items() if token.special or token.content.startswith("<")
         }
 
-    def fragments(self, ids: list[int], labels: list[int]) -> list[Fragment]:
+    def text(self, ids: list[int]) -> str:
+        """Return the text of a sample's tokens, without those that stand for its media."""
+        return self._text([token for token in ids if token not in self.media_ids], is_first=True)
+
+    def fragments(self, ids: list[int], labels: list[int], is_whole: bool = True) -> list[Fragment]:
         fragments = []
         for at, (kind, supervised, tokens) in enumerate(self._stretches(ids, labels)):
             if kind == "media":
@@ -80,7 +86,7 @@ class Decoder:
             elif kind == "control":
                 fragments += [Fragment(self._control[token], kind, supervised) for token in tokens]
             else:
-                fragments.append(Fragment(self._text(tokens, is_first=at == 0), kind, supervised))
+                fragments.append(Fragment(self._text(tokens, is_first=is_whole and at == 0), kind, supervised))
         return fragments
 
     def _stretches(self, ids: list[int], labels: list[int]) -> list[_Stretch]:
@@ -122,11 +128,16 @@ class Decoder:
 
 
 def load_decoder(
-    figures: Figures, model: str | None, warn: Callable[[str], None], folder: Location | None = None
+    figures: Figures,
+    model: str | None,
+    warn: Callable[[str], None],
+    folder: Location | None = None,
+    needs_text: bool = False,
 ) -> Decoder:
     """Return the decoder of the dataset's model, or that of `model`, which then has to load. Chats need no model.
 
-    `folder` is the dataset's, which holds the processor if tokens were added. A dry run has none.
+    `folder` is the dataset's, which may hold the processor. A dry run has none.
+    Where the model is out of reach, token ids stand in for text, unless the caller `needs_text`.
     """
     style_name = figures["settings"].get("box_style")
     if not figures["model"]["name"]:
@@ -146,6 +157,8 @@ def load_decoder(
     except VlmprepError as error:
         if model:
             raise
+        if needs_text:
+            raise UsageError(f"{error} Searching tokens for text needs the model: name a copy with -m MODEL.") from None
         caveat = f"The model is out of reach, so token ids stand in for text; name a copy with -m MODEL. {error}"
     else:
         tokenizer = loaded.tokenizer
@@ -166,14 +179,26 @@ def view_of(sample: StoredRow, decoder: Decoder) -> View:
     """Return the view of a row that is not a pack: its decoded tokens, or where it has none, its columns."""
     view = View(str(sample.get("id") or ""), sample.get("source") or "", [], list(_media(sample)))
     for side, (ids, labels) in sequences(sample).items():
-        title = {True: "desirable", False: "undesirable", None: side}[sample.get("label")]
+        title = {True: "desirable", False: "undesirable", None: side}[sample.get("label", sample.get("kto_tags"))]
         view.passages.append(Passage(title, decoder.fragments(ids, labels)))
         view.tokens += len(ids)
         view.supervised_tokens += len(labels) - labels.count(MASKED)
+    if "prefix_length" in sample and "input_ids" in sample and "length" not in sample:  # And not a kept column.
+        view.prefix_length = sample["prefix_length"]
     if not view.passages:
         for name, value in sample.items():
             if name not in _NOT_CONTENT and value not in (None, []):
                 view.passages += _column(name, value)
+    return view
+
+
+def tail_view(sample: StoredRow, decoder: Decoder) -> View:
+    """Return the view of a shared pack's sample, with a few words in the place of its prefix."""
+    view, length = view_of(sample, decoder), sample["prefix_length"]
+    ending = decoder.text(sample["input_ids"][:length])[-_PREFIX_ENDING:]
+    prefix = Fragment(f"the first {counted(length, 'token')} of the sample before, up to: {ending}", "shared")
+    tail = decoder.fragments(sample["input_ids"][length:], sample["labels"][length:], is_whole=False)
+    view.passages = [Passage("", [prefix, *tail])]
     return view
 
 
@@ -194,14 +219,14 @@ def _media(sample: StoredRow) -> Iterator[tuple[MediaKind, Media]]:
 
 def _column(name: str, value: Any) -> list[Passage]:
     if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        side = "" if name in ("messages", "prompt") else f"{name}: "
+        side = "" if name in ("messages", "prompt", "conversations") else f"{name}: "
         return [passage for turn in value for passage in _turn(side + turn["role"], turn)]
     return [Passage(name, [_as_text(value)])]
 
 
 def _turn(title: str, turn: dict[str, Any]) -> Iterator[Passage]:
     title += f" {turn['name']}" if turn.get("name") else ""
-    title += " (weight 0)" if turn.get("weight") == 0 else ""
+    title += " (weight 0)" if turn.get("weight") == 0 or turn.get("loss") is False else ""
     if turn.get("reasoning_content"):
         yield Passage(f"{title}, reasoning", [_as_text(turn["reasoning_content"])])
     content = turn.get("content") or []

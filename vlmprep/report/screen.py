@@ -49,11 +49,14 @@ class Screen:
     def paint(self, text: str, style: str) -> str:
         return Style.parse(style).render(text) if self.colour else text
 
-    def wrap(self, spans: Iterable[Styled], margin: int) -> list[str]:
+    def fit(self, spans: Iterable[Styled], margin: int) -> list[list[Styled]]:
         """Break the text into lines that fit beside a margin. The terminal's own wrapping would run into it."""
         safe = [(self.safe(text), style) for text, style in spans]
-        lines = _fill(safe, self.width - margin - 1) if self.width else [safe]
-        return ["".join(self.paint(*span) for span in line) for line in lines]
+        return list(_fill(safe, self.width - margin - 1)) if self.width else [safe]
+
+    def wrap(self, spans: Iterable[Styled], margin: int) -> list[str]:
+        """Return the lines of `fit`, painted."""
+        return ["".join(self.paint(*span) for span in line) for line in self.fit(spans, margin)]
 
     def section(self, label: str, entries: Iterable[str]) -> list[str]:
         """Wrap the entries beside a label. Each keeps its leading spaces, and its later lines are indented more."""

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-import msgspec
+from rich.cells import cell_len
 
+from vlmprep.report.inspection import SearchResult
 from vlmprep.report.samples import Fragment, Passage, View, media_name
 from vlmprep.report.screen import MARGIN, Screen, Styled
 from vlmprep.report.text import counted
@@ -14,27 +15,38 @@ _MARGINS = {
     "masked": ("masked", "│", "|", "dim"),
     "supervised": ("LEARN", "┃", ">", "green bold"),
     "media": ("media", "┆", ":", "magenta"),
+    "shared": ("shared", "┆", ":", "magenta"),
+    "control": ("ctrl", "│", "|", "dim"),
     "chat": ("", "│", "|", "dim"),
 }
+_CONTROL_STYLES = {False: "cyan", True: "green bold"}  # By whether the token is supervised.
 
 
 def row_transcript(views: list[View], split: str, row: int, screen: Screen) -> list[str]:
     title = f"Row {row:,} of {split}"
     if len(views) > 1:
-        title += f": a pack of {len(views):,} samples and {sum(view.tokens for view in views):,} tokens"
+        tokens, shared = sum(view.tokens for view in views), sum(view.prefix_length or 0 for view in views)
+        title += f": a pack of {len(views):,} samples and {tokens - shared:,} tokens"
+        title += f", which stand for {tokens:,}" if shared else ""
     lines = screen.wrap([(title, "bold")], 0)
     for number, view in enumerate(views, 1):
         lines += ["", *transcript(view, f"{number} of {len(views)}" if len(views) > 1 else "sample", screen)]
     return lines
 
 
-def row_json(views: list[View], split: str, row: int) -> dict[str, object]:
-    """Return what `--row --json` prints, which names each media item and leaves out its bytes."""
-    samples = []
-    for view in views:
-        media = [{"kind": kind, "path": item.path} for kind, item in view.media]
-        samples.append(msgspec.to_builtins(view, builtin_types=[bytes]) | {"media": media})
-    return {"split": split, "row": row, "samples": samples}
+def search_transcript(found: SearchResult, screen: Screen) -> list[str]:
+    """Return each match under the flags that show its row, and then each row that was left out, with the cause."""
+    lines = []
+    for match, view in found.matches:
+        title = f"--split {match.split} --row {match.row}"
+        title += f": sample {match.position + 1:,} of {match.samples:,}" if match.samples > 1 else ""
+        lines += ["", *screen.wrap([(title, "bold")], 0)]
+        lines += screen.section("match", [match.excerpt] if match.excerpt else [])
+        lines += transcript(view, "sample", screen)
+    for row in found.rejected:
+        about = f"id {row.id} from {row.source} row {row.row}"
+        lines += ["", *screen.section("left out", [about, f"{row.reason}: {row.message}"])]
+    return lines[1:]
 
 
 def transcript(view: View, label: str, screen: Screen) -> list[str]:
@@ -52,27 +64,38 @@ def transcript(view: View, label: str, screen: Screen) -> list[str]:
 
 def _with_margins(passage: Passage, tokenized: bool, screen: Screen) -> Iterator[str]:
     def line_kind(fragment: Fragment) -> str:
-        if fragment.kind == "media":
-            return "media"
+        if fragment.kind in ("media", "shared"):
+            return fragment.kind
         return "supervised" if fragment.supervised else "masked" if tokenized else "chat"
 
-    for kind, fragments in groupby(passage.fragments, line_kind):
+    def margin(kind: str) -> str:
         word, rule, plain_rule, style = _MARGINS[kind]
-        margin = screen.paint(f"{word:>6} {screen.symbol(rule, plain_rule)} ", style)
+        return screen.paint(f"{word:>6} {screen.symbol(rule, plain_rule)} ", style)
+
+    for kind, fragments in groupby(passage.fragments, line_kind):
         for line in _lines(fragments, screen.symbol("↵", "\\n") if tokenized else ""):
-            yield from (margin + text for text in screen.wrap(line, MARGIN))
+            for spans in screen.fit(line, MARGIN):
+                yield margin(kind) + "".join(screen.paint(*span) for span in spans)
+                if not screen.colour and (carets := _carets(spans)):
+                    yield margin("control") + carets
+
+
+def _carets(spans: list[Styled]) -> str:
+    """Return a line that points at the control tokens in the one above. Brackets could be typed, and this cannot."""
+    marks = (("^" if style in _CONTROL_STYLES.values() else " ") * cell_len(text) for text, style in spans)
+    return "".join(marks).rstrip()
 
 
 def _lines(fragments: Iterator[Fragment], newline: str) -> Iterator[list[Styled]]:
     """Split the text at its own line breaks, marking each with `newline`, as lines also end where labels change."""
     line: list[Styled] = []
     for fragment in fragments:
-        if fragment.kind == "media":
+        if fragment.kind in ("media", "shared"):
             yield [(fragment.text, "magenta")]
             continue
         style = "green" if fragment.supervised else ""
         if fragment.kind == "control":
-            style = "green bold" if fragment.supervised else "cyan"
+            style = _CONTROL_STYLES[fragment.supervised]
         *ended, rest = fragment.text.split("\n")
         for text in ended:
             yield [*line, (text, style), (newline, "dim")]

@@ -1,0 +1,229 @@
+"""Reads the shards of any target, a block of rows at a time, and of each block only the columns that are asked for."""
+
+import io
+import json
+import struct
+import tarfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
+from itertools import groupby, pairwise
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from vlmprep.dataset.files import open_shard
+from vlmprep.dataset.manifest import FileEntry, Manifest
+from vlmprep.dataset.rows import StoredRow, split_pack
+from vlmprep.dataset.schema import MEDIA_COLUMNS
+from vlmprep.errors import DataError
+from vlmprep.records import MEDIA_KINDS
+from vlmprep.storage import Location
+
+Wanted = Callable[[str], bool]  # Tells whether a column is to be read.
+
+_SMALL_READS = 2**16  # A store's driver would fetch many megabytes ahead, and so the media that are to be passed over.
+_DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, struct.error, tarfile.TarError)
+
+
+class Block(NamedTuple):
+    """Adjacent rows of a split that are read together: a row group, a record batch, a line, or a sample of a tar."""
+
+    rows: range  # Their numbers in the split.
+    # Returns the rows at these positions in the block. Columns that cost nothing to read may come with those wanted.
+    read: Callable[[Wanted, Sequence[int]], list[StoredRow]]
+
+
+_Blocks = Iterator[tuple[int, Callable[[Wanted, Sequence[int]], list[StoredRow]]]]
+
+
+def every_column(name: str) -> bool:
+    return True
+
+
+def blocks(folder: Location, manifest: Manifest, split: str, start: int = 0) -> Generator[Block, None, None]:
+    """Yield the split's blocks from the one that holds row `start`. A block can be read until the next is taken."""
+    has_media = any(manifest["statistics"].get(column) for column in MEDIA_COLUMNS)
+    first = 0
+    for entry in manifest["splits"][split]["files"]:
+        end = first + entry["rows"]
+        if end > start:
+            for rows, read in _blocks(folder, entry, has_media):
+                if first + rows > start:
+                    yield Block(range(first, first + rows), partial(_checked, read, folder / entry["path"]))
+                first += rows
+            if first != end:
+                raise _damaged(folder / entry["path"])
+        first = end
+
+
+def samples_of(row: StoredRow) -> list[StoredRow]:
+    """Return the samples that a row of any target holds, with whichever of their columns were read."""
+    if "input_ids" not in row or "packing_params" not in row:
+        return split_pack(row)
+    packing = row["packing_params"]  # It is LLaMA-Factory's pack, whose last sample is the padding.
+    samples: list[StoredRow] = []
+    for number, bounds in enumerate(pairwise(packing["sequence_boundaries"][:-1])):
+        sample = {name: row[name][slice(*bounds)] for name in ("input_ids", "labels")}
+        for kind in MEDIA_KINDS:
+            items = zip(row.get(f"{kind}s", ()), packing[f"{kind}_subseq_ids"], strict=False)
+            sample[f"{kind}s"] = [item for item, owner in items if owner == number]
+        samples.append(sample)
+    return samples
+
+
+def _damaged(file: Location) -> DataError:
+    return DataError(
+        f"{file} is missing or damaged. Build or copy the dataset again; `vlmprep inspect --verify` checks every file."
+    )
+
+
+def _checked(read: Callable[..., list[StoredRow]], file: Location, *arguments: Any) -> list[StoredRow]:
+    try:
+        return read(*arguments)
+    except _DAMAGE as error:
+        raise _damaged(file) from error
+
+
+def _blocks(folder: Location, entry: FileEntry, has_media: bool) -> _Blocks:
+    file, suffix = folder / entry["path"], entry["path"].rpartition(".")[2]
+    if suffix == "parquet":
+        with open_shard(folder, entry, block_size=_SMALL_READS) as parquet:
+            for group in range(parquet.num_row_groups):
+                yield parquet.metadata.row_group(group).num_rows, partial(_read_row_group, parquet, group)
+        return
+    if file.size() != entry["bytes"]:
+        raise _damaged(file)
+    options = {"block_size": _SMALL_READS} if has_media and suffix != "jsonl" else {}
+    with file.open(**options) as data:
+        try:
+            yield from {"jsonl": _lines, "tar": _tar_samples, "arrow": _record_batches}[suffix](data)
+        except _DAMAGE as error:
+            raise _damaged(file) from error
+
+
+def _read_row_group(parquet: Any, group: int, wanted: Wanted, positions: Sequence[int]) -> list[StoredRow]:
+    names = list(filter(wanted, parquet.schema_arrow.names))
+    return plain_rows(parquet.read_row_group(group, names, use_threads=False), positions)
+
+
+def plain_rows(table: pa.Table | pa.RecordBatch, positions: Sequence[int]) -> list[StoredRow]:
+    """Return the rows at these positions. TRL's turns may be stored as JSON, which is parsed."""
+    parts = [table] if len(positions) == len(table) else [table.slice(at, 1) for at in positions]
+    rows = [row for part in parts for row in part.to_pylist()]
+    for field in table.schema:
+        if pa.types.is_list(field.type) and isinstance(field.type.value_type, pa.JsonType):
+            for row in rows:
+                row[field.name] = list(map(json.loads, row[field.name]))
+    return rows
+
+
+def _lines(data: IO[bytes]) -> _Blocks:
+    def read(line: bytes, *_: object) -> list[StoredRow]:
+        row = json.loads(line)
+        for column in row.keys() & MEDIA_COLUMNS:  # A stored path starts in a split's folder.
+            row[column] = [path.removeprefix("../") for path in row[column]]
+        return [row]
+
+    for line in data:
+        yield 1, partial(read, line)
+
+
+def _tar_samples(data: IO[bytes]) -> _Blocks:
+    """Read each sample's JSON as it is met, and of its media only the headers, so as never to seek backwards."""
+    with tarfile.open(fileobj=data, mode="r:") as tar:
+        for key, own in groupby(tar, lambda member: member.name.partition(".")[0]):
+            text, members = b"", {}
+            for member in own:
+                members[member.name] = member
+                if member.name == f"{key}.json":
+                    text = _read_at(data, member.offset_data, member.size)
+            yield 1, partial(_read_tar_sample, data, text, members)
+
+
+def _read_tar_sample(
+    data: IO[bytes], text: bytes, members: dict[str, tarfile.TarInfo], wanted: Wanted, _: Sequence[int]
+) -> list[StoredRow]:
+    def content(name: str) -> bytes:
+        return _read_at(data, members[name].offset_data, members[name].size)
+
+    row = json.loads(text)
+    names = row.pop("original_names", {})
+    for column in filter(wanted, MEDIA_COLUMNS):
+        row[column] = [
+            {"bytes": content(name), "path": names.get(name, name)} if name in members else name for name in row[column]
+        ]
+    for column in row.keys() & {"conversations", "chosen", "rejected"}:
+        row[column] = [turn | {"role": turn["from"], "content": turn["value"]} for turn in row[column]]
+    return [row]
+
+
+def _record_batches(data: IO[bytes]) -> _Blocks:
+    """Walk an Arrow stream by its messages' headers, since Arrow's own reader fetches every column of every batch.
+
+    A message is 8 bytes that end with the size of its header, then that header as a flatbuffer, and then its body.
+    """
+    start, schema = 0, None
+    while size := struct.unpack("<4xi", _read_at(data, start, 8))[0]:
+        header = _read_at(data, start, 8 + size)
+        message = _follow(header, 8)
+        body_size = _integer(header, message, 3)
+        if schema is None:
+            schema = pa.ipc.read_schema(pa.py_buffer(header))
+        else:
+            batch = _follow(header, _field(header, message, 2))
+            vector = _follow(header, _field(header, batch, 2))
+            [count] = struct.unpack_from("<I", header, vector)
+            buffers = list(struct.iter_unpack("<qq", header[vector + 4 : vector + 4 + 16 * count]))
+            yield _integer(header, batch, 0), partial(_read_batch, data, start, header, body_size, buffers, schema)
+        start += len(header) + body_size
+
+
+def _read_batch(
+    data: IO[bytes],
+    start: int,
+    header: bytes,
+    body_size: int,
+    buffers: list[tuple[int, int]],
+    schema: pa.Schema,
+    wanted: Wanted,
+    positions: Sequence[int],
+) -> list[StoredRow]:
+    """Fetch the buffers of the wanted columns. Those of the others stay zeros, and are dropped unseen."""
+    if not 0 <= body_size <= data.seek(0, io.SEEK_END):
+        raise ValueError("the batch is larger than its file")
+    message = bytearray(header) + bytes(body_size)
+    owners = [field.name for field in schema for _ in range(_buffer_count(field.type))]
+    for name, (offset, size) in zip(owners, buffers, strict=True):
+        if wanted(name) and 0 < size <= body_size:
+            offset += len(header)
+            message[offset : offset + size] = _read_at(data, start + offset, size)
+    batch = pa.ipc.read_record_batch(pa.py_buffer(message), schema).select(list(filter(wanted, schema.names)))
+    batch.validate(full=True)
+    return plain_rows(batch, positions)
+
+
+def _buffer_count(type: pa.DataType) -> int:
+    return int(type.num_buffers + sum(_buffer_count(type.field(at).type) for at in range(type.num_fields)))
+
+
+def _follow(flatbuffer: bytes, position: int) -> int:
+    """Return the position that the offset at this position leads to."""
+    return int(position + struct.unpack_from("<I", flatbuffer, position)[0])
+
+
+def _field(flatbuffer: bytes, table: int, number: int) -> int:
+    """Return the position of a table's field, or 0 if it is left out."""
+    offsets = table - struct.unpack_from("<i", flatbuffer, table)[0]
+    [size] = struct.unpack_from("<H", flatbuffer, offsets)
+    offset = struct.unpack_from("<H", flatbuffer, offsets + 4 + 2 * number)[0] if 4 + 2 * number < size else 0
+    return offset and table + offset
+
+
+def _integer(flatbuffer: bytes, table: int, number: int) -> int:
+    position = _field(flatbuffer, table, number)
+    return position and struct.unpack_from("<q", flatbuffer, position)[0]
+
+
+def _read_at(data: IO[bytes], start: int, size: int) -> bytes:
+    data.seek(start)
+    return data.read(size)
