@@ -12,6 +12,7 @@ from vlmprep.config.loading import load_settings
 from vlmprep.dataset.manifest import Estimate, Manifest
 from vlmprep.dataset.output import Output
 from vlmprep.engine.progress import Reporter
+from vlmprep.run.mistaken_settings import mistaken_settings
 from vlmprep.run.publish import publish
 from vlmprep.run.recipe import make_recipe
 from vlmprep.run.workers import work_folder
@@ -77,22 +78,24 @@ def estimate_prepare(config: AnyPath | None, flags: Mapping[str, object], report
     """Do the dry run of `prepare`, which needs no `out`."""
     from vlmprep.run.estimate import estimate
 
-    with _settings(PrepareSettings, config, {**flags, "out": "unused"}, dry_run=True) as settings:
+    with _settings(PrepareSettings, config, {**flags, "out": "unused"}, reporter, dry_run=True) as settings:
         return estimate(make_recipe(settings), settings, reporter)
 
 
 def _run(kind: type[Settings], config: AnyPath | None, **flags: Any) -> Manifest:
-    with _settings(kind, config, flags) as settings:
-        return publish(make_recipe(settings), settings, Reporter()).manifest
+    with _settings(kind, config, flags, reporter := Reporter()) as settings:
+        return publish(make_recipe(settings), settings, reporter).manifest
 
 
 @contextmanager
 def _settings(
-    kind: type[Settings], config: AnyPath | None, flags: Mapping[str, Any], *, dry_run: bool = False
+    kind: type[Settings], config: AnyPath | None, flags: Mapping[str, Any], reporter: Reporter, *, dry_run: bool = False
 ) -> Iterator[Settings]:
     """Yield the checked settings. Each dataset among the sources lies in temporary files meanwhile."""
     taken = {key: found for key in ("sources", "exclude") if (found := _take_datasets(flags.get(key)))[1]}
     settings = load_settings(kind, config, {**flags, **{key: entries for key, (entries, _) in taken.items()}})
+    for warning in mistaken_settings(settings, config):
+        reporter.warn(warning)
     if not taken:
         yield settings
         return

@@ -1,12 +1,16 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import typer
 
 from tests.support.cli import read_rejected, vlmprep, write_jsonl
+from tests.support.reports import command
 from tests.support.rows import questions
+from vlmprep.cli import app
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +24,16 @@ def source(tmp_path, monkeypatch):
 )
 def test_help_has_an_example(command):
     assert f"  vlmprep {command} " in vlmprep(command, "--help").stdout
+
+
+def test_help_lists_every_flag_once_and_the_everyday_ones_first():
+    for name, own in typer.main.get_command(app).commands.items():
+        sections = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", command(name, "--help").stdout, re.M))
+        listed = {title: re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.M) for title, text in sections.items()}
+        flags = [next(x for x in param.opts if x[:2] == "--") for param in own.params if param.opts[0][0] == "-"]
+        assert sorted(flag for group in listed.values() for flag in group) == sorted([*flags, "--help"])
+        assert next(title for title in listed if listed[title]) == "Everyday options"
+        assert max(map(len, listed.values())) <= 12
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from vlmprep.cli import building, check, copy, geometry3k, inspect
+from vlmprep.cli.help import GroupedCommand
 from vlmprep.cli.terminal import show_error
 from vlmprep.engine.executors import WORKER_ENVIRONMENT
 from vlmprep.errors import VlmprepError
@@ -24,7 +25,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (*building.COMMANDS, inspect.inspect, check.check, copy.copy, geometry3k.prepare_geometry3k):
-    app.command()(command)
+    app.command(cls=GroupedCommand)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,6 @@ from vlmprep.config.loading import load_settings
 from vlmprep.report.text import byte_size
 
 _NO_FLAG = {"sources", "dataset", "storage_options"}
-_FIRST_FLAGS = ("out", "model")
 
 _SOURCES = Annotated[
     list[str] | None,
@@ -68,6 +67,7 @@ Examples:
 def _command(kind: type[Settings], help: str) -> Callable[..., None]:
     def command(config: str | None, json: bool, dry_run: bool = False, **given: Any) -> None:
         from vlmprep.api import estimate_prepare
+        from vlmprep.run.mistaken_settings import mistaken_settings
         from vlmprep.run.publish import publish
         from vlmprep.run.recipe import make_recipe
 
@@ -76,6 +76,8 @@ def _command(kind: type[Settings], help: str) -> Callable[..., None]:
         if dry_run:
             return terminal.estimate(estimate_prepare(config, given, terminal), json)
         settings = load_settings(kind, config, given)
+        for warning in mistaken_settings(settings, config):
+            terminal.warn(warning)
         try:
             outcome = publish(make_recipe(settings), settings, terminal)
         except KeyboardInterrupt:
@@ -102,9 +104,8 @@ def _command(kind: type[Settings], help: str) -> Callable[..., None]:
 
 def _flags(kind: type[Settings]) -> list[inspect.Parameter]:
     """Each flag is text and defaults to None, "not given": the settings class reads it and knows the default."""
-    fields = {name: field for name, field in kind.model_fields.items() if name not in _NO_FLAG}
-    names = [name for name in _FIRST_FLAGS if name in fields] + [name for name in fields if name not in _FIRST_FLAGS]
-    return [_parameter(name, _annotation(name, fields[name])) for name in names]
+    fields = kind.model_fields.items()
+    return [_parameter(name, _annotation(name, field)) for name, field in fields if name not in _NO_FLAG]
 
 
 def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:

@@ -73,7 +73,9 @@ class ModelSettings(SettingsGroup):
         {}, "A variable of the chat template, such as enable_thinking=false. Repeatable.", metavar="KEY=VALUE"
     )
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = setting(
-        {}, "A processor setting, such as do_image_splitting=false. Repeatable.", metavar="KEY=VALUE"
+        {},
+        "A processor setting, such as max_pixels=200704 or do_image_splitting=false. Repeatable.",
+        metavar="KEY=VALUE",
     )
 
     @property
@@ -88,7 +90,10 @@ class PromptLengthSettings(SettingsGroup):
         None, "Reject rows whose prompt has more tokens, media included. Needs -m.", metavar="N", gt=0
     )
     model: PathOrUrl | None = added_setting(
-        None, "--max-prompt-length: the Hub id or folder of the model that counts.", metavar="MODEL", short="-m"
+        None,
+        "Only for --max-prompt-length, --resize model and --box-style qwen2.5-vl: a Hub id or a folder.",
+        metavar="MODEL",
+        short="-m",
     )
     chat_template: PathOrUrl | None = added_setting(
         None, "--max-prompt-length: a Jinja template in place of the model's.", metavar="FILE|none"
@@ -97,7 +102,7 @@ class PromptLengthSettings(SettingsGroup):
         {}, "--max-prompt-length: a variable of the chat template. Repeatable.", metavar="KEY=VALUE"
     )
     processor_arg: Annotated[dict[str, Any], BeforeValidator(_typed_pairs)] = added_setting(
-        {}, "--max-prompt-length: a processor setting. Repeatable.", metavar="KEY=VALUE"
+        {}, "With -m: a processor setting, such as max_pixels=200704. Repeatable.", metavar="KEY=VALUE"
     )
 
 

@@ -90,12 +90,16 @@ class ReadSettings(SettingsGroup):
     )
     limit: int | None = setting(None, "Read the first N rows of each source and split.", metavar="N", gt=0)
     subset: str | None = setting(None, "The configuration of a Hub dataset.", metavar="NAME")
-    split: str | None = setting(None, "Read only this split.", metavar="NAME")
+    split: str | None = setting(None, "Read only this split. To hold rows out, give --val-size.", metavar="NAME")
     as_split: str | None = setting(
         None, "Put all that is read into this split, whatever the files' names say.", metavar="NAME", pattern=r"^\w+$"
     )
-    revision: str | None = setting(None, "The branch, tag or commit of a Hub dataset.", metavar="REF")
-    format: FormatName | None = setting(None, "The files' format. Else told by their names.")
+    revision: str | None = setting(
+        None, "The branch, tag or commit of a Hub dataset. A model's goes in -m ID@REVISION.", metavar="REF"
+    )
+    format: FormatName | None = setting(
+        None, "The sources' format. Else told by their names. The output's is --target."
+    )
     encoding: Annotated[str, AfterValidator(_encoding)] | None = setting(
         None, "The encoding of text files that have no byte-order mark. Else UTF-8.", metavar="NAME"
     )
@@ -124,12 +128,20 @@ class ReadSettings(SettingsGroup):
         None, "Whether boxes are on the pixels as stored (the default), or on the image as its EXIF data turn it."
     )
     sample_fps: float | None = added_setting(
-        None, "Frames a second in lists and folders of frames whose row gives no rate. Else 2.", metavar="FPS", gt=0
+        None,
+        "The rate of a list or folder of frames whose row gives none. Else 2. It does not thin out a video.",
+        metavar="FPS",
+        gt=0,
     )
     max_row_size: Size = setting(256 * 10**6, "Refuse a larger row.", metavar="SIZE", gt=0)
     max_nesting: int = setting(100, "Refuse a row that is nested deeper.", metavar="N", gt=0, le=400)
     max_media_size: Size = setting(10**9, "Refuse a larger media file or download.", metavar="SIZE", gt=0)
-    max_pixels: int = setting(180 * 10**6, "Refuse an image or video frame with more pixels.", metavar="N", gt=0)
+    max_pixels: int = setting(
+        180 * 10**6,
+        "Reject a larger image or frame. It scales nothing, unlike --resize and --processor-arg max_pixels=N.",
+        metavar="N",
+        gt=0,
+    )
 
     @field_serializer("map")
     def _name_function(self, function: str | Callable[..., object] | None) -> str | None:
