@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     with spill_file(job.work, number).create(scratch=True) as sink:
         writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts, job.shares_prefixes)
         unseen = task.rows
-        for batch in _batches(run_steps(job.steps, task, context)):
+        for batch in _finished_batches(job.steps, task, context):
             writer.write(batch)
             tick(seen := min(unseen, len(batch)))
             unseen -= seen
@@ -110,12 +110,38 @@ def earlier_spill(job: Job, numbered: tuple[int, ReadTask]) -> Spill | None:
     return spill if not spill.has_inputs or files_are_unchanged(spill_file(work, number, "inputs")) else None
 
 
-def run_steps(steps: Iterable[Step], task: ReadTask, context: Context) -> Iterator[Row]:
-    """Yield the task's rows in order, rejected ones too, each once it has been through all the steps."""
-    rows = task.read(context)
-    for step in steps:
-        rows = _in_batches(step, rows, context) if isinstance(step, BatchStep) else _one_by_one(step, rows, context)
-    return rows
+def run_steps(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[Row]:
+    """Yield the task's rows in order, rejected ones too, each once it has been through all the steps.
+
+    A row's content is dropped when the next is asked for.
+    """
+    for rows in _through_steps(steps, task, context):
+        for row in rows:
+            yield row
+            row.release()
+
+
+def _finished_batches(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[list[Row]]:
+    for rows in _through_steps(steps, task, context):
+        yield from _batches(rows)
+
+
+def _through_steps(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[Iterator[Row]]:
+    """Yield the rows of each batch that is read. They take the steps only as they are asked for, as media are large."""
+    text_steps = [step for step in steps if not step.needs_media]
+    for batch in _batches(task.read(context)):
+        rows = iter(batch)
+        for step in steps if _has_media(batch) else text_steps:
+            rows = _in_batches(step, rows, context) if isinstance(step, BatchStep) else _one_by_one(step, rows, context)
+        yield rows
+
+
+def _has_media(batch: list[Row]) -> bool:
+    for row in batch:
+        chat = row.chat
+        if chat.images or chat.audios or chat.videos or chat.grounding:
+            return True
+    return False
 
 
 def _one_by_one(step: Step, rows: Iterator[Row], context: Context) -> Iterator[Row]:
