@@ -7,6 +7,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)  # A scheduler's stop is handled as Ctrl-C is.
@@ -47,6 +49,27 @@ class _NoPandas:
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
             raise ImportError(name)
+
+
+def scan_models_once() -> None:
+    """Import transformers, and if the process is ours, spare it a second scan of its models, which takes 0.35 s.
+
+    It lists its classes by scanning the models' folder, and again for a file in it, which stands for the same folder.
+    It caches a scan by its path, so the second is given the folder's.
+    """
+    from transformers.utils import import_utils
+
+    scan = import_utils.define_import_structure
+
+    def by_folder(path: str, *rest: Any, **options: Any) -> Any:
+        return scan(Path(path).parent if Path(path).is_file() else path, *rest, **options)
+
+    if _owns_process:
+        import_utils.define_import_structure = by_folder  # type: ignore[assignment]
+        try:
+            import_module("transformers.models")
+        finally:
+            import_utils.define_import_structure = scan
 
 
 def exit_on_interrupt() -> None:
