@@ -147,7 +147,7 @@ def _add_output(source: Source, folder: str, manifest: Manifest) -> None:
             if format := format_of(file["path"]):
                 add_file(source, under(folder, file["path"]), splits[name], format, stored=stored)
     source.kept += manifest.get("kept_columns", []) if stored else []
-    source.is_shuffled = bool(manifest.get("shuffled")) and not source.settings.as_split
+    source.is_interleaved = bool(manifest.get("interleaved")) and not source.settings.as_split
 
 
 def _add_saved_split(source: Source, folder: str, split: str) -> None:

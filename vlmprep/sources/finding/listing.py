@@ -34,7 +34,7 @@ class Source(Struct):
     options: StorageOptions = {}
     splits: list[str] = []  # Those of all its files, before --split has chosen.
     kept: list[str] = []  # The kept columns of a vlmprep dataset, which stay kept.
-    is_shuffled: bool = False  # Whether it is a vlmprep dataset whose training rows were shuffled.
+    is_interleaved: bool = False  # Whether it is a vlmprep dataset whose training rows were interleaved.
 
 
 def add_file(source: Source, path: str, split: str, format: str | None = None, *, stored: str = "") -> None:
