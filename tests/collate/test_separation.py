@@ -19,6 +19,7 @@ from tests.support.batches import (
     text_inputs,
     tiny_text_model,
     use_attention,
+    without,
     write_chats,
 )
 from tests.support.families import FAMILIES, save_text_model, shared_processor, tiny_model
@@ -51,10 +52,6 @@ if IS_OLDER:  # Its own route gives these families' videos wrong tokens, so it i
     SHAPES |= dict.fromkeys(["glm4v", "qwen3_vl", "qwen3_vl_moe", "smolvlm"], IMAGES)
 TOLERANCE = 1e-4
 FLASH = "flash_attention_2"
-
-
-def without(batch, *prefixes):
-    return {key: value for key, value in batch.items() if not key.startswith(prefixes)}
 
 
 def without_separation(batch):
@@ -125,13 +122,18 @@ def three_packs(name, tmp_path, tmp_path_factory):
     return folder, rows, inputs
 
 
-@pytest.mark.parametrize("name", sorted(MEDIA_MODELS | {"gemma4_causal"}))
-def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls, monkeypatch):
-    # This processor would enlarge each frame to 128 tokens.
+@pytest.fixture
+def small_omni_frames(monkeypatch):
+    """This processor would enlarge each frame to 128 tokens."""
     monkeypatch.setattr(tf.Qwen2_5OmniProcessor, "videos_kwargs", {}, raising=False)
     arguments = sys.modules[tf.Qwen2_5OmniProcessor.__module__].Qwen2_5OmniProcessorKwargs
     if defaults := getattr(arguments, "_defaults", None):  # Older releases keep them here.
         monkeypatch.delitem(defaults["videos_kwargs"], "size")
+
+
+@pytest.mark.parametrize("name", sorted(MEDIA_MODELS | {"gemma4_causal"}))
+@pytest.mark.usefixtures("small_omni_frames")
+def test_a_familys_packs_give_each_samples_own_logits(name, tmp_path, tmp_path_factory, flash_calls):
     folder, rows, inputs = three_packs(name, tmp_path, tmp_path_factory)
     processor, model = reference_processor(folder), tiny_model(folder)
     collators = [Collator(tmp_path / "out", processor, flash_attention=joins) for joins in (False, True)]
@@ -190,7 +192,8 @@ def text_packs(tmp_path_factory):
 
 @pytest.mark.slow
 def test_real_smollm_gives_each_samples_own_logits(tmp_path):
-    rows = build("prepare", write_chats(tmp_path, [[]] * 6)[0], tmp_path / "out", SMOLLM, max_length=110)
+    rows = build("prepare", write_chats(tmp_path, [[]] * 3)[0], tmp_path / "out", SMOLLM, max_length=110)
+    assert sorted(len(row["ids"]) for row in rows) == [1, 2]
     model = tf.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     assert_separated(model, [Collator(tmp_path / "out")], rows, text_inputs(rows))
 

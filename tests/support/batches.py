@@ -11,6 +11,7 @@ from tests.support.clips import sound_file, tone, write_video
 from tests.support.rows import noise_image
 
 SIZES = [(90, 60), (50, 170), (120, 120), (200, 64)]
+LONG_SYSTEM = "Look closely, and answer in a word. " * 7  # It has just enough tokens to be shared.
 
 
 def media_part(kind, number, folder):
@@ -22,8 +23,8 @@ def media_part(kind, number, folder):
     elif kind == "audio":
         item = tone(4000 + 3000 * number, pitch=200 + 90 * number)
         path.write_bytes(sound_file(item, subtype="FLOAT"))
-    else:
-        item = str(write_video(path, 8 + 2 * number, fps=4))
+    else:  # Videos 1, 101 and 201 have as many frames, at different rates.
+        item = str(write_video(path, 8 + 2 * (number % 100), fps=4 + number // 100))
     return str(path), {"type": kind, kind: item}
 
 
@@ -127,3 +128,29 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+def write_questions(folder, shapes, system=LONG_SYSTEM):
+    """One chat for each list of items, such as ["image 1", "video 2"], all with one system prompt.
+
+    Gives the file, and the chats by id.
+    """
+    named = {name: name.split() for names in shapes for name in names}
+    items = {name: media_part(kind, int(number), folder) for name, (kind, number) in named.items()}
+    lines, chats = [], {}
+    for index, names in enumerate(shapes):
+        question, answer = (
+            f"{index}: what is {'very ' * (index % 3)}odd?",
+            f"Thing {index} is{' so' * (index % 4)} odd.",
+        )
+        texts = {"system": system.strip(), "user": question, "assistant": answer}
+        chat = [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in texts.items()]
+        chat[1]["content"][:0] = [items[name][1] for name in names]
+        texts["user"] = "".join(f"<{named[name][0]}>" for name in names) + question
+        row = {"id": str(index), "messages": [{"role": role, "content": text} for role, text in texts.items()]}
+        for kind in ("image", "audio", "video"):
+            row[f"{kind}s"] = [items[name][0] for name in names if name.startswith(kind)]
+        lines.append(json.dumps(row))
+        chats[row["id"]] = chat
+    (folder / "chats.jsonl").write_text("\n".join(lines))
+    return str(folder / "chats.jsonl"), chats

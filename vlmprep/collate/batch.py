@@ -26,7 +26,7 @@ class Batch(dict[str, Any]):
 
 def _moved(value: Any, device: Any, non_blocking: bool) -> Any:
     if isinstance(value, dict):
-        return dict(Batch(value).to(device, non_blocking))
+        return type(value)(Batch(value).to(device, non_blocking))
     return value.to(device, non_blocking=non_blocking) if torch.is_tensor(value) else value
 
 

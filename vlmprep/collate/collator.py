@@ -24,9 +24,11 @@ from vlmprep.collate.batch import (
 )
 from vlmprep.collate.clips import pad_clips
 from vlmprep.collate.dummy import add_dummies, dummy_samples
+from vlmprep.collate.masks import NO_FLASH_ATTENTION, LayerMasks
 from vlmprep.collate.matching import matching_model
 from vlmprep.collate.media import MediaInputs, decode_media
 from vlmprep.collate.rows import BatchSample, Sequences, split_rows
+from vlmprep.collate.sharing import Sharing
 from vlmprep.dataset.manifest import read_manifest, target_of
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
@@ -68,9 +70,9 @@ class Collator:
         dataset: The dataset's folder or URL. Its manifest names the model and the processor's settings.
         processor: A loaded processor or tokenizer, or a Hub id or folder, in place of the manifest's model.
             It is refused unless it has the dataset's fingerprint, once the dataset's settings are applied to a copy.
-        dtype: The type of pixels and audio features, such as `torch.bfloat16`. By default, the processor's.
+        dtype: The type of pixels, audio features and masks, such as `torch.bfloat16`. By default, the processor's.
         flash_attention: Join the batch into one row with no padding, which saves work on flash attention.
-            A batch is right on every attention without it.
+            A batch is right on every attention without it. Packs that share prefixes cannot run on flash attention.
         keep_rows: Keep a row for each pack even where flash attention needs them joined. It is for a model on
             eager, SDPA or flex attention, as samples may then see each other on flash attention.
         dummy_media: Add a blank image, clip or video with no labels to a batch that lacks a kind which the dataset has,
@@ -102,6 +104,8 @@ class Collator:
             raise UsageError(f"{folder} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
         if (target := target_of(manifest)) != "parquet":
             raise UsageError(f"{folder} is for {target}'s own collator. For this one, leave out --target.")
+        if flash_attention and "sharing" in manifest:
+            raise UsageError(f"Leave out flash_attention=True. {NO_FLASH_ATTENTION}")
         self._dtype = _float_type(dtype)
         self._flash_attention = flash_attention
         self._keep_rows = keep_rows
@@ -118,6 +122,7 @@ class Collator:
         if self._packed and manifest["settings"].get("pack") == "always":
             self._risk = strictest.packing_risk or None
         self._limits = msgspec.structs.replace(known_here, unpackable=None if self._risk else strictest.unpackable)
+        self._sharing = Sharing(self._model, self._dtype) if "sharing" in manifest else None
         self._has_adapted = False
         self._dummies = dummy_samples(self._model, manifest["statistics"]) if dummy_media else {}
         self._loss_weights = loss_weights
@@ -148,12 +153,15 @@ class Collator:
         """Make a hybrid's recurrent and convolutional layers keep packed samples apart where their kernels are absent.
 
         It changes the model in place, also inside wrappers such as PEFT's and DDP, and returns it. Any other model is
-        left as it is, and so is every model if the dataset is not packed.
+        left as it is, and so is every model if the dataset is not packed. For packs that share prefixes, it refuses a
+        model that their masks do not fit.
         """
         parts = model.modules() if isinstance(model, torch.nn.Module) else ()
         inner = next((part for part in parts if isinstance(part, PreTrainedModel)), None)
         if inner is None:
             raise UsageError(f"adapt takes a transformers model or a wrapper of one, not a {type(model).__name__}.")
+        if self._sharing:
+            self._sharing.check_model(inner.config)
         risk = hybrid_risk(inner.config.to_dict()) if self._packed else None
         if risk == "unproven_hybrid":
             raise UsageError(_UNPROVEN_HYBRID)
@@ -165,14 +173,18 @@ class Collator:
         return model
 
     def __call__(self, rows: Sequence[StoredRow]) -> Batch:
-        sequences = split_rows(rows, self._packed, bool(self._model.kinds))
+        sequences = split_rows(rows, self._packed, bool(self._sharing), bool(self._model.kinds))
         self._check_lengths(sequences)
         # Preference losses need a row for each answer.
         is_preference = self._is_kto or len(sequences) > len(rows)
         decoded = [[decode_media(self._model, sample) for sample in samples] for samples in sequences]
         sequences = pad_clips(self._model, add_dummies(decoded, self._dummies))
         samples = list(chain.from_iterable(sequences))
-        if any(map(_has_padding_inside, samples)):  # Only a mask can hide it, and a mask allows one sample a row.
+        if self._sharing:
+            sequences = self._sharing.pad_images(sequences)
+            batch = self._inputs(sequences)
+            batch |= self._sharing.inputs(batch, sequences)
+        elif any(map(_has_padding_inside, samples)):  # Only a mask can hide it, and a mask allows one sample a row.
             batch = self._masked(_one_a_row(samples))
         elif self._risk and not self._limits.unpackable:
             batch = self._at_risk(sequences)
@@ -188,12 +200,13 @@ class Collator:
 
     def _check_lengths(self, sequences: Sequences) -> None:
         """Refuse packs that would change their samples' logits, as those of an older dataset may."""
-        lengths = [[len(sample.input_ids) for sample in samples] for samples in sequences]
-        longest = max(map(max, lengths))
-        for pack in lengths:
-            if len(pack) > 1 and (obstacle := self._limits.packing_obstacle(sum(pack), longest)):
+        lengths = [sample.prefix_length + len(sample.input_ids) for samples in sequences for sample in samples]
+        longest = max(lengths)
+        for pack in sequences:
+            stored = sum(len(sample.input_ids) for sample in pack)
+            if len(pack) > 1 and (obstacle := self._limits.packing_obstacle(stored, longest)):
                 raise UsageError(f"These rows are packed, but {obstacle}. Use `vlmprep tokenize`.")
-        if min(map(min, lengths)) <= (self._limits.max_packed_sample or 0) < longest:
+        if min(lengths) <= (self._limits.max_packed_sample or 0) < longest:
             warnings.warn(_MIXED_ROPE.format(self._limits.max_packed_sample), stacklevel=1)
 
     def _can_share_a_row(self, samples: list[BatchSample]) -> bool:
@@ -249,6 +262,8 @@ class Collator:
         batch = self._inputs(sequences)
         lengths = [self._run_lengths(samples, batch["input_ids"].shape[1]) for samples in sequences]
         batch |= self._model.family.separation(batch, lengths)
+        if isinstance(masks := batch.get("attention_mask"), dict):
+            batch["attention_mask"] = LayerMasks.of(masks)
         if gives_lengths:
             batch |= flash_lengths(list(chain.from_iterable(lengths)))  # Flash attention lays the rows end to end.
         return batch

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlmprep.errors import DataError, RowError
+from vlmprep.model.masks import TwoWay
 from vlmprep.model.releases import call_settings
 from vlmprep.notes import Note
 from vlmprep.records import ImageCap, MediaKind, Reason, Tokens
 
 # Restarted positions keep packed samples apart only where every layer is attention whose mask is built from them.
 # Recurrent and convolutional layers, ALiBi and older mask code all let one sample see the last, with no error.
-# So only these architectures, which the tests prove, are packed.
+# So only these architectures, which the tests prove, are packed. One with sliding windows is also listed in masks.py.
 TEXT_MODELS = frozenset(
     """apertus arcee cohere cohere2 deepseek_v3 ernie4_5 exaone4 gemma gemma2 gemma3_text gemma4_text glm glm4 glm4_moe
     gpt2 gpt_neox gpt_oss granite granitemoe helium llama llama4_text ministral ministral3 mistral mixtral nemotron olmo
@@ -227,3 +228,14 @@ class Family:
 
         positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
         return {"position_ids": positions, "use_cache": False}
+
+    def two_way(self, batch: dict[str, Any]) -> TwoWay | None:
+        """Return the batch's tokens that attend in both directions within their image, if the model has such."""
+        return None
+
+    def shared_positions(self, text: Any, batch: dict[str, Any], samples: list[Any]) -> Any:
+        """Return the `position_ids` of a batch of shared packs. `text` has each token's place in its sample.
+
+        For each sample, `samples` has the places of all its tokens in the batch's rows, laid end to end.
+        """
+        return text

@@ -6,31 +6,21 @@ import numpy as np
 
 from vlmprep.errors import UsageError
 from vlmprep.model.families.base import Family, effective_settings
+from vlmprep.model.masks import FULL, SLIDING, TwoWay, layer_masks
 from vlmprep.records import ImageCap, MediaKind
 
 _NO_WINDOW = "a Gemma 3 pack needs the sliding window's size, and there is no config.json beside the processor"
 
 
-def two_way_masks(positions: Any, in_image: Any, window: int, dtype: Any, *, in_all_layers: bool) -> dict[str, Any]:
-    """Return a packed batch's mask for each type of layer, where an image's tokens see each other in sliding layers.
+def two_way_masks(positions: Any, two_way: TwoWay, window: int, dtype: Any) -> dict[str, Any]:
+    """Return a packed batch's mask for each type of layer, where an image's tokens see each other.
 
     The model's own masks look an image's tokens up by position, not by place in the row, which goes wrong once
     positions restart.
     """
-    import torch
-
     sample = (positions == 0).cumsum(1)
-    image = (~in_image).cumsum(1)  # Constant over an image and its opening token.
-    everywhere = torch.ones(sample.shape[1], sample.shape[1], dtype=torch.bool)
-    causal = everywhere.tril() & (sample[:, :, None] == sample[:, None, :])
-    two_way = causal | (in_image[:, :, None] & (image[:, :, None] == image[:, None, :]))
-    allowed = {
-        "full_attention": two_way if in_all_layers else causal,
-        "sliding_attention": two_way & everywhere.triu(1 - window),
-    }
-    # The masks are additive, as eager attention would add a boolean one to its scores.
-    zero = torch.zeros((), dtype=dtype)
-    return {layer: torch.where(seen[:, None], zero, -torch.inf) for layer, seen in allowed.items()}
+    causal = (sample[:, :, None] == sample[:, None, :]).tril()
+    return layer_masks(causal, positions, {FULL: None, SLIDING: window}, two_way, dtype)
 
 
 class Gemma3(Family):
@@ -58,18 +48,20 @@ class Gemma3(Family):
         tokens = self.processor.tokenizer.tokenize(self.processor.full_image_sequence)
         return [ImageCap(["do_pan_and_scan=false"], len(tokens))]
 
+    def two_way(self, batch: dict[str, Any]) -> TwoWay | None:
+        return TwoWay(batch["token_type_ids"] == 1, in_full_layers=True) if "token_type_ids" in batch else None
+
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
         """Add ready-made attention masks to a batch that has images."""
         from transformers import Gemma3TextConfig
 
         inputs = super().separation(batch, lengths)
-        if "token_type_ids" not in batch:
+        if not (two_way := self.two_way(batch)):
             return inputs
         if not self.config:
             raise UsageError(f"Give the collator the model's id or folder: {_NO_WINDOW}.")
         window = (self.config.get("text_config") or {}).get("sliding_window", Gemma3TextConfig.sliding_window)
-        in_image, dtype = batch["token_type_ids"] == 1, batch["pixel_values"].dtype
-        masks = two_way_masks(inputs["position_ids"], in_image, window, dtype, in_all_layers=True)
+        masks = two_way_masks(inputs["position_ids"], two_way, window, batch["pixel_values"].dtype)
         return inputs | {"attention_mask": masks}
 
     def _crops(self, width: int, height: int) -> int:

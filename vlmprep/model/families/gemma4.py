@@ -5,6 +5,7 @@ from typing import Any
 from vlmprep.errors import UsageError
 from vlmprep.model.families.base import Family
 from vlmprep.model.families.gemma3 import two_way_masks
+from vlmprep.model.masks import TwoWay
 from vlmprep.records import ImageCap, MediaKind
 
 _NO_CONFIG = "a Gemma 4 pack needs to know how images attend, and there is no config.json beside the processor"
@@ -22,6 +23,7 @@ class Gemma4(Family):
     model_type = "gemma4"
     takes_meta_video = True
     has_tested_count = True
+    default_direction: str | None = None  # The config's `use_bidirectional_attention`, where it is left out.
 
     @classmethod
     def video_settings(cls, given: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +33,12 @@ class Gemma4(Family):
     def unpackable(self) -> str | None:
         return super().unpackable() if self.config else _NO_CONFIG
 
+    def two_way(self, batch: dict[str, Any]) -> TwoWay | None:
+        direction = (self.config.get("text_config") or {}).get("use_bidirectional_attention", self.default_direction)
+        if direction != "vision" or (types := batch.get("mm_token_type_ids")) is None:
+            return None
+        return TwoWay((types == 1) | (types == 2), in_full_layers=False)
+
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
         """Add ready-made attention masks to a batch whose images or frames attend in both directions."""
         from transformers import Gemma4TextConfig
@@ -38,13 +46,10 @@ class Gemma4(Family):
         inputs, pixels = super().separation(batch, lengths), batch.get("pixel_values", batch.get("pixel_values_videos"))
         if pixels is not None and not self.config:
             raise UsageError(f"Give the collator the model's id or folder: {_NO_CONFIG}.")
-        text = self.config.get("text_config") or {}
-        if pixels is None or text.get("use_bidirectional_attention") != "vision":
+        if pixels is None or not (two_way := self.two_way(batch)):
             return inputs
-        window, types = text.get("sliding_window", Gemma4TextConfig.sliding_window), batch["mm_token_type_ids"]
-        in_image = (types == 1) | (types == 2)
-        masks = two_way_masks(inputs["position_ids"], in_image, window, pixels.dtype, in_all_layers=False)
-        return inputs | {"attention_mask": masks}
+        window = self.config["text_config"].get("sliding_window", Gemma4TextConfig.sliding_window)
+        return inputs | {"attention_mask": two_way_masks(inputs["position_ids"], two_way, window, pixels.dtype)}
 
     def placeholders(self) -> dict[MediaKind, str]:
         """Leave audio out for the larger models, which have the same processor and no audio tower."""
@@ -83,6 +88,11 @@ class Gemma4Unified(Gemma4):
     """The Gemma 4 with no towers, which embeds patches and 40 ms pieces of a waveform as they are."""
 
     model_type = "gemma4_unified"
+    default_direction = "vision"
+
+    def two_way(self, batch: dict[str, Any]) -> TwoWay | None:
+        towered = super().two_way(batch)
+        return towered and towered._replace(in_full_layers=True, past_window=True)
 
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
         """Give only positions, as this model's own masks find an image's tokens by their place in the row."""

@@ -56,14 +56,19 @@ class Glm4V(Qwen2VL):
         made = featurize(segments)
         if "video_grid_thw" not in made:
             return made
-        types = torch.tensor(
-            [kind for segment in segments for kind in self.processor.create_mm_token_type_ids([segment.input_ids])[0]]
-        )
+        types = torch.tensor([kind for segment in segments for kind in self._token_types(segment.input_ids)])
         types = types[types > 0]
         if "image_grid_thw" in made:
             return _frames_as_images(made, (types == 2).tolist(), self.processor.image_processor.merge_size**2)
         made["mm_token_type_ids"][input_ids == self.processor.image_token_id] = types
         return made
+
+    def _token_types(self, ids: Any) -> list[int]:
+        """Return the processor's type for each token. A tail may lack an opening bracket, which is in its prefix."""
+        opening, closing = self.processor.video_start_id, self.processor.video_end_id
+        first = next((token for token in ids if token in (opening, closing)), None)
+        lacking = [opening] if first == closing else []
+        return list(self.processor.create_mm_token_type_ids([[*lacking, *ids]])[0][len(lacking) :])
 
 
 def _frames_as_images(made: dict[str, Any], is_frame: list[bool], patches_a_token: int) -> dict[str, Any]:

@@ -13,6 +13,13 @@ from vlmprep.notes import Note
 from vlmprep.records import ImageCap, MediaKind
 
 BUDGETS = (4096, 2048, 1024, 512, 256, 128, 64)  # The caps on an image's tokens that are offered.
+# The inputs that positions depend on, which have an entry for each item of a kind. The first gives the item's size.
+_ITEM_KEYS: dict[MediaKind, tuple[str, ...]] = {
+    "image": ("image_grid_thw",),
+    "video": ("video_grid_thw", "second_per_grid_ts", "video_second_per_grid"),
+    "audio": ("feature_attention_mask",),
+}
+_TOKEN_TYPES: dict[MediaKind, int] = {"image": 1, "video": 2}  # The values of `mm_token_type_ids`.
 _RATE_ASSUMED = Note(
     "video_rate_assumed",
     "rows have a video whose frames the model will take to be half a second apart, whatever their times",
@@ -64,6 +71,39 @@ class Qwen2VL(Family):
     def separation(self, batch: dict[str, Any], lengths: list[list[int]]) -> dict[str, Any]:
         inputs = super().separation(batch, lengths)
         return inputs | {"position_ids": self._positions(inputs["position_ids"], batch, lengths)}
+
+    def shared_positions(self, text: Any, batch: dict[str, Any], samples: list[Any]) -> Any:
+        """Work out the positions of the whole samples, and give each stored token its own."""
+        import torch
+
+        places = torch.cat(samples)
+        whole = {key: batch[key].flatten()[places][None] for key in ("input_ids", "mm_token_type_ids") if key in batch}
+        for kind, keys in _ITEM_KEYS.items():
+            if keys[0] in batch:
+                # Each item's number stands at its first token, and so comes along into every sample that has it.
+                sizes, numbers = self._item_tokens(kind, batch[keys[0]]), torch.full([text.numel()], -1)
+                numbers[self._places_of(kind, batch)[sizes.cumsum(0) - sizes]] = torch.arange(len(sizes))
+                items = numbers[places][numbers[places] >= 0]
+                whole |= {key: torch.as_tensor(batch[key])[items] for key in keys if key in batch}
+        unshared = self._positions(text.flatten()[places][None], whole, [list(map(len, samples))])
+        positions = unshared.new_zeros(4, text.numel())
+        positions[:, places] = unshared[:, 0]
+        return positions.view(4, *text.shape)
+
+    def _item_tokens(self, kind: MediaKind, shapes: Any) -> Any:
+        """Return the number of tokens of each item, given the items' patch grids or the masks of their audio frames."""
+        if kind == "audio":
+            return (shapes.sum(1) + 1) // 4
+        return shapes.prod(1) // self.processor.image_processor.merge_size**2
+
+    def _places_of(self, kind: MediaKind, batch: dict[str, Any]) -> Any:
+        """Return the places of a kind's tokens in the batch's rows, laid end to end."""
+        if kind in _TOKEN_TYPES and "mm_token_type_ids" in batch:
+            found = batch["mm_token_type_ids"] == _TOKEN_TYPES[kind]
+        else:
+            token = getattr(self.processor, f"{kind}_token")
+            found = batch["input_ids"] == self.processor.tokenizer.convert_tokens_to_ids(token)
+        return found.flatten().nonzero()[:, 0]
 
     def _positions(self, text: Any, batch: dict[str, Any], lengths: list[list[int]]) -> Any:
         """Stack the text positions, which keep samples apart, on the model's own time, height and width."""
