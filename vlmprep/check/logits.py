@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmprep.collate.batch import Batch, flash_lengths
+from vlmprep.check.rows import as_stored_pack
+from vlmprep.collate.batch import NO_SOURCE, Batch, flash_lengths
 from vlmprep.collate.collator import Collator
-from vlmprep.dataset.rows import StoredRow, as_pack, sequences
+from vlmprep.dataset.rows import StoredRow, sequences
 from vlmprep.dataset.schema import MEDIA_COLUMNS
 from vlmprep.errors import DataError
 from vlmprep.model.files import first_sentence
@@ -16,6 +17,8 @@ from vlmprep.model.files import first_sentence
 # The keys of a batch that keep its samples apart start with these.
 _LENGTHS = ("cu_seq_lens", "max_length")
 _SEPARATION = ("position_ids", "attention_mask", "seq_idx", *_LENGTHS)
+
+_NOT_FOR_THE_MODEL = ("labels", "label", "source_ids")
 
 _START = 8  # In tokens.
 
@@ -51,12 +54,13 @@ class Comparer:
         }
 
     def collate(self, collator: Collator, rows: Rows) -> Batch:
-        return collator([as_pack(row) if self._is_packed else row[0] for row in rows])
+        return collator([as_stored_pack(row) if self._is_packed else row[0] for row in rows])
 
     def compare(self, name: str, batch: Batch, rows: Rows) -> Comparison:
         """Run a batch that was made of these rows."""
         members = [(sample, side) for side in sequences(rows[0][0]) for row in rows for sample in row]
-        places = _find_tokens(batch, [sequences(sample)[side][0] for sample, side in members])
+        prefixes = [sample.get("prefix_length", 0) if self._is_packed else 0 for sample, _ in members]
+        places = _find_tokens(batch, [sequences(sample)[side][0] for sample, side in members], prefixes)
         try:
             logits = self._logits(batch)
         except ModelError as error:
@@ -72,7 +76,7 @@ class Comparer:
         media = {name: sample[name] for name in MEDIA_COLUMNS}
         row = {"id": sample["id"], "source": sample["source"], "input_ids": ids, "labels": labels, **media}
         batch = self.collate(collator, [[row]])
-        (place,) = _find_tokens(batch, [ids])
+        (place,) = _find_tokens(batch, [ids], [0])
         mask = torch.zeros_like(batch["input_ids"])
         mask[0, place] = 1
         inputs = Batch(without_separation(batch), attention_mask=mask)
@@ -83,7 +87,7 @@ class Comparer:
 
     def _logits(self, batch: Batch) -> torch.Tensor:
         """Return the logits of the batch's rows, laid end to end."""
-        inputs = {key: value for key, value in batch.to(self._model.device).items() if key not in ("labels", "label")}
+        inputs = {key: value for key, value in batch.to(self._model.device).items() if key not in _NOT_FOR_THE_MODEL}
         try:
             # Compiling flex attention's kernels for a CPU takes minutes.
             stance = "force_eager" if self._model.device.type == "cpu" else "default"
@@ -121,16 +125,22 @@ def shares_a_row(batch: Batch, rows: Rows) -> bool:
     return len(batch["input_ids"]) < sum(len(sequences(sample)) for row in rows for sample in row)
 
 
-def _find_tokens(batch: Batch, samples: list[Any]) -> list[np.ndarray]:
-    """Return the places of each sample's tokens in the batch's rows, laid end to end. Padding may be anywhere."""
+def _find_tokens(batch: Batch, samples: list[Any], prefixes: list[int]) -> list[np.ndarray]:
+    """Return the places of each sample's tokens in the batch's rows, laid end to end. Padding may be anywhere.
+
+    `prefixes` has the number of tokens that each sample takes from the one before.
+    """
     ids, mask = batch["input_ids"].flatten().numpy(), batch.get("attention_mask")
     shown = np.arange(len(ids))
-    if mask is not None and torch.is_tensor(mask) and mask.shape == batch["input_ids"].shape:
+    if "source_ids" in batch:
+        shown = shown[batch["source_ids"].flatten().numpy() != NO_SOURCE]
+    elif mask is not None and torch.is_tensor(mask) and mask.shape == batch["input_ids"].shape:
         shown = shown[mask.flatten().bool().numpy()]
-    text, places, end = "".join(map(chr, ids[shown])), [], 0  # A character for each token, so that `find` can search.
-    for tokens in samples:
-        if (start := text.find("".join(map(chr, tokens)), end)) < 0:
+    text = "".join(map(chr, ids[shown]))  # A character for each token, so that `find` can search.
+    places, end = [shown[:0]], 0
+    for tokens, prefix in zip(samples, prefixes, strict=True):
+        if (start := text.find("".join(map(chr, tokens[prefix:])), end)) < 0:
             raise DataError("The collator's batch does not hold its rows' tokens. This is a bug in vlmprep.")
-        end = start + len(tokens)
-        places.append(shown[start:end])
-    return places
+        end = start + len(tokens) - prefix
+        places.append(np.concatenate([places[-1][:prefix], shown[start:end]]))
+    return places[1:]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from random import Random
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from vlmprep.dataset.files import open_shard
 from vlmprep.dataset.manifest import FileEntry, Manifest
-from vlmprep.dataset.rows import StoredRow, split_pack
+from vlmprep.dataset.rows import StoredRow, as_pack, is_shared, plain_name, split_pack
+from vlmprep.dataset.schema import MEDIA_COLUMNS, SHARED
 from vlmprep.records import MEDIA_KINDS, MediaKind
 from vlmprep.storage import Location
 
@@ -25,8 +26,10 @@ _TEXT_TOKENS = 400_000  # How many tokens are read for the check of the prompts.
 _TEXT_SHARDS = 8
 
 _COUNTS = [f"{kind}_counts" for kind in MEDIA_KINDS]
+_PREFIX = ["prefix_length", *(f"prefix_{name}" for name in MEDIA_COLUMNS)]  # The keys of a sample of a shared pack.
 # What the chosen samples should have between them. The rarer come first, as one sample often has several.
-_TRAITS = ("audio", "video", "several items", "image", "long", "no media")
+_SHARED_TRAITS = ("shared audio", "shared video", "shared and own items", "shared image", "prefix")
+_TRAITS = (*_SHARED_TRAITS, "audio", "video", "several items", "image", "long", "no media")
 
 
 class _Place(NamedTuple):
@@ -42,12 +45,16 @@ class _Outline(NamedTuple):
 
     length: int
     kinds: list[MediaKind]  # One for each item.
+    prefix: int = 0  # In a shared pack, the tokens and the items that it takes from the sample before.
+    shared_kinds: tuple[MediaKind, ...] = ()
 
     @property
     def traits(self) -> set[str]:
         traits: set[str] = set(self.kinds) or {"no media"}
+        traits |= {f"shared {kind}" for kind in self.shared_kinds} | ({"prefix"} if self.prefix else set())
         if not self.kinds or self.length <= _MOST_OPTIONAL:
             traits |= {"several items"} if len(self.kinds) > 1 else set()
+            traits |= {"shared and own items"} if 0 < len(self.shared_kinds) < len(self.kinds) else set()
             traits |= {"long"} if self.length > _LONG else set()
         return traits
 
@@ -64,15 +71,16 @@ def media_kinds(manifest: Manifest) -> list[MediaKind]:
 def choose_rows(folder: Location, manifest: Manifest) -> list[list[StoredRow]]:
     """Return the samples of a few rows, which between them have each kind of media, a long sample and plain chats.
 
-    Of a pack, only two or three samples are kept. That is still a pack within the dataset's limits.
+    Of a pack, only a few samples are kept. That is still a pack within the dataset's limits. In a shared dataset, some
+    of them share a prefix, and some each kind of media that is shared there.
     """
-    shards, missing = _shuffled_shards(manifest), set(media_kinds(manifest))
+    shards, missing = _shuffled_shards(manifest), {*media_kinds(manifest), *_shared_traits(manifest)}
     outlines: dict[_Place, list[_Outline]] = {}
     for found in islice(_outline_row_groups(folder, shards), _MOST_ROW_GROUPS):
         # Later row groups are read only for what the first lacks, so that few rows are held.
         useful = {at: row for at, row in found.items() if len(outlines) < 2 or any(missing & s.traits for s in row)}
         outlines |= useful
-        missing -= {kind for row in useful.values() for sample in row for kind in sample.kinds}
+        missing -= {trait for row in useful.values() for sample in row for trait in sample.traits}
         if not missing and len(outlines) > 1:
             break
     chosen = _choose(outlines)
@@ -83,8 +91,20 @@ def choose_rows(folder: Location, manifest: Manifest) -> list[list[StoredRow]]:
             table = parquet.read_row_group(group, use_threads=False)
         for place in sorted(place for place in chosen if place[:2] == (shard, group)):
             samples = split_pack(table.slice(place.row, 1).to_pylist()[0])
-            rows.append([_shortened(samples[at], media_ids) for at in sorted(chosen[place])])
+            kept = {at: _shortened(samples[at], media_ids) for at in sorted(chosen[place])}
+            rows.append(_with_new_prefixes(kept, samples) if is_shared(table.column_names) else list(kept.values()))
     return rows
+
+
+def as_stored_pack(samples: list[StoredRow]) -> StoredRow:
+    """Return the pack that holds these samples, which is a shared one if they have prefixes. It undoes `split_pack`."""
+    if "prefix_length" not in samples[0]:
+        return as_pack(samples)
+    sizes = dict.fromkeys(["input_ids", "labels"], "prefix_length") | {name: f"prefix_{name}" for name in MEDIA_COLUMNS}
+    row = as_pack([{**one, **{name: one[name][one[size] :] for name, size in sizes.items()}} for one in samples])
+    columns = ["prefix_lengths", *(f"prefix_{name}" for name in _COUNTS)]
+    prefixes = {name: [sample[key] for sample in samples] for name, key in zip(columns, _PREFIX, strict=True)}
+    return {name: row[plain_name(name)] for name in SHARED.names if name not in prefixes} | prefixes
 
 
 def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRow]:
@@ -92,7 +112,7 @@ def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRo
     shards = _shuffled_shards(manifest)[:_TEXT_SHARDS]
     for entry in shards:
         with open_shard(folder, entry) as parquet:
-            endings = ("id", "ids", "labels", "seq_lengths")
+            endings = ("id", "ids", "labels", "seq_lengths", "tail_lengths", "prefix_lengths")
             names = [name for name in parquet.schema_arrow.names if name.endswith(endings)]
             batches = parquet.iter_batches(16, columns=names, use_threads=False)
             left = _TEXT_TOKENS // len(shards)
@@ -100,6 +120,11 @@ def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRo
                 yield sample
                 if (left := left - sum(len(sample[name]) for name in sample if name.endswith("input_ids"))) <= 0:
                     break
+
+
+def _shared_traits(manifest: Manifest) -> set[str]:
+    sharing: Any = manifest.get("sharing")
+    return {"prefix", *(f"shared {kind}" for kind in MEDIA_KINDS if sharing[f"{kind}s"])} if sharing else set()
 
 
 def _shuffled_shards(manifest: Manifest) -> list[FileEntry]:
@@ -111,8 +136,12 @@ def _outline_row_groups(folder: Location, shards: list[FileEntry]) -> Iterator[d
     """Yield the outlines of each row group's samples, from its small columns alone."""
     for shard, entry in enumerate(shards):
         with open_shard(folder, entry) as parquet:
-            is_packed = "seq_lengths" in parquet.schema_arrow.names
-            names = ["seq_lengths", *_COUNTS] if is_packed else ["length", "media_spans"]
+            if is_shared(parquet.schema_arrow.names):
+                names = [name for name in SHARED.names if name.endswith(("_lengths", "_counts"))]
+            elif "seq_lengths" in parquet.schema_arrow.names:
+                names = ["seq_lengths", *_COUNTS]
+            else:
+                names = ["length", "media_spans"]
             for group in range(parquet.num_row_groups):
                 table: pa.Table = parquet.read_row_group(group, names, use_threads=False)
                 yield {_Place(shard, group, at): _outline(row) for at, row in enumerate(table.to_pylist())}
@@ -121,10 +150,18 @@ def _outline_row_groups(folder: Location, shards: list[FileEntry]) -> Iterator[d
 def _outline(row: dict[str, Any]) -> list[_Outline]:
     if "length" in row:
         return [_Outline(row["length"], [span["kind"] for span in row["media_spans"]])]
-    return [
-        _Outline(length, [kind for kind, count in zip(MEDIA_KINDS, counts, strict=True) for _ in range(count)])
-        for length, *counts in zip(row["seq_lengths"], *(row[name] for name in _COUNTS), strict=True)
-    ]
+    if "seq_lengths" in row:
+        return [_Outline(length, _items(row, _COUNTS, at)) for at, length in enumerate(row["seq_lengths"])]
+    outlines = []
+    for at, (prefix, tail) in enumerate(zip(row["prefix_lengths"], row["tail_lengths"], strict=True)):
+        shared = _items(row, [f"prefix_{name}" for name in _COUNTS], at)
+        outlines.append(_Outline(prefix + tail, shared + _items(row, _COUNTS, at), prefix, tuple(shared)))
+    return outlines
+
+
+def _items(row: dict[str, Any], counters: list[str], at: int) -> list[MediaKind]:
+    """Return the kind of each item that these columns count for one sample of a pack."""
+    return [kind for kind, name in zip(MEDIA_KINDS, counters, strict=True) for _ in range(row[name][at])]
 
 
 def _choose(outlines: dict[_Place, list[_Outline]]) -> dict[_Place, set[int]]:
@@ -135,13 +172,17 @@ def _choose(outlines: dict[_Place, list[_Outline]]) -> dict[_Place, set[int]]:
 
     def take(place: _Place, at: int) -> None:
         row, kept = outlines[place], chosen.setdefault(place, set())
-        kept.add(at)
+        kept |= {at - 1, at} if row[at].prefix else {at}
         for other in sorted(range(len(row)), key=lambda other: row[other].oddness):
             if len(kept) < 2 or (len(kept) < 3 and sum(row[each].length for each in {*kept, other}) < _LONG):
                 kept.add(other)
 
     for trait in _TRAITS:
-        is_covered = any(trait in outlines[place][at].traits for place in chosen for at in chosen[place])
+        is_covered = any(
+            trait in outlines[place][at].traits and (trait not in _SHARED_TRAITS or at - 1 in kept)
+            for place, kept in chosen.items()
+            for at in kept
+        )
         if not is_covered and (found := next((each for each in candidates if trait in each[2].traits), None)):
             take(*found[:2])
     for place, at, _ in candidates:
@@ -158,3 +199,20 @@ def _shortened(sample: StoredRow, media_ids: list[int]) -> StoredRow:
         end, labels = max(_CUT_AT, int(last_media) + _AFTER_MEDIA), name.replace("input_ids", "labels")
         cut[name], cut[labels] = sample[name][:end], sample[labels][:end]
     return cut
+
+
+def _with_new_prefixes(kept: dict[int, StoredRow], whole: list[StoredRow]) -> list[StoredRow]:
+    """Give the kept samples of a shared pack, by their places in it, the prefixes that they share among themselves.
+
+    Two samples share the shortest of the prefixes between them. One that was cut within its prefix keeps a short tail.
+    """
+    samples: list[StoredRow] = []
+    for before, at in pairwise([None, *kept]):
+        prefix = dict.fromkeys(_PREFIX, 0)
+        if before is not None:
+            prefix = {key: min(sample[key] for sample in whole[before + 1 : at + 1]) for key in _PREFIX}
+            length = len(kept[at]["input_ids"])
+            room = length - _AFTER_MEDIA // 2 if length < len(whole[at]["input_ids"]) else length
+            prefix["prefix_length"] = min(prefix["prefix_length"], room, len(kept[before]["input_ids"]))
+        samples.append({**kept[at], **prefix})
+    return samples

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from vlmprep.check.rows import choose_rows, media_kinds, read_text_samples
 from vlmprep.collate.batch import Batch
 from vlmprep.collate.collator import Collator
 from vlmprep.collate.hybrids import must_be_adapted
+from vlmprep.collate.masks import NO_FLASH_ATTENTION
 from vlmprep.config.local_paths import ELSEWHERE
 from vlmprep.dataset.manifest import read_manifest
 from vlmprep.dataset.processor import local_processor
@@ -55,6 +57,7 @@ class Findings:
     versions: dict[str, str]
     samples: list[str]
     tokens: int
+    shared_tokens: int  # Those of `tokens` that a sample takes from the one before it.
     media: list[MediaKind]
     tolerance: float
     batches: list[Comparison]
@@ -83,6 +86,8 @@ class Findings:
         if all(each.error for each in wrong):
             return f"The model cannot run the collator's batch on {self.attention} attention. Try another --attention."
         fallback = "prepare the dataset with --pack never" if self.control else "train with a batch size of 1"
+        if self.shared_tokens:
+            fallback = "prepare the dataset without --share-prefix"
         if all(each.batch.endswith(_JOINED) for each in wrong):
             fallback = "leave out the collator's flash_attention=True"
         fixes = f"Try another --attention or version of transformers, or {fallback}."
@@ -100,7 +105,12 @@ def check_dataset(
 ) -> Findings:
     """Run the check. `model` names a copy of the dataset's model, and the other arguments are the command's flags."""
     manifest = read_manifest(folder)
-    collator = _collator(folder, model)
+    is_shared = "sharing" in manifest
+    if is_shared and "flash" in (attention or ""):  # Training would stop too, so the dataset has failed the check.
+        raise DataError(f"{folder} cannot be trained on with {attention}. {NO_FLASH_ATTENTION}")
+    # A shared batch has no padding mask, so its sources tell its samples' tokens from padding.
+    make_collator = partial(_collator, folder, model, source_ids=is_shared)
+    collator = make_collator()
     if not (rows := choose_rows(folder, manifest)):
         raise DataError(f"{folder} has no rows to check.")
     samples = [sample for row in rows for sample in row]
@@ -118,14 +128,17 @@ def check_dataset(
         models.attend_to_whole_samples(config, max(lengths))
         options = {"attn_implementation": attention, "dtype": getattr(torch, dtype)}
         network = models.make_model(files, config, len(collator.loaded.tokenizer), weights, device, options)
-        collators = {False: collator if dtype == "float32" else _collator(folder, model, dtype=dtype)}
+        collators = {False: collator if dtype == "float32" else make_collator(dtype=dtype)}
         is_packed = manifest["stage"] == "packed"
         if not is_packed or "flash" in (attention or ""):
-            collators[True] = _collator(folder, model, dtype=dtype, flash_attention=True)
+            collators[True] = make_collator(dtype=dtype, flash_attention=True)
         batches, control, needs_adapt = _compare(network, collators, rows, is_packed, weights)
     media = [kind for kind in MEDIA_KINDS if any(sample[f"{kind}s"] for sample in samples)]
     if unseen := [kind for kind in media_kinds(manifest) if kind not in media]:
         warnings.append(f"No {' or '.join(unseen)} was among the rows that were searched, so none is checked.")
+    shared_tokens = sum(sample["prefix_length"] for sample in samples) if is_shared else 0
+    if is_shared and not shared_tokens:
+        warnings.append("No sample with a prefix was among the rows that were searched, so none is checked.")
     prompts, prompt_warnings = check_prompts(collator.loaded, manifest, read_text_samples(folder, manifest))
     return Findings(
         model=files.name,
@@ -137,6 +150,7 @@ def check_dataset(
         versions={"transformers": transformers.__version__, "torch": str(torch.__version__)},
         samples=[str(sample["id"]) for sample in samples],
         tokens=sum(lengths),
+        shared_tokens=shared_tokens,
         media=media,
         tolerance=(_TOLERANCES if weights else _SHRUNKEN_TOLERANCES)[dtype],
         batches=batches,
@@ -173,10 +187,10 @@ def _compare(
     except ModelError as error:
         fix = "Try another --attention" + ("." if weights else ", or the real model with --weights.")
         raise VlmprepError(f"The model cannot run even one sample alone ({error}). {fix}") from None
-    shared = [trial for trial in trials if shares_a_row(trial.batch, trial.rows)]
+    crowded = [trial for trial in trials if shares_a_row(trial.batch, trial.rows)]
     control = None
-    if shared:
-        smallest = min(shared, key=lambda trial: trial.batch["input_ids"].numel())
+    if crowded:
+        smallest = min(crowded, key=lambda trial: trial.batch["input_ids"].numel())
         control = comparer.compare("without the separation", without_separation(smallest.batch), smallest.rows)
     batches = [comparer.compare(*trial) for trial in trials]
     if adapts_first or not is_hybrid:
@@ -193,7 +207,7 @@ def _trials(
 ) -> Iterator[_Trial]:
     """Yield the batches that training would meet: all rows together, and each pack by itself.
 
-    A pack by itself is reversed, so that every sample has stood behind another.
+    A pack by itself is reversed, so that every sample has stood behind another. A shared one must keep its order.
     """
     groups = [rows if len(rows) > 1 else rows * 2]
     if getattr(config.get_text_config(), "cross_attention_layers", None):
@@ -206,4 +220,5 @@ def _trials(
         if not joins or len(batch["input_ids"]) == 1 < len(group):  # Otherwise the setting has changed nothing.
             yield _Trial(name + (_JOINED if joins else ""), batch, group)
     for row in (row for row in rows if len(row) > 1):
-        yield _Trial("a batch of 1 pack", comparer.collate(collators[False], [row[::-1]]), [row[::-1]])
+        pack = [row if "prefix_length" in row[0] else row[::-1]]
+        yield _Trial("a batch of 1 pack", comparer.collate(collators[False], pack), pack)

@@ -75,13 +75,15 @@ def _sections(findings: "Findings") -> dict[str, list[str]]:
     size = "with its real weights" if findings.weights else "shrunken, with random weights"
     versions = ", ".join(f"{library} {version}" for library, version in findings.versions.items())
     media = f"; media: {', '.join(findings.media)}" if findings.media else ""
+    shared = f", {findings.shared_tokens:,} of them in shared prefixes" if findings.shared_tokens else ""
+    tokens = f"{counted(findings.tokens, 'token')} in all{shared}"
     control = findings.control
     return {
         "model": [
             f"{findings.model} ({findings.model_type}), {size}",
             f"{findings.attention} attention in {findings.dtype} on {findings.device}; {versions}",
         ],
-        "rows": [f"{counted(len(findings.samples), 'sample')} of {counted(findings.tokens, 'token')} in all{media}"],
+        "rows": [f"{counted(len(findings.samples), 'sample')} of {tokens}{media}"],
         "logits": _logit_lines(findings),
         "control": [
             _line(not control.error and not findings.agrees(control), control)
