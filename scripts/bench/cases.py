@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import transformers as tf
 import trl
+from tokenizers import Tokenizer
 
+from scripts import vocabularies
 from scripts.bench import inputs
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +37,10 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
             title, "trl", lambda: inputs.written(file, inputs.grown_chats(chats, rows)), model, rows, rows, max_length
         )
 
+    def english(title: str, rows: int, build: Callable[[], Tokenizer], template: str, bos: str, eos: str) -> Case:
+        model = partial(_text_model, work / build.__name__, build, template, bos_token=bos, eos_token=eos)
+        return text(title, "alpaca_en", inputs.alpaca, rows, model, 4096)
+
     def images(title: str, model: Callable[[], str], peer_rows: int, max_length: int) -> Case:
         rows = int(30 * 1014 * scale)
         problems = inputs.grown_problems(data / "mathv/problems.jsonl", work / "pictures", rows)
@@ -48,6 +55,9 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
         "tools": text(
             "Tool-call chats", "glaive_toolcall_en", inputs.tool_calls, 45_000, lambda: _with_tools(work), 16384
         ),
+        "sentencepiece": english("English, SentencePiece", 90_000, vocabularies.mistral, "mistral_v2", "<s>", "</s>"),
+        "tekken": english("English, Tekken", 70_000, vocabularies.tekken, "mistral_v3", "<s>", "</s>"),
+        "o200k": english("English, o200k", 50_000, vocabularies.llama4, "gptoss", "<|startoftext|>", "<|return|>"),
         "smolvlm": images("Images, SmolVLM", lambda: _fetched(SMOLVLM), 1014, 4096),
         "qwen2-vl": images("Images, Qwen2-VL", lambda: _qwen2_vl(work), 3 * 1014, 8192),
     }
@@ -65,6 +75,15 @@ def _with_tools(work: Path) -> str:
     tokenizer.chat_template = (TEMPLATES / "qwen2_5.jinja").read_text()
     tokenizer.save_pretrained(work / "with-tools")
     return str(work / "with-tools")
+
+
+def _text_model(folder: Path, build: Callable[[], Tokenizer], template: str, **special_tokens: str) -> str:
+    """A real vocabulary with a published chat template, unless an earlier run saved it."""
+    if not (folder / "tokenizer.json").exists():
+        tokenizer = tf.PreTrainedTokenizerFast(tokenizer_object=build(), **special_tokens)
+        tokenizer.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
+        tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def _qwen2_vl(work: Path) -> str:

@@ -1,153 +1,231 @@
-"""The kernel gives the same ids and spans as the `tokenizers` library."""
+"""The kernel gives the same ids and spans as the `tokenizers` library, on small vocabularies that are made to test it."""
 
+import ctypes
+import json
 import random
 import sys
 import tracemalloc
 import unicodedata
+from functools import cache
+from pathlib import Path
 
+import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as pre
-from transformers import PreTrainedTokenizerFast
 
+from tests.support.kernels import ADDED, BITS, EFFORT, Pair, awkward_texts, random_spans
 from tests.support.models import SMOLLM
 from tests.support.reference import reference_processor
 from vlmprep.encoding.tokens.kernel import load_kernel
-from vlmprep.encoding.tokens.tokenizer import ReferenceTokenizer
+from vlmprep.errors import RowError
 
 TIKTOKEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTERS+|DIGITS"
 TIKTOKEN += r"| ?[^\sMARKED\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-ADDED = ["<|end|>", "<|end|>x", "<|e", "d|><", "<｜é｜>"]
-BITS = [*"ab sStTdDmM''  \n\n\r\t\v\x1c\x85\xa0\u2003\u3000.,<|>019²٣Ⅷ½ſKß中文é\u0301\u0903😀\x00"]
-BITS += ["'re", "'LL", "'Ve", "  ", *ADDED]
-TEXTS = st.lists(st.sampled_from(BITS) | st.characters(codec="utf-8"), max_size=30).map("".join)
+O200K = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+ENDING"
+O200K += r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*ENDING"
+O200K += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+TEKKEN = O200K.replace("ENDING", "").replace("{1,3}", "")
+O200K = O200K.replace("ENDING", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")
+TEXTS = st.lists(st.sampled_from([*BITS, "▁"]) | st.characters(codec="utf-8"), max_size=30).map("".join)
 
 
-def split(letters=r"\p{L}", digits=r"\p{N}"):
-    pattern = TIKTOKEN.replace("LETTERS", letters).replace("DIGITS", digits).replace("MARKED", letters.strip("[]"))
-    return pre.Sequence([pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)])
+def split(pattern, behavior="isolated", invert=False):
+    as_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre.Sequence([pre.Split(Regex(pattern), behavior, invert), as_bytes])
 
 
-PRE_TOKENIZERS = {
-    "gpt2": pre.ByteLevel(add_prefix_space=False),
-    "digits": pre.Sequence([pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)]),
-    "qwen2": split(),
-    "qwen3_5": split(letters=r"[\p{L}\p{M}]"),
-    "llama3": split(digits=r"\p{N}{1,3}"),
+def tiktoken(letters=r"\p{L}", digits=r"\p{N}"):
+    return split(TIKTOKEN.replace("LETTERS", letters).replace("DIGITS", digits).replace("MARKED", letters.strip("[]")))
+
+
+SPACES = normalizers.Replace(" ", "▁")
+# The normalizer and the pre-tokenizer of each kind.
+BYTE_LEVEL = {
+    "gpt2": (None, pre.ByteLevel(add_prefix_space=False)),
+    "digits": (None, pre.Sequence([pre.Digits(individual_digits=True), pre.ByteLevel(add_prefix_space=False)])),
+    "qwen2": (normalizers.NFC(), tiktoken()),
+    "qwen3_5": (normalizers.NFC(), tiktoken(letters=r"[\p{L}\p{M}]")),
+    "llama3": (None, tiktoken(digits=r"\p{N}{1,3}")),
+    "tekken": (None, split(TEKKEN)),
+    "o200k": (None, split(O200K)),
+    "phi4": (None, split(O200K, "removed", invert=True)),
 }
+SENTENCEPIECE = {
+    "gemma": (SPACES, pre.Split(" ", "merged_with_previous")),
+    "llama2": (normalizers.Sequence([normalizers.Prepend("▁"), SPACES]), None),
+    "mistral": (None, pre.Metaspace(prepend_scheme="first", split=False)),
+    "phi3": (None, pre.Metaspace(prepend_scheme="always", split=False)),
+    "never": (None, pre.Metaspace(prepend_scheme="never", split=False)),
+    "at_spaces": (None, pre.Metaspace(prepend_scheme="always", split=True)),
+}
+KINDS = BYTE_LEVEL | SENTENCEPIECE
 
 
-@pytest.fixture(scope="module")
-def greedy():
+@cache
+def greedy(of_bytes):
     """A vocabulary trained on uncut text merges across every boundary, so a wrong cut changes the ids."""
     rng = random.Random(0)
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
-    corpus = ["".join(rng.choices(BITS, k=4)) for _ in range(20_000)]
-    corpus += [f"{bit}{chr(code)}{bit}" for bit in "a1." for code in range(128, 0x110000, 499) if code >> 11 != 27]
-    trainer = trainers.BpeTrainer(vocab_size=6000, initial_alphabet=pre.ByteLevel.alphabet(), show_progress=False)
-    tokenizer.train_from_iterator(corpus, trainer)
-    tokenizer.add_tokens([AddedToken(token, normalized=len(token) == 3) for token in ADDED])
-    return tokenizer.to_str()
+    corpus = ["".join(rng.choices(BITS, k=4)) for _ in range(20_000 if of_bytes else 3_000)]
+    if of_bytes:
+        tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+        corpus += [f"{bit}{chr(code)}{bit}" for bit in "a1." for code in range(128, 0x110000, 499) if code >> 11 != 27]
+        options = {"vocab_size": 6000, "initial_alphabet": pre.ByteLevel.alphabet()}
+    else:  # The characters that it lacks fall back on their bytes.
+        corpus = [text.translate({32: "▁", ord("文"): None, ord("\t"): None}) for text in corpus]
+        options = {"vocab_size": 2000, "special_tokens": ["<unk>", *(f"<0x{byte:02X}>" for byte in range(0xF4))]}
+    tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(show_progress=False, **options))
+    description = json.loads(tokenizer.to_str()) | {"added_tokens": []}
+    if not of_bytes:
+        description["model"] |= {"byte_fallback": True, "unk_token": "<unk>"}
+    return json.dumps(description)
 
 
-def build(greedy, name):
-    tokenizer = Tokenizer.from_str(greedy)
-    tokenizer.pre_tokenizer = PRE_TOKENIZERS[name]
-    tokenizer.model.ignore_merges = name == "llama3"
-    if name.startswith("qwen"):
-        tokenizer.normalizer = normalizers.NFC()
+def build(name):
+    tokenizer = Tokenizer.from_str(greedy(name in BYTE_LEVEL))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = KINDS[name]
+    tokenizer.model.ignore_merges = name in ("llama3", "tekken", "o200k")
+    for number, token in enumerate(ADDED):
+        strips = {"lstrip": number % 3 == 1, "rstrip": number % 2 == 0} if name.startswith("phi") else {}
+        tokenizer.add_tokens([AddedToken(token, normalized=len(token) == 3 and name != "llama2", **strips)])
     return tokenizer
 
 
-@pytest.fixture(scope="module", params=[*PRE_TOKENIZERS, "smollm"])
-def pair(request, greedy):
-    if request.param == "smollm":
-        tokenizer = reference_processor(SMOLLM)
-    else:
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=build(greedy, request.param))
-    return load_kernel(tokenizer.backend_tokenizer), ReferenceTokenizer(tokenizer, set())
+@cache
+def pair_of(name):
+    return Pair(reference_processor(SMOLLM).backend_tokenizer if name == "smollm" else build(name))
 
 
-def agree(pair, text, spans=()):
-    """Assert that both give the same result. Return False if the kernel leaves the text to the reference."""
-    kernel, reference = pair
-    ours, theirs = kernel.encode(text, list(spans), []), reference.encode(text, list(spans), [])
-    if ours:
-        assert (ours[0].tolist(), ours[1]) == (theirs[0].tolist(), theirs[1]), repr(text)
-    return bool(ours)
+@pytest.fixture(params=[*KINDS, "smollm"])
+def pair(request):
+    return pair_of(request.param)
 
 
-def kernel_must_take(backend, text):
-    """The kernel may pass over only a text that the tokenizer would normalize, or that has a byte with no token."""
-    if backend.normalizer and not unicodedata.is_normalized("NFC", text):
-        return False
-    words = pre.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
-    return all(backend.token_to_id(byte) is not None for word, _ in words for byte in word)
+@pytest.mark.sanitizers
+def test_the_kernel_under_test_is_built_with_the_sanitizers():
+    compiled = Path(sys.modules["vlmprep.encoding.tokens._bpe"].__file__).read_bytes()
+    assert b"__asan_report_load" in compiled
+    assert b"__ubsan_handle" in compiled
+    assert hasattr(ctypes.CDLL(None), "__asan_init")
 
 
+@settings(max_examples=30 * EFFORT)
 @given(text=TEXTS, data=st.data())
 def test_ids_and_spans_equal_the_reference_tokenizers_on_any_text(pair, text, data):
-    start = data.draw(st.integers(0, len(text)))
-    spans = [(0, len(text))]
-    if start < len(text):
-        spans.append((start, data.draw(st.integers(start, len(text)))))
-    assert agree(pair, text, spans) == kernel_must_take(pair[1].backend, text)
+    assert pair.agree(text) == pair.must_take(text)
+    if text:
+        start = data.draw(st.integers(0, len(text) - 1))
+        taken = pair.agree(text, [(0, len(text)), (start, data.draw(st.integers(start, len(text))))])
+        assert taken == pair.must_take(text) or pair.strips
 
 
 def test_ids_equal_the_reference_tokenizers_on_thousands_of_awkward_texts(pair):
     rng = random.Random(1)
-    texts = ["".join(rng.choices(BITS, k=rng.randrange(12))) for _ in range(3000)]
-    assert sum(agree(pair, text) for text in texts) > 2000
+    assert pair.share_agreed(awkward_texts(rng, 1500 * EFFORT), rng) > 2 / 3
 
 
 def test_characters_of_every_category_and_plane_are_cut_as_the_reference_does(pair):
-    letters = [chr(code) for code in range(0, sys.maxunicode, 211) if code < 0x32000 or code % 50 == 0]
+    letters = [chr(code) for code in range(0, sys.maxunicode, 211 // EFFORT) if code < 0x32000 or code % 50 == 0]
     letters = [letter for letter in letters if unicodedata.category(letter) != "Cs"]
-    assert sum(agree(pair, f"a{c}a 1{c}1.{c}. {c}'{c}") for c in letters) > len(letters) / 2
+    assert sum(pair.agree(f"a{c}a 1{c}1.{c}. {c}'{c} A{c}A") for c in letters) > len(letters) / 2
 
 
-@pytest.mark.parametrize("unit", ["a", " ", "\n ", "中", "<|e"])
+@pytest.mark.parametrize("unit", ["a", " ", "\n ", "中", "<|e", "A中"])
 def test_one_very_long_word_is_merged_as_the_reference_does(pair, unit):
-    assert agree(pair, unit * 20_000)
+    assert pair.agree(unit * 4000 * EFFORT)
 
 
-def test_the_scratch_memory_of_a_long_word_is_given_back(pair):
+def test_many_texts_in_one_call_get_the_ids_and_labels_that_the_reference_gives_each(pair):
+    rng = random.Random(2)
+    texts = [*awkward_texts(rng, 100 * EFFORT, [*BITS, "▁"]), "", "a"]
+    spans = [random_spans(text, rng) for text in texts]
+    ids, labels, ends = pair.kernel.encode_many(["half a pair: \ud83d", *texts], [[], *spans])
+    assert (ends[0], ends[-1], ends[-1]) == (0, len(ids), len(labels))
+    assert ids.flags.writeable and labels.flags.writeable
+    for text, own, start, end in zip(texts, spans, ends, ends[1:], strict=False):
+        expected, places = pair.reference.encode(text, own, []) if pair.kernel.encode(text, own, []) else ([], [])
+        supervised = [any(first <= at < last for first, last in places) for at in range(len(expected))]
+        assert ids[start:end].tolist() == list(expected)
+        assert labels[start:end].tolist() == np.where(supervised, expected, -100).tolist()
+
+
+def test_the_scratch_memory_of_a_long_word_is_given_back():
+    pair = pair_of("gpt2")
     tracemalloc.start()
     try:
-        assert pair[0].encode("ab" * 100_000, [], [])
+        assert pair.kernel.encode("ab" * 100_000, [], [])
         held, most = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert held < 100_000 < 5_000_000 < most
-    assert agree(pair, "abba dTdmM")
+    assert pair.agree("abba dTdmM")
 
 
-def test_an_added_token_is_not_matched_across_an_escape(greedy):
-    tokenizer = build(greedy, "gpt2")
-    end = tokenizer.token_to_id("<｜é｜>")
-    ids, _ = load_kernel(tokenizer).encode("<｜é｜><｜é｜><｜é｜>", [], [6])
+def test_an_added_token_is_not_matched_across_an_escape():
+    pair = pair_of("gpt2")
+    end = pair.backend.token_to_id("<｜é｜>")
+    ids, _ = pair.kernel.encode("<｜é｜><｜é｜><｜é｜>", [], [6])
     assert ids[0] == ids[-1] == end
     assert end not in ids[1:-1]
 
 
+def tiny_sentencepiece(tokens, merges):
+    vocabulary = {token: number for number, token in enumerate([*tokens, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    tokenizer.normalizer = SPACES
+    return tokenizer
+
+
+def test_an_escaped_token_that_merging_would_make_is_left_to_the_reference_which_refuses_it():
+    tokenizer = tiny_sentencepiece("<s>a", [("<", "s"), ("<s", ">")])
+    tokenizer.add_special_tokens(["<s>"])
+    pair = Pair(tokenizer)
+    assert pair.agree("a<s>a")
+    assert pair.kernel.encode("a<s>a", [], [2]) is None
+    with pytest.raises(RowError):
+        pair.reference.encode("a<s>a", [], [2])
+
+
+def test_a_fallback_byte_merges_where_the_vocabulary_has_such_a_merge():
+    pair = Pair(tiny_sentencepiece(["a", "<0x0A>", "<0xC3>", "<0xA9>"], [("a", "<0x0A>"), ("<0xA9>", "a")]))
+    assert pair.agree("a\néaa\n\n", [(1, 3)])
+
+
+def test_a_fallback_token_that_is_typed_out_stays_text():
+    pair = Pair(tiny_sentencepiece(["<0x3C>", *"0x3C>"], []))
+    assert pair.agree("<0x3C>")
+    assert pair.agree("<0x3C>0")
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("kind", "change"),
     [
-        lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Lowercase()),
-        lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre.ByteLevel(add_prefix_space=True)),
-        lambda tokenizer: setattr(tokenizer, "pre_tokenizer", split(digits=r"\p{N}{1,2}")),
-        lambda tokenizer: tokenizer.add_tokens([AddedToken("<|user|>", single_word=True)]),
+        ("gpt2", lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Lowercase())),
+        ("gpt2", lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre.ByteLevel(add_prefix_space=True))),
+        ("gpt2", lambda tokenizer: setattr(tokenizer, "pre_tokenizer", tiktoken(digits=r"\p{N}{1,2}"))),
+        ("gpt2", lambda tokenizer: setattr(tokenizer, "encode_special_tokens", True)),
+        ("gpt2", lambda tokenizer: tokenizer.add_tokens([AddedToken("user", single_word=True)])),
+        ("phi4", lambda tokenizer: tokenizer.add_tokens(["\n\n"])),
+        ("gemma", lambda tokenizer: tokenizer.add_tokens([AddedToken("a b", normalized=True)])),
+        ("llama2", lambda tokenizer: tokenizer.add_tokens([AddedToken("<user>", normalized=True)])),
+        ("mistral", lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.NFC())),
+        ("mistral", lambda tokenizer: setattr(tokenizer.model, "ignore_merges", True)),
+        ("mistral", lambda tokenizer: setattr(tokenizer, "model", models.BPE({"a": 2**24}, []))),
     ],
 )
-def test_a_tokenizer_with_a_step_that_the_kernel_does_not_know_gets_no_kernel(greedy, change):
-    tokenizer = build(greedy, "gpt2")
+def test_a_tokenizer_with_a_step_that_the_kernel_does_not_know_gets_no_kernel(kind, change):
+    tokenizer = build(kind)
     change(tokenizer)
     assert load_kernel(tokenizer) is None
 
 
-def test_a_span_outside_the_text_is_an_error_and_not_a_crash(pair):
+@pytest.mark.parametrize("span", [(0, 2), (-1, 1), (0,)])
+def test_a_span_outside_the_text_is_an_error_and_not_a_crash(span):
+    kernel = pair_of("gpt2").kernel
     with pytest.raises(IndexError):
-        pair[0].encode("é", [(0, 2)], [])
+        kernel.encode("é", [span], [])
+    with pytest.raises(IndexError):
+        kernel.encode_many(["a", "é"], [[], [span]])

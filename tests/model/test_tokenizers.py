@@ -6,11 +6,14 @@ from importlib.resources import files
 
 import pytest
 import transformers as tf
+from tokenizers import AddedToken
 
 import vlmprep
 from tests.support.batches import build, write_chats
 from tests.support.families import save_text_model, shared_processor
+from tests.support.models import SMOLLM
 from vlmprep.errors import UsageError
+from vlmprep.model.files import find_files
 from vlmprep.model.loading import load_model
 
 TEXT = "This is the text."
@@ -79,3 +82,16 @@ def test_warnings_that_are_not_about_tokenizing_stay_hidden(tmp_path, capfd):
     capfd.readouterr()
     assert load_model(folder, {}).warnings == []
     assert capfd.readouterr() == ("", "")
+
+
+def test_added_tokens_that_only_tokenizer_json_lists_are_loaded_as_transformers_does(tmp_path):
+    tokenizer = tf.AutoTokenizer.from_pretrained(SMOLLM)
+    tokenizer.add_tokens([AddedToken("<a>", rstrip=True, normalized=False), AddedToken("<b>", special=True), "word"])
+    tokenizer.save_pretrained(tmp_path)
+    assert len(find_files(str(tmp_path)).unlisted_added_tokens()) == len(tokenizer.added_tokens_decoder)
+    ours, theirs = load_model(str(tmp_path), {}).tokenizer, tf.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.backend_tokenizer.to_str() == theirs.backend_tokenizer.to_str()
+    assert ours.special_tokens_map == theirs.special_tokens_map
+
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": "<b>"}')  # That file must still be read.
+    assert load_model(str(tmp_path), {}).tokenizer.eos_token == "<b>"

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from vlmprep.errors import UsageError
 from vlmprep.model.torchless import quiet
 
@@ -41,6 +43,12 @@ _PATTERNS = [
 ]
 
 
+class _AddedTokens(msgspec.Struct):
+    """The one part of a `tokenizer.json` that is read here."""
+
+    added_tokens: list[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """The folder that holds a model's tokenizer, processor and config files."""
@@ -69,6 +77,18 @@ class ModelFiles:
             return dict(json.loads(path.read_bytes()))
         except (OSError, TypeError, ValueError) as error:
             raise UsageError(f"Cannot read {path} as a JSON object ({error}). Save or download it again.") from None
+
+    def unlisted_added_tokens(self) -> dict[int, dict[str, Any]]:
+        """Return the added tokens of `tokenizer.json` by their ids, if transformers would look for them there alone."""
+        older_files = ("special_tokens_map.json", "added_tokens.json")
+        if any((self.folder / name).exists() for name in older_files):
+            return {}
+        if {"added_tokens_decoder", "fast_tokenizer_files"} & self.read("tokenizer_config.json").keys():
+            return {}
+        with suppress(OSError, ValueError, KeyError):  # transformers says what is wrong with the file.
+            tokens = msgspec.json.decode((self.folder / "tokenizer.json").read_bytes(), type=_AddedTokens).added_tokens
+            return {token.pop("id"): token for token in tokens}
+        return {}
 
     @property
     def is_text_only(self) -> bool:

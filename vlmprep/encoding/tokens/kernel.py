@@ -1,7 +1,7 @@
 """Wraps the kernel, a BPE tokenizer written in C, and decides which tokenizers it can stand in for."""
 
 import unicodedata
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -194,12 +194,18 @@ def _is_composed(text: str) -> bool:
     return text.isascii() or unicodedata.is_normalized("NFC", text)
 
 
+@cache
+def _finder(pattern: str) -> Split:
+    return Split(Regex(f"{pattern}+"), "removed", invert=True)
+
+
+@cache
 def _classify(first: int, splits_digits: bool) -> bytes:
     """Return the classes of 256 characters. They come from `tokenizers`, so that both follow one version of Unicode."""
     block = "".join(map(chr, range(first, first + 256)))
     classes = np.zeros(256, np.uint8)
     for bit, pattern in _CLASSES.items():
-        for _, (start, end) in Split(Regex(f"{pattern}+"), "removed", invert=True).pre_tokenize_str(block):
+        for _, (start, end) in _finder(pattern).pre_tokenize_str(block):
             classes[start:end] |= bit
     if splits_digits:
         spaced = "".join(f"x{letter}" for letter in block) + "x"  # Only a digit is split from the x on each side.
