@@ -1,20 +1,24 @@
 """vlmprep beside its peers: python -m scripts.bench [PART...]
 
-The parts are english, chinese, tools, smolvlm, qwen2-vl, photos, packing, workers and start.
-Inputs are kept between runs.
+The parts are the comparisons (english, chinese, tools, sentencepiece, tekken, o200k, smolvlm and qwen2-vl),
+remote-media, collator, photos, packing, workers and start. `targets` stands for all that the table of targets
+needs, and the collator. Inputs are kept between runs.
 """
 
 import argparse
 import os
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from scripts.bench import inputs, packing, photos
+from scripts.bench import collating, inputs, packing, photos, remote_media
 from scripts.bench.cases import Case, cases
 from scripts.bench.compare import Comparison, compare, prepare
 from scripts.bench.plot import PEERS, plot
 from scripts.bench.process import VLMPREP, WORK, measure, megabytes, table
+from scripts.bench.targets import Report, summary
 from vlmprep import tokenize
 
 REAL_TEXT = ("alpaca_en_demo.json", "alpaca_zh_demo.json", "glaive_toolcall_en_demo.json", "c4_demo.jsonl")
@@ -45,6 +49,13 @@ def floors(results: list[Comparison]) -> str:
         for result in results
     ]
     return table("work|tokens a row|vlmprep, µs a row|floors, µs a row", rows)
+
+
+def figures_of(result: Comparison, name: str) -> dict[str, float]:
+    figures = {name: result.ratio}
+    if draft := result.floors.get("draft decode"):
+        figures[f"{name} drafts"] = result.ours.cpu / result.case.rows / draft
+    return figures
 
 
 def packs(data: Path, model: str, work: Path, items: int) -> str:
@@ -99,21 +110,43 @@ def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     known = cases(data, work, arguments.scale)
     english = known["english"]
-    others = {
-        "photos": lambda: phone_photos(known, work, max(8, int(400 * arguments.scale))),
-        "packing": lambda: packs(data, english.model(), work, int(10**6 * arguments.scale)),
-        "workers": lambda: workers([(english, 4), (known["smolvlm"], 2)], work),
-        "start": lambda: start(english, work),
+    for_targets = {
+        "remote-media": lambda: remote_media.report(known["qwen2-vl"], work),
+        "collator": lambda: collating.report([known["smolvlm"], known["qwen2-vl"]], work),
     }
-    parts = arguments.parts or [*known, *others]
+    others = for_targets | {
+        "photos": lambda: Report(phone_photos(known, work, max(8, int(400 * arguments.scale))), {}),
+        "packing": lambda: Report(packs(data, english.model(), work, int(10**6 * arguments.scale)), {}),
+        "workers": lambda: Report(workers([(english, 4), (known["smolvlm"], 2)], work), {}),
+        "start": lambda: Report(start(english, work), {}),
+    }
+    groups = {"targets": [*known, *for_targets]}
+    parts = [part for name in arguments.parts for part in groups.get(name, [name])] or [*known, *others]
     if unknown := set(parts) - {*known, *others}:
         parser.error(f"no such part: {', '.join(unknown)}")
-    if results := [compare(known[part], work) for part in parts if part in known]:
-        print(costs(results), floors(results), sep="\n", flush=True)
+    run(parts, known, others, work)
+
+
+def run(parts: list[str], known: dict[str, Case], others: dict[str, Callable[[], Report]], work: Path) -> None:
+    """Measure the parts and print their tables. If one stops the benchmark, the earlier ones are still shown."""
+    results, details, figures = [], [], {}
+    try:
+        for part in parts:
+            started = time.monotonic()
+            if part in known:
+                results.append(compare(known[part], work))
+                found = figures_of(results[-1], part)
+            else:
+                text, found = others[part]()
+                details.append(text)
+            figures |= found
+            shown = "".join(f"; {key} {figure:,.2f}" for key, figure in found.items())
+            print(f"{part} took {time.monotonic() - started:.0f} s{shown}", file=sys.stderr)
+    finally:
+        comparisons = [costs(results), floors(results)] if results else []
+        print(*comparisons, *details, *([summary(figures)] if figures else []), sep="\n", flush=True)
+    if results:
         plot(results, work / "speed.png")
-    for part in parts:
-        if part in others:
-            print(others[part](), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from vlmprep.storage.rate_limits import limit_in
 from vlmprep.storage.retry import allow_wait, is_transient
 from vlmprep.storage.threads import requests_at_once
 from vlmprep.storage.urls import HADOOP, S3, StorageOptions, is_pinned, redact
+from vlmprep.version import VERSION
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -62,9 +63,11 @@ def _arguments(protocol: str, options: StorageOptions) -> dict[str, Any]:
     for given in (fsspec.config.conf, options):
         for name in (*synonyms, protocol):
             arguments.update(given.get(name, {}))
-    if protocol in S3:  # botocore would keep 10 connections. Each request of ours may need another for its probe.
-        pool = {"max_pool_connections": 2 * requests_at_once()}
-        arguments["config_kwargs"] = pool | (arguments.get("config_kwargs") or {})
+    if protocol in S3:
+        # botocore would keep 10 connections, and each request of ours may need a second for its probe. It would also
+        # compose its own user agent twice for each request, which is a seventh of the request's CPU time.
+        config = {"max_pool_connections": 2 * requests_at_once(), "user_agent": f"vlmprep/{VERSION}"}
+        arguments["config_kwargs"] = config | (arguments.get("config_kwargs") or {})
     return arguments
 
 
