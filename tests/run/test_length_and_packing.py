@@ -10,7 +10,7 @@ from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.reference import reference_processor
 from tests.support.rows import picture, questions
-from vlmprep.run import plan
+from vlmprep.run import packs as packing
 from vlmprep.run.recipe import Recipe
 
 
@@ -86,7 +86,7 @@ def test_a_long_text_is_split_and_loses_no_token(prepare, words):
 
 def test_files_row_groups_and_packs_are_bounded_in_bytes(prepare, tmp_path, monkeypatch):
     monkeypatch.setitem(vars(Recipe.row_groups), "bytes", 100_000)
-    monkeypatch.setattr(plan, "_PACK_BYTES", 70_000)
+    monkeypatch.setattr(packing, "_PACK_BYTES", 70_000)
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (100, 100, 3), np.uint8)).save(tmp_path / "a.png")
     rows = [turns("Look.", "Noise.", images=1)] * 30
     manifest, packs, _ = prepare(rows, shard_size="300kB", processor_arg=["do_image_splitting=false"])

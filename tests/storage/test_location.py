@@ -49,12 +49,13 @@ def test_a_large_file_reads_back_whole_in_ranges_and_past_its_end(folder):
     assert (folder / "big").read() == data
     starts = sorted(rng.sample(range(len(data) - 5000), 40))
     sizes = [rng.randrange(1, 5000) for _ in starts]
-    assert (folder / "big").read_ranges(starts, sizes) == [data[a : a + n] for a, n in zip(starts, sizes, strict=True)]
+    for start, size in zip(starts, sizes, strict=True):
+        assert (folder / "big").read_range(start, size) == data[start : start + size]
     with (folder / "big").open() as file:
         file.seek(-3, 2)
         assert (file.read(100), file.read(100), file.tell()) == (data[-3:], b"", len(data))
     with pytest.raises(StoreError, match="cut short"):
-        (folder / "big").read_ranges([len(data) - 1], [2])
+        (folder / "big").read_range(len(data) - 1, 2)
 
 
 @pytest.mark.parametrize("size", [10, 11 * 2**20])

@@ -188,6 +188,7 @@ class Figures(TypedDict):
     packing: NotRequired[PackingEntry]
     sharing: NotRequired[SharingEntry]
     mix: NotRequired[list[SourceUse]]
+    interleaved: NotRequired[bool]
 
 
 class Manifest(Figures):

@@ -45,17 +45,24 @@ def finish_tasks(
     tasks: list[tuple[Task, int]],
     earlier: Callable[[Task], Result | None] | None,
 ) -> list[Result]:
-    """Run the tasks that have no earlier result, and return every task's. Each is given with its number of rows.
-
-    `earlier` checks a task's work files, and returns its earlier result if they are sound. Workers call it.
-    """
-    checked = executor.map(earlier, [task for task, _ in tasks]) if earlier else ()
-    results = {position: result for position, result in checked if result is not None}
+    """Run the tasks that have no earlier result, and return every task's. Each is given with its number of rows."""
+    results = earlier_results(executor, reporter, phase, earlier, [task for task, _ in tasks]) if earlier else {}
     todo = [position for position in range(len(tasks)) if position not in results]
-    if results:
-        reporter.say(f"{phase}: resuming, with {len(results):,} of {len(tasks):,} tasks done already")
     total, done = sum(rows for _, rows in tasks), sum(tasks[position][1] for position in results)
     with reporter.phase(phase, total, "rows", done) as advance:
         for position, result in executor.map(function, [tasks[position][0] for position in todo], advance):
             results[todo[position]] = result
     return [results[position] for position in range(len(tasks))]
+
+
+def earlier_results(
+    executor: Executor, reporter: Reporter, phase: str, earlier: Callable[[Task], Result | None], tasks: list[Task]
+) -> dict[int, Result]:
+    """Return what an earlier run finished, by the task's position.
+
+    `earlier` checks a task's work files, and returns its earlier result if they are sound. Workers call it.
+    """
+    results = {position: result for position, result in executor.map(earlier, tasks) if result is not None}
+    if results:
+        reporter.say(f"{phase}: resuming, with {len(results):,} of {len(tasks):,} tasks done already")
+    return results

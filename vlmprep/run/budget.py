@@ -60,13 +60,19 @@ def draw(
     uses, worst = [], (0.0, "")
     for number, scale in enumerate(scales(budget, sources, available)):
         own, whole, wanted = amounts[number][:, met], int(scale + 1e-9), scale * available[number, met]
-        times = np.full(len(own), whole)
+        times = np.full(len(own), whole, np.uint32)
         if len(own):
             order = np.random.default_rng([seed, 3, number]).permutation(len(own))
             times[order[_subset(own[order] / wanted, 1 - whole / scale)]] += 1
             if not times.any():
                 times[own[:, 0].argmin()] = 1
-            worst = max(worst, (float(np.abs(times @ own / wanted - 1).max()), sources[number].label))
+            worst = max(
+                worst,
+                (
+                    float(np.abs(np.einsum("i,ij", times, own, dtype=np.int64) / wanted - 1).max()),
+                    sources[number].label,
+                ),
+            )
         uses.append(times)
     if worst[0] > _TOLERANCE:
         warn(

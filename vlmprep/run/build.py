@@ -10,27 +10,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
 from vlmprep.dataset.manifest import REJECTED, FileEntry, RejectionEntry
 from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter, WarningLog
 from vlmprep.engine.resuming import finish_tasks, resume_or_clear
 from vlmprep.errors import DataError
+from vlmprep.run.columns import positions
 from vlmprep.run.exclusion.reading import read_benchmarks, scan_benchmarks
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key
+from vlmprep.run.index import Index
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.pack_choice import PackChoice, check_sharing, choose_packing, sharing_obstacle
-from vlmprep.run.plan import Bundles, ShardTask, plan_split
+from vlmprep.run.packs import Bundles
+from vlmprep.run.plan import Plan, plan_split
 from vlmprep.run.prefixes import FEWEST_TOKENS, Survey
 from vlmprep.run.probe import probe_model
 from vlmprep.run.recipe import Recipe
 from vlmprep.run.select import Selection, select
 from vlmprep.run.sharing import find_bundles
-from vlmprep.run.spill import KEPT, Index, Spill, spill_file
-from vlmprep.run.write import RejectionsTask, Written, earlier_shard, write_rejections, write_shard
+from vlmprep.run.spill import KEPT, SPILL_FORMAT, Spill, spill_file
+from vlmprep.run.write import RejectionsTask, Written, second_pass, write_rejections
 from vlmprep.storage import Location, redact
 from vlmprep.storage.stamps import Stamp, StampLog, digest, stamp_files
 
@@ -108,15 +109,13 @@ def build(
         recipe, job = replace(recipe, packing=None), replace(job, stage="tokenized")
     job.target().check_contents(index.contents)
     bundles = _find_bundles(recipe, index, selection, work, executor, reporter) if job.shares_prefixes else {}
-    plan = []
-    for split, rows in selection.splits.items():
-        plan += plan_split(recipe, index, split, rows, bundles.get(split), reporter.warn)
-    job = replace(job, shares_prefixes=bool(bundles), survey=_survey(recipe, job, plan))
+    plans = [
+        plan_split(recipe, index, selection, split, bundles.get(split), reporter.warn) for split in selection.splits
+    ]
+    job = replace(job, shares_prefixes=bool(bundles), survey=_survey(recipe, job, plans))
 
     resuming = resume_or_clear(staged, digest("".join(spill.attempt for spill in spills).encode()))
-    earlier_shards = partial(earlier_shard, staged) if resuming else None
-    with_records = [(task, len(task.addresses)) for task in plan]
-    shards = finish_tasks(executor, reporter, recipe.phases[1], partial(write_shard, job), with_records, earlier_shards)
+    shards = second_pass(job, plans, resuming, executor, reporter, recipe.phases[1])
     list_rejections = partial(write_rejections, staged, REJECTED, shorten=recipe.shortener())
     [(_, (rejected_files, examples))] = executor.map(list_rejections, [rejections])
     read = stamps, benchmark_logs, tasks, spills, index
@@ -180,7 +179,7 @@ def _start_job(
 def _choose_packing(recipe: Recipe, job: Job, index: Index) -> PackChoice:
     if not ((packing := recipe.packing) and job.model):
         return PackChoice()
-    kept = index.records_of(np.flatnonzero(index.rows["fate"] == KEPT))
+    kept = index.records_of(positions(index.rows["fate"] == KEPT))
     longest = int(index.records["length"][kept].max(initial=0))
     return choose_packing(
         index.contents.kinds, job.model, packing.max_length, longest, packing.always, recipe.target.name
@@ -205,15 +204,16 @@ def _find_bundles(
     return found
 
 
-def _survey(recipe: Recipe, job: Job, plan: list[ShardTask]) -> Survey | None:
+def _survey(recipe: Recipe, job: Job, plans: list[Plan]) -> Survey | None:
     """Return the survey of what `--share-prefix` would save, if this run could have had that flag and has not."""
     if not (recipe.packing and job.model) or job.shares_prefixes or recipe.target.name != "parquet":
         return None
-    samples = sum(len(task.addresses) for task in plan)
+    samples = sum(len(plan.records) for plan in plans)
     return None if sharing_obstacle(job.model) else Survey(samples, recipe.packing.max_length)
 
 
 def _work_key(recipe: Recipe, job: Job, stamps: list[Stamp]) -> str:
     """Return a digest of all that decides the spills."""
     states = [stamp.digest or stamp.state for stamp in stamps]
-    return digest(json.dumps([recipe_key(recipe), states, job.model and job.model.fingerprint]).encode())
+    decisive = [SPILL_FORMAT, recipe_key(recipe), states, job.model and job.model.fingerprint]
+    return digest(json.dumps(decisive).encode())

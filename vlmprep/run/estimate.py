@@ -21,13 +21,14 @@ from vlmprep.notes import Notes
 from vlmprep.packing import plan_bins
 from vlmprep.run import budget
 from vlmprep.run.build import Build, build
+from vlmprep.run.fetch import fetch_samples
 from vlmprep.run.first_pass import Job, spill_task
 from vlmprep.run.freshness import refusal
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.pack_choice import check_sharing
 from vlmprep.run.recipe import Evenness, Recipe, SelectionRules
 from vlmprep.run.source_input import ChunkTask
-from vlmprep.run.spill import KEPT, fetch_samples
+from vlmprep.run.spill import KEPT
 from vlmprep.run.summary import make_figures, make_split
 from vlmprep.run.tally import Tally
 from vlmprep.storage import Location

@@ -61,7 +61,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     number, task = numbered
     started, context = time.perf_counter(), job.context(task)
     spill_file(job.work, number, "done").remove()
-    with spill_file(job.work, number).create(scratch=True) as sink:
+    with spill_file(job.work, number).create(scratch=True, read_back=False) as sink:
         writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts, job.shares_prefixes)
         unseen = task.rows
         for batch in _finished_batches(job.steps, task, context):
@@ -77,13 +77,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
         checksum=writer.checksum.hexdigest(),
         splits=list(writer.splits),
         filtered=context.counts["filtered"],
-        row_stats=bytes(writer.rows),
-        record_stats=bytes(writer.records),
-        digests=bytes(writer.digests),
-        links=bytes(writer.links),
-        amounts=bytes(writer.amounts),
-        prefix_keys=writer.prefix_keys.tobytes(),
-        prefix_key_counts=bytes(writer.prefix_key_counts),
+        numbers=writer.numbers(),
         contents=context.contents,
         notes=context.notes,
         benchmark=job.benchmark.checksum if job.benchmark else None,

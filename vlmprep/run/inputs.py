@@ -61,6 +61,7 @@ class Input:
     kept: list[str] = field(default_factory=list)  # The names of the columns that are carried to the output.
     filters: bool = False  # Whether rows may be left out by `--map` or `--where`.
     has_digests: bool = False  # Whether its rows come with digests, by which copies of one row are known.
+    is_interleaved: bool = False  # Whether an earlier run has interleaved its training rows.
     # A tokenized input has its model already, and hands on the settings by which the collator loads it.
     model: ModelInfo | None = None
     inherited_settings: dict[str, object] = field(default_factory=dict)

@@ -16,10 +16,11 @@ from vlmprep.engine.executors import Executor, tick
 from vlmprep.engine.progress import Reporter
 from vlmprep.engine.resuming import finish_tasks
 from vlmprep.packing import plan_bins
-from vlmprep.run.plan import ITEM, Bundles, batches, copy_numbers
+from vlmprep.run.fetch import Addresses, batches, fetch_samples
+from vlmprep.run.index import Index
+from vlmprep.run.packs import ITEM, Bundles, copy_numbers
 from vlmprep.run.prefixes import shared_prefix
 from vlmprep.run.recipe import Packing, Recipe
-from vlmprep.run.spill import Addresses, Index, fetch_samples
 from vlmprep.storage import Location
 
 

@@ -115,6 +115,7 @@ class SourceInput(Input):
             roots=[url for source in found for url in (source.settings.path, source.settings.media_root) if url],
             kept=list(dict.fromkeys(name for source in found for name in kept_names(source))),
             filters=any(source.map or source.where for source in settings),
+            is_interleaved=len(found) == 1 and found[0].is_interleaved,
             sources=found,
             functions=functions,
             seed=seed,

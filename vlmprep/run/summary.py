@@ -1,5 +1,6 @@
 """The figures of a manifest. They are taken while writing, so that `inspect` need not read the data."""
 
+from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import cast
@@ -47,8 +48,10 @@ def make_manifest(built: Build) -> Manifest:
     if built.selection.mix:
         figures["mix"] = built.selection.mix
     if built.job.model:
-        records = np.concatenate([built.index.records_of(rows) for rows in built.selection.splits.values()])
-        figures["statistics"]["lengths"] = _lengths(built.index.records["length"][records])
+        lengths = sum(map(built.index.length_counts, built.selection.splits.values()), Counter[int]())
+        figures["statistics"]["lengths"] = _lengths(lengths)
+    if built.selection.is_interleaved and built.job.stage != "packed":
+        figures["interleaved"] = True
     if built.job.shares_prefixes:
         totals = {
             name: sum(shard.shared.get(name, 0) for shard in built.shards) for name in SharingEntry.__annotations__
@@ -143,8 +146,8 @@ def _savings(built: Build, tally: Tally) -> list[Saving]:
     ]
 
 
-def _lengths(lengths: np.ndarray) -> Lengths:
-    values, counts = np.unique(lengths, return_counts=True)
+def _lengths(lengths: Counter[int]) -> Lengths:
+    values, counts = np.array(sorted(lengths.items())).T
     below = np.concatenate([[0], np.cumsum(counts)])
     low, high = int(values[0]), int(values[-1])
     width = -(-(high - low + 1) // _BARS)
@@ -152,10 +155,10 @@ def _lengths(lengths: np.ndarray) -> Lengths:
     bars = np.diff(below[np.searchsorted(values, edges)]).tolist()
     return Lengths(
         min=low,
-        mean=round(float(values.astype(float) @ counts) / len(lengths), 1),
+        mean=round(float(values.astype(float) @ counts) / lengths.total(), 1),
         max=high,
         percentiles={
-            str(rank): int(values[np.searchsorted(below[1:], len(lengths) * rank / 100)]) for rank in _PERCENTILES
+            str(rank): int(values[np.searchsorted(below[1:], lengths.total() * rank / 100)]) for rank in _PERCENTILES
         },
         histogram=[
             LengthBar(first=first, last=min(end - 1, high), samples=samples)

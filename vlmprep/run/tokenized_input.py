@@ -52,7 +52,7 @@ class RowGroupTask(ReadTask):
             sample.source = self.settings.name or sample.source
             # A weight may have repeated the sample, and the plan keeps such copies apart.
             key = xxhash.xxh3_64_digest(f"{sample.source}\0{sample.id}\0".encode() + sample.input_ids.tobytes())
-            digests = key * DIGEST_WORDS
+            digests = key.ljust(8 * DIGEST_WORDS, b"\0")  # Words that are always zero cost the driver nothing.
             yield Row(number, sample.id, self.split, NO_CHAT, [sample], copies=copies, digests=digests, selectable=True)
 
 
@@ -81,6 +81,7 @@ class TokenizedInput(Input):
             roots=[folder.url for folder in folders],
             kept=list(dict.fromkeys(name for _, manifest in datasets for name in manifest.get("kept_columns", []))),
             has_digests=True,
+            is_interleaved=len(datasets) == 1 and first.get("interleaved", False),
             model=msgspec.convert(first["model"], ModelInfo),
             inherited_settings=_model_settings(first),
             datasets=datasets,

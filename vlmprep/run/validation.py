@@ -6,8 +6,8 @@ import numpy as np
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.run.spill import Index
-from vlmprep.run.steps.digest import SPLIT_WORD
+from vlmprep.run.columns import blocks, position_type, positions
+from vlmprep.run.index import Index
 
 _LARGE_GROUP = 0.2  # A group with a larger share of the rows makes the two sides unlike each other.
 _MOST_MISS = 2  # The validation split may be so many times larger or smaller than asked, before that is a warning.
@@ -27,16 +27,16 @@ def held_out(
     Each source with a `val_size` of its own chooses in turn, and then all others together. A group that spans sources
     goes to the side that the first of them chose for it.
     """
-    keys = index.digests[rows, SPLIT_WORD]
-    ranks, groups = np.unique(_scrambled(_group_keys(index, rows, keys), seed), return_inverse=True)
-    is_linked = len(ranks) < len(np.unique(keys))  # Else a group holds only copies of one row.
-    taken, decided = np.zeros(len(ranks), bool), np.zeros(len(ranks), bool)
-    source_of = index.source_of(rows)
+    groups, count, is_linked = _groups(index, rows, seed)
+    taken, decided = np.zeros(count, bool), np.zeros(count, bool)
+    by_source = np.split(groups, np.cumsum(list(map(len, index.by_source(rows, len(sources))))))
     for flag, size, numbers in _shares(sources, val_size):
-        sizes = np.bincount(groups[np.isin(source_of, numbers)], minlength=len(ranks))
+        sizes = np.zeros(count, groups.dtype)
+        for number in numbers:
+            np.add.at(sizes, by_source[number], sizes.dtype.type(1))
         if size and (total := int(sizes.sum())):
             wanted = int(size) if size >= 1 else max(1, round(size * total))
-            free = np.flatnonzero((sizes > 0) & ~decided)
+            free = positions((sizes > 0) & ~decided)
             taken[free] = _chosen(sizes[free], wanted - int(sizes[taken].sum()))
             if not sizes[taken].any() and len(free):
                 taken[free[sizes[free].argmin()]] = True
@@ -63,7 +63,9 @@ def held_out(
 
 def shared_with_training(index: Index, held: np.ndarray, training: np.ndarray) -> int:
     """Return how many of the `held` rows have a media item or a `--val-by` value of one of the `training` rows."""
-    rows, keys = index.links["row"], index.links["key"]
+    if not len(held):
+        return 0
+    rows, keys = index.links()
     is_shared = np.isin(rows, held) & np.isin(keys, keys[np.isin(rows, training)])
     return len(np.unique(rows[is_shared]))
 
@@ -79,20 +81,42 @@ def _shares(sources: list[SourceSettings], val_size: float) -> list[tuple[str, f
     return [*sorted(own, key=lambda share: share[1] > 0), (f"--val-size {val_size:g}", val_size, others)]
 
 
-def _group_keys(index: Index, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Return for each row the least key in its group: the rows that are joined to it by equal keys or by links."""
-    links = index.links[np.isin(index.links["row"], rows)]
-    if not len(links):
-        return keys
-    distinct, nodes = np.unique(keys, return_inverse=True)
-    ends = nodes[np.searchsorted(rows, links["row"])]
-    _, firsts, link = np.unique(links["key"], return_index=True, return_inverse=True)
-    return distinct[_components(len(distinct), ends, ends[firsts][link])[nodes]]
+def _groups(index: Index, rows: np.ndarray, seed: int) -> tuple[np.ndarray, int, bool]:
+    """Return each row's group, the number of groups, and whether any holds more than copies of one row.
+
+    Rows are joined by equal keys or by links. The groups' order is that of their least keys, scrambled.
+    """
+    keys, is_linked = index.digests["split"][rows].astype(np.uint64, copy=False), False
+    link_rows, link_keys = index.links()
+    if (is_own := np.isin(link_rows, rows)).any():
+        nodes, count = _ranks(keys)
+        ends = nodes[np.searchsorted(rows, link_rows[is_own])]
+        links, link_count = _ranks(link_keys[is_own])
+        hubs = np.empty(link_count, ends.dtype)  # For each link, any one of its rows' nodes.
+        hubs[links] = ends
+        least = _components(count, ends, hubs[links])
+        is_linked = bool((least != np.arange(count, dtype=least.dtype)).any())
+        distinct = np.empty(count, np.uint64)
+        distinct[nodes] = keys
+        keys = distinct[least[nodes]]
+    _scramble(keys, seed)
+    return *_ranks(keys), is_linked
+
+
+def _ranks(keys: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return each key's place among the distinct keys, and how many those are. `np.unique` takes twice the memory."""
+    order, ranks, count = np.argsort(keys), np.empty(len(keys), position_type(len(keys))), 0
+    for block in blocks(len(keys)):
+        own = keys[order[block]]
+        is_new = np.append(not block.start or own[0] != keys[order[block.start - 1]], own[1:] != own[:-1])
+        ranks[order[block]] = np.cumsum(is_new) + (count - 1)
+        count += int(is_new.sum())
+    return ranks, count
 
 
 def _components(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Return for each node of a graph the least node that it is connected with, given the two ends of each edge."""
-    least = np.arange(count)
+    least = np.arange(count, dtype=starts.dtype)
     while (is_apart := least[starts] != least[ends]).any():
         starts, ends = least[starts[is_apart]], least[ends[is_apart]]
         np.minimum.at(least, np.maximum(starts, ends), np.minimum(starts, ends))
@@ -103,7 +127,7 @@ def _components(count: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 def _chosen(sizes: np.ndarray, wanted: int) -> np.ndarray:
     """Return a mask of early groups whose sizes add up to `wanted`, or to less if none of the others fits."""
-    taken = np.cumsum(sizes) <= wanted
+    taken = np.cumsum(sizes, dtype=sizes.dtype) <= min(wanted, int(sizes.sum()))
     missing = wanted - sizes[taken].sum()
     while (fitting := ~taken & (sizes <= missing)).any():
         candidates = np.flatnonzero(fitting)
@@ -113,7 +137,8 @@ def _chosen(sizes: np.ndarray, wanted: int) -> np.ndarray:
     return taken
 
 
-def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
+def _scramble(keys: np.ndarray, seed: int) -> None:
     """Map the keys one to one, by the seed, so that a row's side hardly depends on which other rows there are."""
     first, second = np.random.SeedSequence(seed).generate_state(2, np.uint64)
-    return (keys ^ first) * (second | np.uint64(1))
+    keys ^= first
+    keys *= second | np.uint64(1)

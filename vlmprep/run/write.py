@@ -1,10 +1,11 @@
-"""The second pass: a task gathers one shard's records from the spills and writes them. Another lists the rejections."""
+"""The second pass: a task fetches some shards' records and writes them. Another lists the rejections."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any
 
 import msgspec
@@ -12,21 +13,24 @@ import numpy as np
 
 from vlmprep.dataset.files import mismatch, write_bytes
 from vlmprep.dataset.manifest import EXCLUDED_PAIRS, MOST_EXCLUDED_PAIRS, FileEntry, RejectionEntry
-from vlmprep.engine.executors import tick
-from vlmprep.engine.resuming import mark_done, read_done
+from vlmprep.engine.executors import Executor, tick
+from vlmprep.engine.progress import Reporter
+from vlmprep.engine.resuming import earlier_results, mark_done, read_done
 from vlmprep.records import Chat, Reason, Rejection, ShownRow
+from vlmprep.run.fetch import Addresses, batches, fetch
 from vlmprep.run.first_pass import Job
-from vlmprep.run.plan import ShardTask, batches
+from vlmprep.run.index import Index
+from vlmprep.run.plan import Plan, ShardRows, WriteTask
 from vlmprep.run.prefixes import Surveyed, cut_prefixes, prefix_totals
 from vlmprep.run.select import DUPLICATE, Selection
-from vlmprep.run.spill import Addresses, Index, fetch, fetch_samples
+from vlmprep.run.spilled_samples import SpilledSample, from_spilled
 from vlmprep.run.tally import Tally
 from vlmprep.storage import Location, redact
-from vlmprep.targets.base import RowGroup
+from vlmprep.targets.base import RowGroup, Shard
 
 
 class Written(msgspec.Struct):
-    """The result of a second-pass task."""
+    """What was written for one shard."""
 
     split: str
     files: list[FileEntry]
@@ -36,42 +40,84 @@ class Written(msgspec.Struct):
     surveyed: Surveyed
 
 
-def write_shard(job: Job, task: ShardTask) -> Written:
-    """Do one task of the second pass, and leave its done marker."""
-    started, written = time.perf_counter(), Written(task.shard.split, [], Tally(), 0, {}, Surveyed())
-    written.files = job.target().write(job.staged, task.shard, _row_groups(job, task, written))
-    written.seconds = time.perf_counter() - started
-    mark_done(_marker(job.staged, task), written)
-    return written
+def second_pass(
+    job: Job, plans: list[Plan], resuming: bool, executor: Executor, reporter: Reporter, phase: str
+) -> list[Written]:
+    """Write the shards that no earlier run has finished, and return the results of all, in order."""
+    shards = [shard for plan in plans for shard in plan.shards]
+    earlier = (
+        earlier_results(executor, reporter, phase, partial(_earlier_shard, job.staged), shards) if resuming else {}
+    )
+    results = {(shards[at].split, shards[at].number): written for at, written in earlier.items()}
+    todo = [
+        (plan, numbers)
+        for plan in plans
+        for numbers in plan.task_shards({number for split, number in results if split == plan.split})
+    ]
+    total = sum(len(plan.records) for plan in plans)
+    left = sum(plan.shard_records[numbers.stop] - plan.shard_records[numbers.start] for plan, numbers in todo)
+    with reporter.phase(phase, total, "rows", total - left) as advance:
+        for position, written in executor.map(partial(_write_task, job), _TasksOnDemand(todo), advance):
+            plan, numbers = todo[position]
+            results |= {(plan.split, number): own for number, own in zip(numbers, written, strict=True)}
+    return [results[shard.split, shard.number] for shard in shards]
 
 
-def earlier_shard(staged: Location, task: ShardTask) -> Written | None:
-    """Return what an earlier run left of this task, if it is undamaged."""
-    done = read_done(_marker(staged, task), Written)
+@dataclass(frozen=True)
+class _TasksOnDemand(Sequence[WriteTask]):
+    """Makes each task only when the executor comes to it."""
+
+    todo: list[tuple[Plan, range]]
+
+    def __len__(self) -> int:
+        return len(self.todo)
+
+    def __getitem__(self, position: Any) -> Any:
+        plan, numbers = self.todo[position]
+        return plan.task(numbers)
+
+    def __iter__(self) -> Iterator[WriteTask]:  # The inherited one would take any `IndexError` for the end.
+        return map(self.__getitem__, range(len(self)))
+
+
+def _write_task(job: Job, task: WriteTask) -> list[Written]:
+    """Do one task of the second pass, and leave a done marker for each of its shards."""
+    records = fetch(job.work, task.addresses, Chat if job.stage == "chat" else SpilledSample, task.windows)
+    results = []
+    for rows in task.shards:
+        started, written = time.perf_counter(), Written(rows.shard.split, [], Tally(), 0, {}, Surveyed())
+        written.files = job.target().write(job.staged, rows.shard, _row_groups(job, rows, records, written))
+        written.seconds = time.perf_counter() - started
+        mark_done(_marker(job.staged, rows.shard), written)
+        results.append(written)
+    return results
+
+
+def _earlier_shard(staged: Location, shard: Shard) -> Written | None:
+    """Return what an earlier run left of this shard, if it is undamaged."""
+    done = read_done(_marker(staged, shard), Written)
     return done if done and not any(mismatch(staged, file) for file in done.files) else None
 
 
-def _marker(staged: Location, task: ShardTask) -> Location:
-    return staged / f".{task.shard.split}-{task.shard.number:05}.done"
+def _marker(staged: Location, shard: Shard) -> Location:
+    return staged / f".{shard.split}-{shard.number:05}.done"
 
 
-def _row_groups(job: Job, task: ShardTask, written: Written) -> Iterator[RowGroup[Any]]:
-    offsets = np.concatenate([[0], np.cumsum(task.counts)])
-    for first, end in pairwise(task.groups):
-        addresses = task.addresses[offsets[first] : offsets[end]]
-        records: list[Any]
-        if job.stage == "chat":
-            records = [chat for _, chat in fetch(job.work, addresses, Chat)]
-        else:
-            records = fetch_samples(job.work, addresses)
-        counts, prefixes = task.counts[first:end], None
+def _row_groups(
+    job: Job, rows: ShardRows, fetched: Iterator[tuple[int, Any]], written: Written
+) -> Iterator[RowGroup[Any]]:
+    for first, end in pairwise(rows.groups):
+        counts, prefixes = rows.counts[first:end], None
+        records: list[Any] = [record for _, record in islice(fetched, int(counts.sum()))]
+        if job.stage != "chat":
+            records = from_spilled(records)
         if job.shares_prefixes:
             records, prefixes = cut_prefixes(records, counts)
             written.shared = Counter(written.shared) + prefix_totals(prefixes)
         if job.survey:
             job.survey.draw(records, written.surveyed)
         written.tally.add(records)
-        yield RowGroup(records, counts, task.first_row + first, prefixes)
+        yield RowGroup(records, counts, rows.first_row + first, prefixes)
         tick(len(records))
 
 

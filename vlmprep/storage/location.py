@@ -7,9 +7,8 @@ import os
 import posixpath
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import IO, Any, Literal
 
 from vlmprep.errors import MissingFileError, StoreError, UsageError
@@ -18,7 +17,6 @@ from vlmprep.storage.threads import each
 from vlmprep.storage.urls import HADOOP, S3, StorageOptions, absolute, is_url, join, redact
 
 _BLOCK = 2**22
-_GAP_WORTH_READING = 2**17
 _FIXES = {
     errno.ENOSPC: "Free some space and run the same command again: finished work is kept",
     errno.EDQUOT: "Free some space and run the same command again: finished work is kept",
@@ -172,19 +170,17 @@ class Location:
             checksum.update(block)
         return checksum.hexdigest()
 
-    def read_ranges(self, starts: Sequence[int], sizes: Sequence[int]) -> list[bytes]:
-        """Read many small ranges of the file. `starts` ascend."""
+    def read_range(self, start: int, size: int) -> bytes:
+        """Read so many bytes of the file, and no more, in one request."""
         with self._store("read") as (store, path):
             if self.is_local:
                 with open(path, "rb", buffering=0) as file:
-                    descriptor = file.fileno()
-                    blocks = [os.pread(descriptor, size, start) for start, size in zip(starts, sizes, strict=True)]
+                    block = os.pread(file.fileno(), size, start)
             else:
-                requests = each(partial(_read_together, store, path), _neighbours(starts, sizes))
-                blocks = [block for request in requests for block in request]
-        if sum(map(len, blocks)) != sum(sizes):
+                block = store.read_range(path, start, start + size)
+        if len(block) != size:
             raise StoreError(f"{self} was cut short. Run the same command again.")
-        return blocks
+        return block
 
     @contextmanager
     def create(self, *, scratch: bool = False, read_back: bool = True) -> Iterator[Sink]:
@@ -346,19 +342,3 @@ def file_state(status: os.stat_result) -> str:
 
 def _folder_state(names: list[str]) -> str:
     return "folder " + hashlib.sha256(os.fsencode("/".join(sorted(names)))).hexdigest()[:32]
-
-
-def _neighbours(starts: Sequence[int], sizes: Sequence[int]) -> list[list[tuple[int, int]]]:
-    """Group the ranges, each as its start and end, that lie close enough together to be fetched in one request."""
-    groups: list[list[tuple[int, int]]] = []
-    for start, size in zip(starts, sizes, strict=True):
-        if not groups or start - groups[-1][-1][1] > _GAP_WORTH_READING or start - groups[-1][0][0] > _BLOCK:
-            groups.append([])
-        groups[-1].append((start, start + size))
-    return groups
-
-
-def _read_together(store: Any, path: str, ranges: list[tuple[int, int]]) -> list[bytes]:
-    first = ranges[0][0]
-    block = store.read_range(path, first, max(end for _, end in ranges))
-    return [block[start - first : end - first] for start, end in ranges]

@@ -115,7 +115,7 @@ class Benchmark:
         return bool(self._images)
 
     def image_bytes(self, image: StoredImage) -> bytes:
-        return (self._folder / image.file).read_ranges([image.start], [image.length])[0]
+        return (self._folder / image.file).read_range(image.start, image.length)
 
     def matches(self, chats: list[Chat]) -> Iterator[Match | None]:
         """Yield each chat's match, if it has one."""

@@ -14,7 +14,6 @@ from vlmprep.run.steps import Context, Row, Step
 
 # 128 bits that say "duplicate", then 64 that keep near-duplicates on one side of a validation split.
 DIGEST_WORDS = 3
-SPLIT_WORD = 2
 
 _ARTICLES = frozenset(("a", "an", "the"))
 
@@ -44,9 +43,9 @@ class Digest(Step):
         if self.for_validation or self.dedup == "normalized":
             words = [[_normalized_turn(turn) for turn in side or ()] for side in turns]
             split_key = _digest([words, normalize(chat.text or ""), chat.tools, chat.label, media])
-        duplicate_key = (
-            _digest([turns, chat.text, chat.tools, chat.label, media]) if self.dedup == "exact" else split_key
-        )
+        duplicate_key = split_key if self.dedup == "normalized" else bytes(16)  # Zeros cost the driver nothing.
+        if self.dedup == "exact":
+            duplicate_key = _digest([turns, chat.text, chat.tools, chat.label, media])
         row.digests = duplicate_key + split_key[:8]
 
 
