@@ -23,6 +23,9 @@ from vlmprep.run.prefixes import shared_prefix
 from vlmprep.run.recipe import Packing, Recipe
 from vlmprep.storage import Location
 
+# Neighbours are parted freely if that lengthens a tail by at most this share, as where questions start with one word.
+_SLIGHT_GAIN = 0.05
+
 
 def find_bundles(
     recipe: Recipe, index: Index, rows: np.ndarray, work: Location, executor: Executor, reporter: Reporter
@@ -125,13 +128,15 @@ class _Bundler:
         for first, last in groups:
             if not self._fits(*self._size(first, last)):
                 shared = self.prefixes["length"][first + 1 : last]
-                cuts = (first + 1 + np.flatnonzero(shared == shared.min())).tolist()
+                gain, tails = shared - shared.min(), self.samples["length"][first + 1 : last] - shared
+                cuts = (first + 1 + np.flatnonzero(gain <= _SLIGHT_GAIN * tails)).tolist()
                 parts[first, last] = list(pairwise([first, *cuts, last]))
                 groups += parts[first, last]
         done: dict[tuple[int, int], list[_Bundle]] = {}
         for group in reversed(groups):
             if group in parts:
-                common = self.prefixes[parts[group][1][0]].item()
+                inner = self.prefixes[group[0] + 1 : group[1]]
+                common = inner[inner["length"].argmin()].item()
                 done[group] = self._joined([bundle for part in parts[group] for bundle in done.pop(part)], *common)
             else:
                 done[group] = [_Bundle(list(range(*group)), *self._size(*group))]
