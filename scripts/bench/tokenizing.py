@@ -1,7 +1,7 @@
 """The kernel beside the fastest tokenizer libraries, on one thread: python -m scripts.bench.tokenizing [VOCABULARY...]
 
-First `pip install fastokens gigatoken tokie`; one that is absent is left out. Each library is asked for ids alone, in
-its quickest way. The kernel also makes labels from character spans.
+First `pip install fastokens gigatoken tokie`; one that is absent is left out. Each library is asked for ids alone, while
+the kernel also makes labels from character spans.
 """
 
 import argparse
@@ -64,7 +64,8 @@ def tokenizers(reference: Tokenizer, file: Path) -> Calls:
 def fastokens(reference: Tokenizer, file: Path) -> Calls:
     from fastokens import Tokenizer as Fastokens
 
-    return Fastokens.from_file(str(file)).encode_batch, _ids
+    encode = Fastokens.from_file(str(file)).encode
+    return lambda texts: list(map(encode, texts)), _ids
 
 
 def gigatoken(reference: Tokenizer, file: Path) -> Calls:

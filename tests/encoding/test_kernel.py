@@ -1,4 +1,4 @@
-"""The kernel gives the same ids and spans as the `tokenizers` library, on small vocabularies that are made to test it."""
+"""The kernel gives the same ids and spans as the `tokenizers` library, on small vocabularies made to test it."""
 
 import ctypes
 import json

@@ -1,12 +1,8 @@
 """Loads a model's processor from its files, or takes one that the user loaded."""
 
 import os
-import sys
 from contextlib import suppress
-from importlib import import_module
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from vlmprep.errors import UsageError
 from vlmprep.model.files import ModelFiles, find_files, first_sentence
@@ -15,7 +11,7 @@ from vlmprep.model.releases import is_older, with_right_tokenizer
 from vlmprep.model.settings import apply_arguments, check_tokenizer_takes, tokenizer_arguments
 from vlmprep.model.torchless import has_torch, quiet, skip_torch, tokenizer_warnings
 from vlmprep.model.torchless_loading import load_without_torch, loads_without_torch
-from vlmprep.process import owns_process
+from vlmprep.process import scan_models_once
 from vlmprep.records import ModelInfo
 
 
@@ -25,7 +21,7 @@ def load_model(name: str, processor_args: dict[str, Any]) -> Model:
     # An older transformers cannot find some image processors where there is no torch.
     if files.is_text_only or (not is_older() and loads_without_torch(files.processor_class, processor_args)):
         skip_torch()
-    _import_transformers()  # It sets up its logger on import, which must come before `quiet`.
+    scan_models_once()  # transformers sets up its logger on import, which must come before `quiet`.
     with tokenizer_warnings() as warnings:
         processor = _load_processor(files, tokenizer_arguments(processor_args))
     with quiet():
@@ -35,22 +31,6 @@ def load_model(name: str, processor_args: dict[str, Any]) -> Model:
         model.info.revision = files.commit
     model.warnings += map(_with_advice, warnings)
     return model
-
-
-def _import_transformers() -> None:
-    """Import transformers. In a process that is vlmprep's own, spare it a second reading of all its models' files.
-
-    It reads those thousands of files for the names that they export, and then again for `transformers.models`, as its
-    cache knows the folder by another key there. That would cost each worker a third of a second.
-    """
-    import transformers
-    from transformers.utils import import_utils
-
-    scan = getattr(import_utils, "create_import_structure_from_path", None)
-    if scan and owns_process() and "transformers.models" not in sys.modules:
-        names = scan(Path(transformers.__file__).parent / "models")
-        with patch.object(import_utils, scan.__name__, lambda _: names):
-            import_module("transformers.models")
 
 
 def load_recorded_model(recorded: ModelInfo, processor_args: dict[str, Any]) -> Model:
