@@ -24,7 +24,7 @@ from vlmprep.config.commands import COMMANDS
 from vlmprep.config.sources import SourceSettings
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 @pytest.fixture(autouse=True)

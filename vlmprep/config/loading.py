@@ -108,7 +108,7 @@ def _refuse_map(settings: dict[str, Any], manifest: object) -> None:
             )
 
 
-def read_storage_options(config: str | os.PathLike[str] | None) -> StorageOptions:
+def read_storage_options(config: str | None) -> StorageOptions:
     """Return the config file's `storage_options`, for a command that takes nothing else from it."""
     options = read_config(config).get("storage_options") or {}
     if not isinstance(options, Mapping) or not all(isinstance(own, Mapping) for own in options.values()):

@@ -1,23 +1,20 @@
 """Answers what `inspect` is asked about samples: those of one row, or those with an id or a text."""
 
-import os
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgspec
 
-from vlmprep.config.loading import read_storage_options
-from vlmprep.dataset.manifest import Manifest, read_manifest, target_of
+from vlmprep.dataset.manifest import Manifest, target_of
 from vlmprep.engine.progress import Reporter
 from vlmprep.errors import UsageError
 from vlmprep.records import Rejection
-from vlmprep.report.advice import advise
 from vlmprep.report.lookup import chosen_splits, samples_at
 from vlmprep.report.samples import View, load_decoder, tail_view, view_of
 from vlmprep.report.search import Match, Query, rejections_of, search
-from vlmprep.storage import Location, StorageOptions
+from vlmprep.storage import Location
 
-DEFAULT_LIMIT = 10
+_DEFAULT_LIMIT = 10
 
 
 class ShownPack(NamedTuple):
@@ -46,30 +43,6 @@ class SearchResult(NamedTuple):
             for match, view in self.matches
         ]
         return {"matches": matches, "rejected": msgspec.to_builtins(self.rejected), "more": self.has_more}
-
-
-def inspect(
-    dataset: str | os.PathLike[str],
-    *,
-    row: int | None = None,
-    id: str | int | None = None,
-    grep: str | None = None,
-    ignore_case: bool = False,
-    limit: int | None = None,
-    split: str | None = None,
-    model: str | os.PathLike[str] | None = None,
-    config: str | os.PathLike[str] | None = None,
-    storage_options: StorageOptions | None = None,
-) -> dict[str, Any]:
-    """Return what `vlmprep inspect --json` prints: a row, the samples with an id or a text, or else the manifest."""
-    query = make_query(row, None if id is None else str(id), grep, ignore_case, limit, split)
-    folder = Location(dataset, storage_options or read_storage_options(config))
-    manifest, copy = read_manifest(folder), None if model is None else os.fspath(model)
-    if query:
-        return find_samples(folder, manifest, query, split, limit, copy, Reporter()).as_json()
-    if row is not None:
-        return show_row(folder, manifest, split, row, copy, Reporter()).as_json()
-    return {**manifest, "advice": msgspec.to_builtins(advise(manifest))}
 
 
 def make_query(
@@ -113,7 +86,7 @@ def find_samples(
     reporter: Reporter,
 ) -> SearchResult:
     """Search the split, or all of them. To look for an id, the model is loaded only once there is a match to show."""
-    splits, limit = chosen_splits(folder, manifest, split), limit or DEFAULT_LIMIT
+    splits, limit = chosen_splits(folder, manifest, split), limit or _DEFAULT_LIMIT
     rejected = [] if query.id is None else list(islice(rejections_of(folder, manifest, query.id), limit + 1))
     if query.id is not None and target_of(manifest) == "llamafactory":
         cause = "The llamafactory layout stores no ids, so --id finds only rows that were left out. Use --grep TEXT."
