@@ -16,8 +16,7 @@ _SEQUENTIAL_FRAMES = (0xFFC0, 0xFFC1)
 _SCAN = 0xFFDA
 # Huffman tables, quantization tables, the restart interval, comments, and the segments of applications, such as EXIF.
 _TABLES_AND_METADATA = {0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
-# The bytes that may follow 0xFF among the compressed pixels: the zero that escapes it, and the restart markers.
-_WITHIN_SCAN = bytes([0, *range(0xD0, 0xD8)])
+_RESTARTS = bytes(range(0xD0, 0xD8))  # The second bytes of the markers that may stand among the compressed pixels.
 _LONGEST_SIDE = 65_500  # libjpeg's limit.
 _BLOCK_SIDE = 8
 _COLOURS = 3
@@ -60,4 +59,5 @@ def outline_of(data: bytes) -> Outline | None:
 def _is_closed(data: bytes, scan_start: int) -> bool:
     """Tell whether the first marker in the scan, restart markers apart, is the one that closes the image."""
     scan = np.frombuffer(data, np.uint8)[scan_start:]
-    return scan[1:][scan[:-1] == 0xFF].tobytes().lstrip(_WITHIN_SCAN).startswith(_END[1:])
+    (markers,) = ((scan[:-1] == 0xFF) & (scan[1:] != 0)).nonzero()  # A zero behind it makes 0xFF an ordinary byte.
+    return scan[1:][markers].tobytes().lstrip(_RESTARTS).startswith(_END[1:])

@@ -66,6 +66,7 @@ class StampLog:
     def __init__(self, stamps: Iterable[Stamp] = (), key: str | None = None) -> None:
         self._buffer = io.BytesIO()
         self._file = gzip.GzipFile(fileobj=self._buffer, mode="wb", compresslevel=1, mtime=0)
+        self._lines: list[Stamp] = []  # Those that are yet to be compressed, which is quicker for many at once.
         self.count = 0
         if key:
             self._file.write(f"{key}\n".encode())
@@ -73,12 +74,19 @@ class StampLog:
             self.add(stamp)
 
     def add(self, stamp: Stamp) -> None:
-        self._file.write(msgspec.json.encode(Stamp(redact(stamp.url), stamp.state, stamp.digest)) + b"\n")
+        self._lines.append(Stamp(redact(stamp.url), stamp.state, stamp.digest))
         self.count += 1
+        if len(self._lines) == _STAMPS_AT_ONCE:
+            self._compress()
 
     def finish(self) -> bytes:
+        self._compress()
         self._file.close()
         return self._buffer.getvalue()
+
+    def _compress(self) -> None:
+        self._file.write(msgspec.json.Encoder().encode_lines(self._lines))
+        self._lines.clear()
 
 
 def files_are_unchanged(log: Location, key: str | None = None, known: Iterable[str] = ()) -> bool:

@@ -80,7 +80,8 @@ class PlaceBoxes(Step):
                 row.source_sizes = [image.size for image in chat.images if image.size]
             else:
                 row.chat = _with_typed_boxes(chat, BoxScale(unit), frame, notes)
-        context.notes.update(sorted(notes))
+        if notes:
+            context.notes.update(sorted(notes))
 
 
 def _has_unfilled_marks(chat: Chat) -> bool:

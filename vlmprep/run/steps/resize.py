@@ -53,6 +53,8 @@ class ResizeImages(Step):
         if not (images := row.chat.images):
             return
         sizes = wanted = [item.size for item in images if item.size]
+        if not (leaves_images(context.source) or self.shrink_to) and max(map(math.prod, sizes)) <= _LARGE_PIXELS:
+            return
         with suppress(RowError):  # The model refuses one of the images, which encoding will report.
             sizes = wanted = self._resized(images, sizes, context)
             if self.shrink_to and "image" in context.fast_paths.sized_media:
