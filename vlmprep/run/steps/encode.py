@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from vlmprep.config.model import ModelSettings
 from vlmprep.encoding.limit import LengthLimit
 from vlmprep.errors import RowError, UsageError
-from vlmprep.records import ModelInfo
+from vlmprep.records import ModelInfo, Sample
 from vlmprep.run.steps import BatchStep, Context, Row
 from vlmprep.run.steps.fit import Fit
 
@@ -41,13 +41,16 @@ class Encode(BatchStep):
         results = (encoder.encode_turns(chat, *rest) for chat in chats) if by_turn else encoder.encode(chats, *rest)
         for row, result in zip(batch, results, strict=True):
             row.selectable = True
-            if isinstance(result, RowError):
+            if isinstance(result, Sample):
+                row.samples, result.kept = [result], row.chat.kept
+            elif isinstance(result, RowError):
                 yield result
                 continue
-            row.samples = result if isinstance(result, list) else [result]
-            for sample in row.samples:
-                sample.kept = row.chat.kept
-                row.size += sample.input_ids.nbytes * 2 if by_turn else 0  # Each repeats the turns before it.
+            else:
+                row.samples = result
+                for sample in result:
+                    sample.kept = row.chat.kept
+                    row.size += sample.input_ids.nbytes * 2  # Each repeats the turns before it.
             yield None
 
 
