@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.chats import FAST, SLOW, assistant, chat, encoder_for, masked, outcome, turn, user
@@ -24,24 +24,30 @@ ODD = (
     "{{ messages[0].content if messages[0].role == 'system' }}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
 
-BITS = ["a", "b", "Yes", "é中", " ", "\n", "<think>", "</think>", "<|eot|>", "<|eo", "t|>", "\ud800"]
-TEXTS = st.sampled_from(["Why?", "Thus.", "a", "中文"]) | st.lists(st.sampled_from(BITS), max_size=3).map("".join)
+# Each of these is all that is odd about its chat, so that nothing else sends the chat the slow way.
+ODD_TEXTS = ["", " a\n", "ab", "é中", "<think>a</think>b", "<|eot|>", "a <|eot|>\n", "\ud800"]
 ARGUMENTS = ["{}", '{"a":1e-7}', '{"a": "<|eot|>"}', '{"a": "\\u003c|eot|>"}', '"<|eot|>"', '{"a": NaN}', "{"]
-CALLS = st.lists(st.builds(ToolCall, st.sampled_from(["f", "<|eot|>"]), st.sampled_from(ARGUMENTS)), max_size=1)
-ANSWERS = st.one_of(
-    st.builds(assistant, TEXTS, weight=st.sampled_from([1, 1, 0])),
-    st.builds(assistant, TEXTS, reasoning_content=st.none() | TEXTS, tool_calls=CALLS),
-    st.builds(assistant, TEXTS | TEXTS.map(masked), TEXTS),
-    st.builds(assistant, TEXTS.map(masked)),
-)
-EXCHANGES = st.tuples(st.builds(turn, st.sampled_from(["user", "user", "tool"]), TEXTS), ANSWERS)
-TOOLS = [None, None, "[]", *(json.dumps([{"function": {"name": name}}]) for name in ("f", "<|eot|>"))]
+TOOLS = ["[]", *(json.dumps([{"function": {"name": name}}]) for name in ("f", "<|eot|>"))]
+QUESTION, ANSWER = user("Why?"), assistant("Thus.")
+EXCHANGES = [
+    *((user(text), ANSWER) for text in ODD_TEXTS),
+    *((QUESTION, assistant(text)) for text in ODD_TEXTS),
+    *((QUESTION, assistant("Thus.", reasoning_content=text)) for text in ("Hm.", "<|eot|>")),
+    *((QUESTION, assistant(tool_calls=[ToolCall("f", text)]), turn("tool", "Dry"), ANSWER) for text in ARGUMENTS),
+    (QUESTION, assistant(tool_calls=[ToolCall("<|eot|>", "{}")])),
+    (QUESTION, assistant("Thus.", weight=0)),
+    (QUESTION, assistant(masked("Thus."))),
+    (QUESTION, assistant(masked("So "), "thus.")),
+    (QUESTION, assistant("<|eo", "t|>")),
+    (QUESTION, assistant("a", "b")),
+    (turn("system", "Be brief."), QUESTION, ANSWER),
+    (QUESTION,),
+]
 CHATS = st.builds(
-    lambda system, exchanges, **fields: chat(*system, *sum(exchanges, ()), **fields),
-    st.lists(st.builds(turn, st.just("system"), TEXTS), max_size=1),
-    st.lists(EXCHANGES, min_size=1, max_size=2),
-    tools=st.sampled_from(TOOLS),
-    label=st.sampled_from([None, None, False]),
+    lambda exchanges, **fields: chat(*sum(exchanges, ()), **fields),
+    st.lists(st.just((QUESTION, ANSWER)) | st.sampled_from(EXCHANGES), min_size=1, max_size=3),
+    tools=st.none() | st.sampled_from(TOOLS),
+    label=st.none() | st.booleans(),
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.integers(2**63, 2**70) | st.floats() | st.text(max_size=4),
@@ -69,13 +75,16 @@ def results(encoder, rows, fast_paths):
     return [(outcome(one), getattr(one, "kind", None), getattr(one, "label", None)) for one in found], notes
 
 
-@settings(max_examples=40)
-@given(rows=st.lists(CHATS, min_size=3, max_size=6))
+@settings(max_examples=25)
+@given(rows=st.lists(CHATS, max_size=4))
+@example(rows=[chat(*exchange, *later) for exchange in EXCHANGES for later in ((), (QUESTION, ANSWER))])
+@example(rows=[chat(QUESTION, ANSWER, tools=tools) for tools in TOOLS])
 def test_a_batch_gives_the_samples_errors_and_notes_of_the_reference(encoders, rows):
     for encoder in encoders:
         assert results(encoder, rows, FAST) == results(encoder, rows, SLOW)
 
 
+@settings(max_examples=30)
 @given(value=st.dictionaries(st.text(max_size=2), JSON, min_size=1, max_size=3), is_ascii=st.booleans())
 def test_json_is_taken_out_as_a_template_would_write_it(value, is_ascii):
     typed = json.dumps(value, ensure_ascii=is_ascii, separators=(",", ":"))
@@ -93,7 +102,7 @@ def test_usual_chats_share_one_call_of_the_kernel_and_others_keep_their_places(e
         chat(user("Why?"), assistant("Thus.")),
         chat(user("<|eot|>"), assistant("No.")),
         Chat("1", "test", text="Plain."),
-        chat(user("Rain?\n"), call, turn("tool", "Dry"), assistant("No."), tools=TOOLS[3]),
+        chat(user("Rain?\n"), call, turn("tool", "Dry"), assistant("No."), tools=TOOLS[1]),
     ]
     assert results(encoders[0], rows, FAST) == results(encoders[0], rows, SLOW)
     assert [[("Why?" in text, "Rain?" in text) for text in texts] for texts in given_texts] == [

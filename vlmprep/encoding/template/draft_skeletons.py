@@ -82,7 +82,6 @@ class DraftSkeletons:
         if not (draft and skeleton and draft.text == "".join(skeleton.strings)):
             return None
         strings, cores = skeleton.strings, take_apart(chat.messages, chat.tools, self._text_arguments)[1]
-        has_parts = any(sum(part.type == "text" for part in message.content) > 1 for message in chat.messages)
         has_raw_json = self._text_arguments and any(message.tool_calls for message in chat.messages)
         return _DraftSkeleton(
             strings,
@@ -90,5 +89,5 @@ class DraftSkeletons:
             skeleton.forbidden,
             [(*within(strings, start), *within(strings, end)) for start, end in draft.supervised],
             notes,
-            hides_tokens=chat.has_edges or has_parts or has_raw_json,
+            hides_tokens=chat.has_edges or has_raw_json,
         )
