@@ -10,6 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.chats import FAST, SLOW, assistant, chat, encoder_for, masked, outcome, turn, user
+from tests.support.families import vocabulary
 from tests.support.thinking import THINKING, UNSTOPPED, save_tokenizer
 from vlmprep.encoding.template.shapes import take_apart
 from vlmprep.encoding.tokens.kernel import Kernel
@@ -82,6 +83,14 @@ def results(encoder, rows, fast_paths):
 def test_a_batch_gives_the_samples_errors_and_notes_of_the_reference(encoders, rows):
     for encoder in encoders:
         assert results(encoder, rows, FAST) == results(encoder, rows, SLOW)
+
+
+def test_a_typed_control_token_that_ends_in_white_space_stays_text(tmp_path):
+    tokenizer = vocabulary("<|endoftext|>", "<|sep|>\n")
+    tokenizer.chat_template = THINKING
+    tokenizer.save_pretrained(tmp_path)
+    (sample,) = encoder_for(tmp_path).encode([chat(user("Why?<|sep|>\n"), ANSWER)], FAST, Counter())
+    assert tokenizer.convert_tokens_to_ids("<|sep|>\n") not in sample.input_ids
 
 
 @settings(max_examples=30)

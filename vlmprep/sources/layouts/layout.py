@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from vlmprep.errors import RowError
@@ -32,7 +33,7 @@ from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
 from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS, template_args
 from vlmprep.sources.layouts.tools import tool_definitions
-from vlmprep.sources.layouts.usual import UsualReaders
+from vlmprep.sources.layouts.usual import UsualReader, UsualReaders
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
 from vlmprep.storage import redact
 
@@ -94,11 +95,11 @@ class _FieldPlaces(NamedTuple):
     new: list[Any]  # Keys that the sample lacked and that nothing reads.
 
 
-class _UsualKeys(NamedTuple):
+class _UsualKeys(Struct):
     """How to read the usual rows that have one set of keys."""
 
-    read: Callable[..., list[Message] | None]
-    keys: list[Any]  # Those of the values that it takes.
+    read: UsualReader
+    keys: list[Any]
     id_key: Any
 
 
@@ -273,11 +274,10 @@ class ColumnLayout(Layout):
             usual = self._usual[names] = self._usual_keys(row)
         if usual is None:
             return None
-        read, keys, id_key = usual
-        name = position if id_key is None else row[id_key]
-        if not ((type(name) is int and name.bit_length() < 64) or (type(name) is str and name and name.isascii())):
+        name = position if usual.id_key is None else row[usual.id_key]
+        if not ((type(name) is int and abs(name) < 2**64) or (type(name) is str and name and name.isascii())):
             return None
-        messages = read(self._syntax, *map(row.__getitem__, keys))
+        messages = usual.read(row, usual.keys, self._syntax)
         return Chat(str(name), source, messages) if messages else None
 
     def _usual_keys(self, row: RawRow) -> _UsualKeys | None:

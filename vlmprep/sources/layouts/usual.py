@@ -1,6 +1,6 @@
 """A fast path for the usual rows, which hold plain strings and nothing to remark on.
 
-Each function takes a row's values for some fields, and returns the turns that the layout's own `build` would make. It
+Each function takes a row and the keys of its fields, and returns the turns that the layout's own `build` would make. It
 returns None for any row on which that would do more: read a structure, place media, count a note or raise an error.
 """
 
@@ -10,14 +10,16 @@ from typing import Any
 from vlmprep.records import Message, Part
 from vlmprep.sources.layouts.context import TurnSyntax
 from vlmprep.sources.layouts.marks import may_hold_marks
+from vlmprep.sources.layouts.values import RawRow
 
-# The functions that a layout offers, by the fields whose values each takes, in order, after the file's syntax.
-UsualReaders = dict[tuple[str, ...], Callable[..., list[Message] | None]]
+UsualReader = Callable[[RawRow, list[Any], TurnSyntax], list[Message] | None]
+UsualReaders = dict[tuple[str, ...], UsualReader]  # By the fields that a row has, in the order of their keys.
 
 _ROLES = frozenset(("system", "user", "assistant", "tool"))
 
 
-def _question(syntax: TurnSyntax, prompt: Any, response: Any, query: Any = None) -> list[Message] | None:
+def _question(row: RawRow, keys: list[Any], syntax: TurnSyntax) -> list[Message] | None:
+    prompt, response, query = row[keys[0]], row[keys[1]], row[keys[2]] if len(keys) > 2 else None
     if not (type(prompt) is str and type(response) is str and prompt):
         return None
     if query is not None and query != "":
@@ -31,7 +33,8 @@ def _question(syntax: TurnSyntax, prompt: Any, response: Any, query: Any = None)
     return None
 
 
-def _conversation(syntax: TurnSyntax, turns: Any) -> list[Message] | None:
+def _conversation(row: RawRow, keys: list[Any], syntax: TurnSyntax) -> list[Message] | None:
+    turns = row[keys[0]]
     if type(turns) is not list or len(turns) < 2:
         return None
     roles, (role_key, content_key) = syntax.roles, syntax.usual_keys
