@@ -65,7 +65,7 @@ def scan_models_once() -> None:
         return scan(Path(path).parent if Path(path).is_file() else path, *rest, **options)
 
     if _owns_process:
-        import_utils.define_import_structure = by_folder  # type: ignore[assignment]
+        import_utils.define_import_structure = by_folder
         try:
             import_module("transformers.models")
         finally:

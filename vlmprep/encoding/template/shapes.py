@@ -73,7 +73,7 @@ def _edges(text: str, cores: list[str]) -> tuple[str, ...]:
 
 
 def _calls(calls: list[ToolCall], text_arguments: bool, cores: list[str]) -> tuple[Any, ...]:
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for call in calls:
         name, call_id = _edges(call.name, cores), call.id and _edges(call.id, cores)
         if text_arguments:
