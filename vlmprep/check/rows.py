@@ -206,13 +206,11 @@ def _with_new_prefixes(kept: dict[int, StoredRow], whole: list[StoredRow]) -> li
 
     Two samples share the shortest of the prefixes between them. One that was cut within its prefix keeps a short tail.
     """
-    samples: list[StoredRow] = []
-    for before, at in pairwise([None, *kept]):
-        prefix = dict.fromkeys(_PREFIX, 0)
-        if before is not None:
-            prefix = {key: min(sample[key] for sample in whole[before + 1 : at + 1]) for key in _PREFIX}
-            length = len(kept[at]["input_ids"])
-            room = length - _AFTER_MEDIA // 2 if length < len(whole[at]["input_ids"]) else length
-            prefix["prefix_length"] = min(prefix["prefix_length"], room, len(kept[before]["input_ids"]))
+    samples: list[StoredRow] = [{**kept[min(kept)], **dict.fromkeys(_PREFIX, 0)}]
+    for before, at in pairwise(kept):
+        prefix = {key: min(sample[key] for sample in whole[before + 1 : at + 1]) for key in _PREFIX}
+        length = len(kept[at]["input_ids"])
+        room = length - _AFTER_MEDIA // 2 if length < len(whole[at]["input_ids"]) else length
+        prefix["prefix_length"] = min(prefix["prefix_length"], room, len(kept[before]["input_ids"]))
         samples.append({**kept[at], **prefix})
     return samples

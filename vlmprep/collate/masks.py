@@ -40,7 +40,7 @@ class AttentionMask(torch.Tensor):
             args = (torch.ones_like(args[0][:, 0, 0], dtype=torch.long), *args[1:])
         elif func is torch.nn.functional.scaled_dot_product_attention and "attn_mask" in kwargs and args:
             kwargs = kwargs | {"attn_mask": kwargs["attn_mask"].to(args[0].dtype)}  # Its kernels need one type.
-        result = torch.Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
+        result = torch.Tensor.__torch_function__(func, (), args, kwargs)
         return result.as_subclass(cls) if func in _MOVES and not isinstance(result, cls) else result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "AttentionMask":

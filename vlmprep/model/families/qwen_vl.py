@@ -77,7 +77,7 @@ class Qwen2VL(Family):
         import torch
 
         places = torch.cat(samples)
-        whole = {key: batch[key].flatten()[places][None] for key in ("input_ids", "mm_token_type_ids") if key in batch}
+        whole = {key: batch[key].flatten()[places][None] for key in batch.keys() & {"input_ids", "mm_token_type_ids"}}
         for kind, keys in _ITEM_KEYS.items():
             if keys[0] in batch:
                 # Each item's number stands at its first token, and so comes along into every sample that has it.
