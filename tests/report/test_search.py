@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -258,3 +259,18 @@ def test_a_row_marks_a_shared_prefix_and_does_not_repeat_it(shared):
     samples = inspected(shared, row=0)["samples"]
     assert [sample["prefix_length"] for sample in samples] == pack["prefix_lengths"]
     assert all("Mind the gap." in text_of(sample) for sample in samples)
+
+
+@pytest.mark.parametrize("target", ["chat", "webdataset"])
+def test_a_search_on_a_store(source, store, target):
+    vlmprep.convert(source, f"{store.url}/out", target=target, limit=3, workers=1)
+    [match] = inspected(f"{store.url}/out", id="p2", grep="cat 2.")["matches"]
+    assert (match["row"], match["media"]) == (2, [{"kind": "image", "path": "2.png"}])
+
+
+@pytest.mark.parametrize("stage", ["chat", "tokenized", "packed"])
+def test_a_dataset_of_the_first_release_is_searched(stage):
+    folder = Path(__file__).parents[1] / "fixtures/format-1" / stage
+    row = read_rows(folder)[-1]
+    id = row["ids"][-1] if stage == "packed" else row["id"]
+    assert len(read_rows(folder)) - 1 in [match["row"] for match in inspected(folder, id=id)["matches"]]

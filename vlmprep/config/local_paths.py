@@ -73,7 +73,7 @@ class PathShortener:
     """
 
     def __init__(self, paths: Iterable[str]) -> None:
-        starts = {}
+        starts: dict[str, str] = {}
         for path, name in short_paths(paths).items():
             if found := _ABSOLUTE.fullmatch(path):
                 whole, name = found["path"].rstrip("/"), name.removeprefix(found["chain"])

@@ -23,6 +23,8 @@ _TOKEN_COLUMNS = {
     "tail_input_ids", "tail_lengths", "prefix_lengths", "packing_params",
 }  # fmt: skip
 
+_Hit = tuple[int, int, str | None]  # A match's row in its block, its position in that row, and its excerpt.
+
 
 class Query(NamedTuple):
     """What a sample must have: this id, this text, or both."""
@@ -43,11 +45,6 @@ class Match(NamedTuple):
     excerpt: str | None  # The text that was sought, with what stands around it.
 
 
-class Found(NamedTuple):
-    matches: list[Match]
-    has_more: bool
-
-
 def search(
     folder: Location,
     manifest: Manifest,
@@ -56,8 +53,8 @@ def search(
     decoder: Decoder | None,
     limit: int,
     advance: Callable[[int], None],
-) -> Found:
-    """Return the first matches, in the order of their rows. A search for text needs the decoder."""
+) -> tuple[list[Match], bool]:
+    """Return the first matches, in the order of their rows, and whether there are more. Text needs the decoder."""
     matches: list[Match] = []
     pattern = query.text and re.compile(re.escape(query.text), re.IGNORECASE if query.ignore_case else 0)
 
@@ -68,8 +65,7 @@ def search(
             return False
         return manifest["stage"] == "chat" or column in _TOKEN_COLUMNS
 
-    def hits(rows: list[StoredRow]) -> Iterator[tuple[int, int, str | None]]:
-        """Yield the position of each match's row, its own position in that row, and its excerpt."""
+    def hits(rows: list[StoredRow]) -> Iterator[_Hit]:
         for at, row in enumerate(rows):
             positions = None if query.id is None else _positions_of(query.id, row)
             if not (pattern and decoder):
@@ -81,7 +77,8 @@ def search(
 
     for split in splits:
         for block in blocks(folder, manifest, split):
-            shown, has_more = [], False
+            shown: list[_Hit] = []
+            has_more = False
             for hit in hits(block.read(is_searched, range(len(block.rows)))):
                 if has_more := len(matches) + len(shown) == limit:
                     break
@@ -91,9 +88,9 @@ def search(
                 for at, position, excerpt in shown:
                     matches.append(Match(split, block.rows[at], position, len(whole[at]), whole[at][position], excerpt))
             if has_more:
-                return Found(matches, True)
+                return matches, True
             advance(len(block.rows))
-    return Found(matches, False)
+    return matches, False
 
 
 def rejections_of(folder: Location, manifest: Manifest, id: str) -> Iterator[Rejection]:
