@@ -46,7 +46,8 @@ STOPS = {
 }
 HEADERS = re.compile(r"(?i)assistant(?!>)|<\|turn>|<start_of_turn>|CHATBOT|<\|im_start|INST\]|<\|start|<｜User")
 
-# What only the generation tags supervise (-1) and what only we do (1), as docs/labels.md lists them.
+# What only the generation tags supervise (-1) and what only we do (1). The tags cover text after the stop token, where
+# generation has ended, and parts of the generation prompt. They miss some reasoning, and text that follows the prompt.
 DIFFERENCES = {
     0: {"": ".*"},
     -1: {
