@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -6,11 +7,12 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from scripts import hdfs as hdfs_script
 from scripts.hdfs import free_ports
 from tests.support.cli import read_rows, vlmprep
 from tests.support.models import SMOLVLM
-from tests.support.runs import checksums, done_markers, ends_with, make_sources, reach, running
-from tests.support.servers import S3_KEYS, kill_tree, new_ray, wait_until
+from tests.support.runs import checksums, done_markers, ends_with, files_in, make_sources, reach, running
+from tests.support.servers import S3_KEYS, background, kill_tree, new_ray, unavailable, wait_until
 from vlmprep import VlmprepError, convert, prepare
 
 TASKS = 50
@@ -100,6 +102,67 @@ def test_a_cluster_spills_and_writes_to_s3_with_the_driver_s_options(ray, node, 
     with running("copy", "s3://bucket/out", tmp_path / "back", "-c", config, prefix=ray.prefix) as run:
         ends_with(0, run)
     assert checksums(tmp_path / "back") == checksums(dataset)
+
+
+UPLOAD = """
+import sys
+from pathlib import Path
+from hdfs_native import Client, WriteOptions
+
+client = Client(sys.argv[1])
+for path in Path(sys.argv[2]).iterdir():
+    with client.create(f"/in/{path.name}", WriteOptions()) as file:
+        file.write(path.read_bytes())
+"""
+
+AWAIT_SPILLS = """
+import sys, time
+from hdfs_native import Client
+
+client = Client(sys.argv[1])
+client.mkdirs("/work", create_parent=True)
+while sum(file.path.endswith(".done") for file in client.list_status("/work", True)) < 5:
+    time.sleep(0.05)
+"""
+
+
+@pytest.fixture
+def hdfs(ray, tmp_path):
+    """The URL of an HDFS in the cluster's network."""
+    if not shutil.which("java"):
+        unavailable("the test HDFS needs Java")
+    hdfs_script.jars()  # Nothing can be fetched from within that network.
+    command = [*ray.prefix, sys.executable, hdfs_script.__file__, tmp_path / "hdfs"]
+    with background(command, stdout=subprocess.PIPE, text=True) as server:
+        url = server.stdout.readline().strip()
+        assert url, "HDFS did not start"
+        yield url
+
+
+def is_in_a_task(node):
+    with suppress(psutil.Error):
+        return any("ray::_on_node" in child.cmdline()[:1] for child in psutil.Process(node.pid).children(True))
+
+
+@pytest.mark.faults
+def test_a_cluster_that_loses_a_node_and_has_all_on_hdfs_writes_the_bytes_of_a_local_run(
+    ray, node, hdfs, prepared, tmp_path
+):
+    (_, sources, *flags), expected = prepared
+    folder = os.path.dirname(sources)
+    assert ray.start(sys.executable, "-c", UPLOAD, hdfs, folder).wait() == 0
+    spills = ray.start(sys.executable, "-c", AWAIT_SPILLS, hdfs)
+    with on(ray, "prepare", f"{hdfs}/in/*.jsonl", *flags, "-o", f"{hdfs}/out", "--work-dir", f"{hdfs}/work") as run:
+        reach(run, lambda: spills.poll() is not None and is_in_a_task(node))
+        kill_tree(node)
+        assert spills.returncode == 0
+        ends_with(0, run, seconds=900)
+    with running("copy", f"{hdfs}/out", tmp_path / "back", prefix=ray.prefix) as run:
+        ends_with(0, run)
+    files = files_in(tmp_path / "back")
+    files["rejected.jsonl"] = files["rejected.jsonl"].replace(f"{hdfs}/in".encode(), folder.encode())
+    found, naming_sources = checksums(files), dict.fromkeys(["manifest.json", "README.md"])
+    assert found | naming_sources == expected | naming_sources and len(found) > 6
 
 
 @pytest.mark.faults

@@ -25,8 +25,8 @@ IDS = st.integers(0, 300) | st.integers(65_530, 65_540) | st.integers(0, 2**31 -
 def sides(draw):
     ids = draw(st.lists(IDS, max_size=6))
     labels = [draw(st.sampled_from([id, MASKED])) for id in ids]
-    if draw(st.integers(0, 40)) == 40:  # As in a dataset that someone has edited.
-        labels = draw(st.lists(IDS, max_size=6))
+    if draw(st.integers(0, 10)) == 10:  # As in a dataset that someone has edited.
+        labels = [draw(IDS) for _ in ids]
     return np.array(ids, np.int32), np.array(labels, np.int32)
 
 
@@ -85,8 +85,8 @@ def test_a_row_with_a_huge_record_is_rejected_whole(tmp_path, monkeypatch):
     small, huge = Sample("a", "source", ids, ids), Sample("b", "source", ids, ids, images=[Media(bytes(1000))])
     index = spilled(work := Location(tmp_path), [[[small, small], [small, huge], [small]]])
     assert index.rows["records"].tolist() == [2, 1, 1]
-    [(_, rejection)] = fetch.fetch(work, index.addresses(np.array([2])), Rejection)
-    assert (rejection.row, rejection.reason) == (1, "bad_media")
+    [record] = fetch.fetch(work, index.addresses(np.array([2])), spill.Spilled[Rejection])
+    assert (record.content.row, record.content.reason) == (1, "bad_media")
     assert plain(fetch.fetch_samples(work, index.addresses(np.array([0, 1, 3])))) == plain([small] * 3)
 
 

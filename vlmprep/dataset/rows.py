@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from vlmprep.dataset import schema
+from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.dataset.kept import read_kept
 from vlmprep.errors import DataError
 from vlmprep.process import skip_pandas
@@ -57,18 +58,18 @@ def record_table(records: Sequence[Chat] | Sequence[Sample], columns: pa.Schema)
 
 def pack_table(samples: Sequence[Sample], counts: np.ndarray) -> pa.Table:
     """Return a table of packs, of which the `i`th holds the next `counts[i]` samples."""
-    starts = np.cumsum(counts) - counts
+    joined, starts = JoinedSamples.of(samples), np.cumsum(counts) - counts
     arrays = {
-        "ids": lists(pa.array([sample.id for sample in samples], pa.string()), counts),
-        "sources": lists(pa.array([sample.source for sample in samples], pa.string()), counts),
+        "ids": lists(pa.array(joined.ids, pa.string()), counts),
+        "sources": lists(pa.array(joined.sources, pa.string()), counts),
     }
     for name, counter in _COUNTED_BY.items():
-        cells = [getattr(sample, name) for sample in samples]
-        sizes = np.fromiter(map(len, cells), np.int32)
         if name in schema.MEDIA_COLUMNS:
+            cells, sizes = [getattr(sample, name) for sample in joined.rich.values()], np.zeros(len(joined), np.int32)
+            sizes[list(joined.rich)] = list(map(len, cells))
             items = column([item for cell in cells for item in cell], schema.MEDIA.value_type)
         else:
-            items = np.concatenate(cells, dtype=np.int32)
+            items, sizes = getattr(joined, name), joined.lengths.astype(np.int32)
         arrays[name], arrays[counter] = lists(items, np.add.reduceat(sizes, starts)), lists(sizes, counts)
     return pa.Table.from_arrays([arrays[name] for name in schema.PACKED.names], schema=schema.PACKED)
 

@@ -2,6 +2,7 @@
 
 Image tokens put lengths in clusters, and which clusters should share a bin is a question about the whole input.
 Nothing here calls BLAS, because its rounding differs between machines and the plan must not.
+The programme prices tokens only. A limit on images still holds, but only pacing (`filling.py`) optimises for it.
 """
 
 import numpy as np

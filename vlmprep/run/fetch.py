@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from operator import eq
 from typing import TypeVar
 
 import msgspec
@@ -27,7 +28,7 @@ _MOST_READ = 2**22  # A read ends with the record that passes this size.
 # Bytes between two records are read to save a request, if they are few, and up to this share of the bytes needed.
 _MOST_GAP = 2**14
 _MOST_WASTE = 0.4
-_LISTED = 2**14  # So many records at a time have their places as Python's numbers.
+_LISTED = 2**10  # So many records at a time are cut out and checked.
 
 
 @dataclass(frozen=True)
@@ -50,20 +51,20 @@ def batches(addresses: Addresses) -> list[slice]:
     return [slice(*ends) for ends in pairwise(cuts(addresses.sizes, RowGroupLimits.bytes, RowGroupLimits.rows))]
 
 
-def fetch(work: Location, addresses: Addresses, kind: type[T], windows: Iterable[int] = ()) -> Iterator[tuple[int, T]]:
-    """Yield each record with its row's number, in the order asked for.
+def fetch(work: Location, addresses: Addresses, kind: type[T], windows: Iterable[int] = ()) -> Iterator[T]:
+    """Yield each record as this type, in the order asked for.
 
     The small records of a window are read together, before the first is due. `windows` has the positions at which a
     new one starts. Large records are read shortly before they are due.
     """
-    decode = msgspec.msgpack.Decoder(tuple[int, kind]).decode  # type: ignore[valid-type]
+    decode = msgspec.msgpack.Decoder(kind).decode
     own = (addresses[start:end] for start, end in pairwise([0, *windows, len(addresses)]))
     held = (window[start:end] for window in own for start, end in pairwise(cuts(held_sizes(window.sizes), HELD_BYTES)))
     return map(decode, chain.from_iterable(_small_and_large(work, some) for some in held))
 
 
 def fetch_samples(work: Location, addresses: Addresses) -> list[Sample]:
-    return from_spilled([sample for _, sample in fetch(work, addresses, SpilledSample)])
+    return list(from_spilled(list(fetch(work, addresses, SpilledSample))))
 
 
 def held_sizes(sizes: np.ndarray) -> np.ndarray:
@@ -71,7 +72,7 @@ def held_sizes(sizes: np.ndarray) -> np.ndarray:
     return sizes * (sizes.astype(np.uint32) < LARGE_RECORD)
 
 
-def _small_and_large(work: Location, addresses: Addresses) -> Iterator[bytes]:
+def _small_and_large(work: Location, addresses: Addresses) -> Iterator[memoryview]:
     is_large = addresses.sizes >= LARGE_RECORD
     if not is_large.any():
         return _read(work, addresses)
@@ -80,25 +81,33 @@ def _small_and_large(work: Location, addresses: Addresses) -> Iterator[bytes]:
     return (next(larges if own else small) for own in is_large.tolist())
 
 
-def _read(work: Location, addresses: Addresses) -> Iterator[bytes]:
-    """Read all these records, and yield the content of each, once its checksum has passed."""
+def _read(work: Location, addresses: Addresses) -> Iterator[memoryview]:
+    """Read all these records, once the first is due, and yield the content of each."""
+    return chain.from_iterable(_checked_lists(work, addresses))
+
+
+def _checked_lists(work: Location, addresses: Addresses) -> Iterator[list[memoryview]]:
     reads, read_of = _reads(addresses)
     tasks = reads.tasks.tolist()
     files = {task: spill_file(work, task) for task in set(tasks)}
     requests = list(zip(tasks, reads.starts.tolist(), reads.sizes.tolist(), strict=True))
     data = each(lambda request: files[request[0]].read_range(*request[1:]), requests, remote=not work.is_local)
+    views = list(map(memoryview, data))
     for first in range(0, len(addresses), _LISTED):
         some, numbers = addresses[first : first + _LISTED], read_of[first : first + _LISTED]
         starts = some.starts - reads.starts[numbers]
-        for number, start, end in zip(numbers.tolist(), starts.tolist(), (starts + some.sizes).tolist(), strict=True):
-            block = data[number]
-            content = block[start : end - CHECK_BYTES]
-            if not block.startswith(xxh3_64_digest(content), end - CHECK_BYTES):
-                raise StoreError(
-                    f"{files[tasks[number]]} is damaged. Run the same command again, which writes it anew. "
-                    "If this recurs, check the store and the network."
-                )
-            yield content
+        places = list(zip(numbers.tolist(), starts.tolist(), (starts + some.sizes - CHECK_BYTES).tolist(), strict=True))
+        contents = [views[number][start:end] for number, start, end in places]
+        stored, found = (
+            [data[number][end : end + CHECK_BYTES] for number, _, end in places],
+            map(xxh3_64_digest, contents),
+        )
+        if False in (is_sound := list(map(eq, stored, found))):
+            raise StoreError(
+                f"{files[int(some.tasks[is_sound.index(False)])]} is damaged. Run the same command again, which "
+                "writes it anew. If this recurs, check the store and the network."
+            )
+        yield contents
 
 
 def _reads(addresses: Addresses) -> tuple[Addresses, np.ndarray]:

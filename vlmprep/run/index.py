@@ -106,9 +106,8 @@ class Index:
 
     def stored_sizes(self, records: np.ndarray) -> np.ndarray:
         """Return about how many bytes each record takes in the dataset, before compression."""
-        sides = 2 if "preference" in self.contents.kinds else 1
         sizes = self.records["length"][records].astype(np.uint32)
-        sizes *= sides * _WIDENED_BYTES_A_TOKEN
+        sizes *= _WIDENED_BYTES_A_TOKEN
         sizes += self.records["size"][records]
         return sizes
 

@@ -1,18 +1,20 @@
 """Writing spills, the work files between the two passes.
 
 A spill holds a task's records: its chats or samples, and a rejection for each row that has none. Each is encoded on
-its own as MessagePack and followed by its checksum, so that the second pass can fetch and trust any of them.
+its own as a MessagePack array that starts with its row's number and its id. Its checksum follows, so that the second
+pass can fetch and trust any of them.
 """
 
 import struct
 from array import array
-from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
+from typing import Generic, TypeVar, cast
 
 import msgspec
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_128
 
+from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.errors import DataError
 from vlmprep.notes import Note
 from vlmprep.records import MASKED, Reason, Rejection, Sample
@@ -23,7 +25,9 @@ from vlmprep.run.steps import Row
 from vlmprep.storage.location import Location, Sink
 from vlmprep.targets.base import Contents
 
-SPILL_FORMAT = 2  # Work files of another format are not resumed.
+T = TypeVar("T")
+
+SPILL_FORMAT = 3  # Work files of another format are not resumed.
 CHECK_BYTES = 8
 
 # A row's fate is its reason's position in `REASONS`, or one of these two.
@@ -36,8 +40,6 @@ RECORD = np.dtype([("size", "u4"), ("length", "u4"), ("images", "u4"), ("media_k
 DIGESTS = np.dtype([("first", "u8"), ("second", "u8"), ("split", "u8")])  # The words of a row's `digests`.
 LINK = np.dtype([("row", "u4"), ("key", "u8")])
 AMOUNTS = np.dtype([("samples", "u4"), ("tokens", "u4"), ("supervised", "u4")])
-_pack_row = struct.Struct("=BBHIB").pack
-_pack_record = struct.Struct("=IIII").pack
 _pack_link = struct.Struct("=IQ").pack
 _pack_amounts = struct.Struct("=III").pack
 
@@ -75,6 +77,14 @@ class Spill(msgspec.Struct):
     seconds: float
 
 
+class Spilled(msgspec.Struct, Generic[T], array_like=True, gc=False):
+    """The record of a chat or of a rejection."""
+
+    number: int  # Its row's.
+    id: str
+    content: T
+
+
 def spill_file(work: Location, task: int, suffix: str = "spill") -> Location:
     return work / f"rows-{task:06}.{suffix}"
 
@@ -100,18 +110,23 @@ class SpillWriter:
             if split not in self.splits:
                 self._add_split(split)
         blocks, rows, records = self._encoded(batch)
-        if max(map(len, blocks), default=0) > _LARGEST_RECORD:
-            _reject_huge(batch, iter(blocks))
+        if (is_huge := records["size"] > _LARGEST_RECORD).any():  # Only media get this large.
+            for at in np.repeat(np.arange(len(batch)), rows["records"])[is_huge].tolist():
+                batch[at].rejection = Reason.BAD_MEDIA, "its media take over 1.5 GB; pass --media link"
             blocks, rows, records = self._encoded(batch)
-        self._write_blocks(blocks)
+        checked = [b""] * (2 * len(blocks))
+        checked[::2], checked[1::2] = blocks, map(xxh3_64_digest, blocks)
+        for data in checked if records["size"].sum() > _JOINED_BYTES * len(blocks) else [b"".join(checked)]:
+            self._file.write(data)
+            self.checksum.update(data)
         if self._has_digests:
             self._add_digests(batch)
         if self._has_amounts:
             self._amounts += b"".join([_amounts(row.samples) for row in batch])
         if self._has_prefix_keys:
             self._add_prefix_keys(batch)
-        self._rows += rows
-        self._records += records
+        self._rows += rows.tobytes()
+        self._records += records.tobytes()
         for row in batch:
             row.release()
 
@@ -134,37 +149,31 @@ class SpillWriter:
             )
         self.splits[name] = len(self.splits)
 
-    def _encoded(self, batch: list[Row]) -> tuple[list[bytes], bytearray, bytearray]:
+    def _encoded(self, batch: list[Row]) -> tuple[list[bytes], np.ndarray, np.ndarray]:
         """Return the batch's encoded records, its `ROW` entries and its `RECORD` entries."""
-        encode, splits = self._encode, self.splits
-        spilled = iter(to_spilled(_kept_samples(batch)))
-        blocks, rows, records = list[bytes](), bytearray(), bytearray()
-        for row in batch:
-            fate, selectable, count = KEPT, True, 1
+        samples_each = np.array([0 if row.rejection else len(row.samples) for row in batch], np.int64)
+        counts = np.maximum(samples_each, 1)
+        rows, records = np.empty(len(batch), ROW), np.zeros(counts.sum(), RECORD)
+        rows["fate"], rows["selectable"], rows["records"] = KEPT, True, counts
+        rows["copies"], rows["split"] = [row.copies for row in batch], [self.splits[row.split] for row in batch]
+        blocks: list[bytes] = []
+        if samples := _kept_samples(batch):
+            joined, numbers = JoinedSamples.of(samples), np.repeat([row.number for row in batch], samples_each)
+            blocks += map(self._encode, to_spilled(numbers.tolist(), joined))
+            records[np.repeat(samples_each > 0, counts)] = _sample_entries(joined)
+        others = np.flatnonzero(samples_each == 0)
+        for at, place in zip(others.tolist(), (np.cumsum(counts) - 1)[others].tolist(), strict=True):
+            row, content = batch[at], cast(object, batch[at].chat)
             if row.rejection:
                 reason, message = row.rejection
                 message = message.encode(errors="backslashreplace").decode()
-                rejection = Rejection(self._label, row.number, row.id, reason, message, row.pair)
-                blocks.append(block := encode((row.number, rejection)))
-                records += _pack_record(len(block) + CHECK_BYTES, row.rejected_length, 0, 0)
-                fate, selectable = REASONS.index(reason), row.selectable
-            elif row.samples:
-                for sample in row.samples:
-                    blocks.append(block := encode((row.number, own := next(spilled))))
-                    media = _media_kib(sample) if own.rest else 0
-                    records += _pack_record(len(block) + CHECK_BYTES, sample.length, len(sample.images), media)
-                count = len(row.samples)
-            else:
-                blocks.append(block := encode((row.number, row.chat)))
-                records += _pack_record(len(block) + CHECK_BYTES, 0, 0, 0)
-            rows += _pack_row(fate, selectable, row.copies, count, splits[row.split])
+                content = Rejection(self._label, row.number, row.id, reason, message, row.pair)
+                rows["fate"][at], rows["selectable"][at] = REASONS.index(reason), row.selectable
+                records["length"][place] = row.rejected_length
+            blocks.insert(place, self._encode((row.number, row.id if row.rejection else row.chat.id, content)))
+        sizes = np.fromiter(map(len, blocks), np.int64, len(blocks)) + CHECK_BYTES
+        records["size"] = np.minimum(sizes, _LARGEST_RECORD + 1)
         return blocks, rows, records
-
-    def _write_blocks(self, blocks: list[bytes]) -> None:
-        checked = chain.from_iterable(zip(blocks, map(xxh3_64_digest, blocks), strict=True))
-        for data in checked if sum(map(len, blocks)) > _JOINED_BYTES * len(blocks) else [b"".join(checked)]:
-            self._file.write(data)
-            self.checksum.update(data)
 
     def _add_digests(self, batch: list[Row]) -> None:
         for position, row in enumerate(batch, len(self._rows) // ROW.itemsize):
@@ -185,16 +194,14 @@ def _kept_samples(batch: list[Row]) -> list[Sample]:
     return [sample for row in batch if not row.rejection for sample in row.samples]
 
 
-def _reject_huge(batch: list[Row], blocks: Iterator[bytes]) -> None:
-    """Reject each row that has a record over the limit. Only media get this large."""
-    for row in batch:
-        count = 1 if row.rejection else len(row.samples) or 1
-        if max(map(len, islice(blocks, count))) > _LARGEST_RECORD:
-            row.rejection = Reason.BAD_MEDIA, "its media take over 1.5 GB; pass --media link"
-
-
-def _media_kib(sample: Sample) -> int:
-    return sum([len(item.data or b"") for item in (*sample.images, *sample.audios, *sample.videos)]) // 1024
+def _sample_entries(samples: JoinedSamples) -> np.ndarray:
+    """Return the samples' `RECORD` entries, without their sizes."""
+    entries = np.zeros(len(samples), RECORD)
+    entries["length"] = samples.lengths
+    for at, sample in samples.rich.items():
+        media = sum([len(item.data or b"") for item in (*sample.images, *sample.audios, *sample.videos)])
+        entries[at] = 0, sample.length, len(sample.images), media // 1024
+    return entries
 
 
 def _amounts(samples: list[Sample]) -> bytes:

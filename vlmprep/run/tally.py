@@ -1,11 +1,13 @@
 """Counting the samples, tokens and media that are written."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 from msgspec import Struct
 
+from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.dataset.manifest import Totals
 from vlmprep.records import MASKED, MEDIA_KINDS, Chat, Sample
 
@@ -18,12 +20,14 @@ class Tally(Struct):
     sources: dict[str, Totals] = {}
     image_lengths: dict[int, int] = {}  # How many images take each number of tokens.
 
-    def add(self, records: list[Chat] | list[Sample]) -> None:
-        by_source: dict[str, list] = {}
-        for record in records:
-            by_source.setdefault(record.source, []).append(record)
-        for source, own in by_source.items():
-            self._update(source, self._count(own))
+    def add(self, records: Sequence[Chat] | Sequence[Sample]) -> None:
+        if isinstance(records, JoinedSamples) or isinstance(records[0], Sample):
+            self._add_samples(JoinedSamples.of(cast(Sequence[Sample], records)))
+            return
+        for source, count in Counter([chat.source for chat in records]).items():
+            self._update(source, {"samples": count})
+        for chat in records:
+            self._add_media(chat)
 
     @classmethod
     def merged(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -49,19 +53,31 @@ class Tally(Struct):
         for name, count in counts.items():
             own[name] += count
 
-    def _count(self, records: list) -> Counter[str]:
-        counts = Counter(samples=len(records))
-        tokenized = isinstance(records[0], Sample)
-        if tokenized:
-            rejected = [sample.rejected_labels for sample in records if sample.rejected_labels is not None]
-            labels = np.concatenate([sample.labels for sample in records] + rejected)
-            counts.update(tokens=len(labels), supervised_tokens=int(np.count_nonzero(labels != MASKED)))
-        for record in records:
-            if record.images or record.audios or record.videos:
-                counts.update({f"{kind}s": len(items) for kind, items in record.media.items()})
-                for span in record.media_spans if tokenized else ():
-                    length, sides = span.end - span.start, 2 if record.kind == "preference" else 1
-                    counts[f"{span.kind}_tokens"] += length * sides
-                    if span.kind == "image":
-                        self.image_lengths[length] = self.image_lengths.get(length, 0) + sides
-        return counts
+    def _add_samples(self, samples: JoinedSamples) -> None:
+        supervised, names = samples.labels != MASKED, list(dict.fromkeys(samples.sources))
+        if len(names) == 1:
+            totals = [[len(samples)], [len(supervised)], [np.count_nonzero(supervised)]]
+        else:
+            numbers = list(map({name: at for at, name in enumerate(names)}.get, samples.sources))
+            amounts = None, samples.lengths, np.add.reduceat(supervised, samples.offsets[:-1], dtype=np.int32)
+            totals = [np.bincount(np.array(numbers), own).tolist() for own in amounts]
+        for name, *own in zip(names, *totals, strict=True):
+            self._update(name, dict(zip(("samples", "tokens", "supervised_tokens"), map(int, own), strict=True)))
+        for sample in samples.rich.values():
+            self._add_media(sample)
+            own_totals, sides = self.sources[sample.source], 2 if sample.kind == "preference" else 1
+            if sample.rejected_labels is not None:
+                own_totals["tokens"] += len(sample.rejected_labels)
+                own_totals["supervised_tokens"] += int(np.count_nonzero(sample.rejected_labels != MASKED))
+            for span in sample.media_spans:
+                length = span.end - span.start
+                own_totals[span.kind + "_tokens"] += length * sides
+                if span.kind == "image":
+                    self.image_lengths[length] = self.image_lengths.get(length, 0) + sides
+
+    def _add_media(self, record: Chat | Sample) -> None:
+        if record.images or record.audios or record.videos:
+            own = self.sources[record.source]
+            own["images"] += len(record.images)
+            own["audios"] += len(record.audios)
+            own["videos"] += len(record.videos)

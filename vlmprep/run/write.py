@@ -12,17 +12,19 @@ import msgspec
 import numpy as np
 
 from vlmprep.dataset.files import mismatch, write_bytes
+from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.dataset.manifest import EXCLUDED_PAIRS, MOST_EXCLUDED_PAIRS, FileEntry, RejectionEntry
 from vlmprep.engine.executors import Executor, tick
 from vlmprep.engine.progress import Reporter
 from vlmprep.engine.resuming import earlier_results, mark_done, read_done
-from vlmprep.records import Chat, Reason, Rejection, ShownRow
+from vlmprep.records import MASKED, Chat, Reason, Rejection, Sample, ShownRow
 from vlmprep.run.fetch import Addresses, batches, fetch
 from vlmprep.run.first_pass import Job
 from vlmprep.run.index import Index
 from vlmprep.run.plan import Plan, ShardRows, WriteTask
-from vlmprep.run.prefixes import Surveyed, cut_prefixes, prefix_totals
+from vlmprep.run.prefixes import FEWEST_TOKENS, Surveyed, cut_prefixes, prefix_totals
 from vlmprep.run.select import DUPLICATE, Selection
+from vlmprep.run.spill import Spilled
 from vlmprep.run.spilled_samples import SpilledSample, from_spilled
 from vlmprep.run.tally import Tally
 from vlmprep.storage import Location, redact
@@ -82,7 +84,7 @@ class _TasksOnDemand(Sequence[WriteTask]):
 
 def _write_task(job: Job, task: WriteTask) -> list[Written]:
     """Do one task of the second pass, and leave a done marker for each of its shards."""
-    records = fetch(job.work, task.addresses, Chat if job.stage == "chat" else SpilledSample, task.windows)
+    records = fetch(job.work, task.addresses, Spilled[Chat] if job.stage == "chat" else SpilledSample, task.windows)
     results = []
     for rows in task.shards:
         started, written = time.perf_counter(), Written(rows.shard.split, [], Tally(), 0, {}, Surveyed())
@@ -103,22 +105,27 @@ def _marker(staged: Location, shard: Shard) -> Location:
     return staged / f".{shard.split}-{shard.number:05}.done"
 
 
-def _row_groups(
-    job: Job, rows: ShardRows, fetched: Iterator[tuple[int, Any]], written: Written
-) -> Iterator[RowGroup[Any]]:
+def _row_groups(job: Job, rows: ShardRows, fetched: Iterator[Any], written: Written) -> Iterator[RowGroup[Any]]:
     for first, end in pairwise(rows.groups):
         counts, prefixes = rows.counts[first:end], None
-        records: list[Any] = [record for _, record in islice(fetched, int(counts.sum()))]
-        if job.stage != "chat":
-            records = from_spilled(records)
+        records: Sequence[Any] = list(islice(fetched, int(counts.sum())))
+        records = [record.content for record in records] if job.stage == "chat" else from_spilled(records)
         if job.shares_prefixes:
-            records, prefixes = cut_prefixes(records, counts)
+            tails, prefixes = cut_prefixes(list(records), counts)
+            records = JoinedSamples.of(tails)
             written.shared = Counter(written.shared) + prefix_totals(prefixes)
         if job.survey:
-            job.survey.draw(records, written.surveyed)
+            job.survey.draw(_with_long_prompts(JoinedSamples.of(records)), written.surveyed)
         written.tally.add(records)
         yield RowGroup(records, counts, rows.first_row + first, prefixes)
         tick(len(records))
+
+
+def _with_long_prompts(samples: JoinedSamples) -> list[Sample]:
+    """Return the samples that may have a prefix to share: those with media, or with no label in the least prefix."""
+    chosen = np.flatnonzero(samples.lengths > FEWEST_TOKENS)
+    chosen = chosen[samples.labels[samples.offsets[chosen] + FEWEST_TOKENS] == MASKED]
+    return samples.chosen(np.union1d(chosen, np.array(list(samples.rich), np.int64)))
 
 
 @dataclass(frozen=True)
@@ -140,9 +147,10 @@ class RejectionsTask:
         return cls(work, labels, addresses, is_duplicate, originals, rows[is_duplicate] < selection.originals)
 
 
-class _Named(msgspec.Struct):
+class _Named(msgspec.Struct, array_like=True):
     """Any record, decoded only as far as its id."""
 
+    number: int
     id: str
 
 
@@ -179,7 +187,7 @@ def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:
     originals = zip(_names(task, task.originals), task.is_before_original, strict=True)
     for some in batches(task.addresses):
         addresses, is_duplicate = task.addresses[some], task.is_duplicate[some]
-        rejected = fetch(task.work, addresses[~is_duplicate], Rejection)
+        rejected = fetch(task.work, addresses[~is_duplicate], Spilled[Rejection])
         duplicates = _names(task, addresses[is_duplicate])
         batch = []
         for duplicate in is_duplicate.tolist():
@@ -190,7 +198,7 @@ def _rejections(task: RejectionsTask) -> Iterator[list[Rejection]]:
                 )
                 batch.append(Rejection(*next(duplicates), Reason.DUPLICATE, message))
             else:
-                _, rejection = next(rejected)
+                rejection = next(rejected).content
                 rejection.message = redact(rejection.message)
                 batch.append(rejection)
         yield batch
@@ -200,5 +208,5 @@ def _names(task: RejectionsTask, addresses: Addresses) -> Iterator[tuple[str, in
     """Yield each record's file, row and id."""
     for some in batches(addresses):
         records = fetch(task.work, addresses[some], _Named)
-        for number, (row, record) in zip(addresses.tasks[some].tolist(), records, strict=True):
-            yield task.labels[number], row, record.id
+        for number, record in zip(addresses.tasks[some].tolist(), records, strict=True):
+            yield task.labels[number], record.number, record.id

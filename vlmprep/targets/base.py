@@ -1,7 +1,7 @@
 """What a target is, and the checks and the ways of writing that several targets share."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
@@ -63,7 +63,7 @@ class Shard:
 class RowGroup(Generic[Record]):
     """A few megabytes of rows. Row `i` is made of the next `counts[i]` records: one, unless it is a pack."""
 
-    records: list[Record]
+    records: Sequence[Record]
     counts: np.ndarray
     first_row: int  # Its position in the split.
     prefixes: list[Prefix] | None = None  # In shared packs: one for each record, which is then only the sample's tail.
