@@ -3,9 +3,12 @@
 import json
 import math
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from vlmprep.model.families.base import Family, Featurize, Segment
 from vlmprep.records import ImageCap
@@ -64,8 +67,11 @@ class Idefics3(Family):
             return None  # The processor fails on so thin an image: let it say how.
         return rows, columns
 
-    def _grid_text(self, rows: int, columns: int) -> str:
-        return str(self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0))
+    @cached_property
+    def _grid_text(self) -> Callable[[int, int], str]:
+        """Return the function that gives the text for so many rows and columns. Images have only a few grids."""
+        replace = self.processor.replace_image_token
+        return cache(lambda rows, columns: str(replace({"rows": [[rows]], "cols": [[columns]]}, 0)))
 
     def image_caps(self) -> list[ImageCap]:
         images = self.processor.image_processor
@@ -87,8 +93,9 @@ class Idefics3(Family):
         for segment in segments:
             rows[segment.row] += self._tiles(segment, featurize)
         height, width = (max(tile.shape[axis] for row in rows for tile, _ in row) for axis in (1, 2))
-        pixels = torch.zeros(len(rows), max(map(len, rows)), 3, height, width)
-        masks = torch.zeros_like(pixels[:, :, 0], dtype=torch.bool)
+        # NumPy gets memory that is zero already, in huge pages. torch would write to each small page of it.
+        pixels = torch.from_numpy(np.zeros((len(rows), max(map(len, rows)), 3, height, width), np.float32))
+        masks = torch.from_numpy(np.zeros(pixels[:, :, 0].shape, bool))
         for row, tiles in enumerate(rows):
             for place, (tile, mask) in enumerate(tiles):
                 pixels[row, place, :, : tile.shape[1], : tile.shape[2]] = tile
