@@ -30,7 +30,8 @@ from vlmprep.records import MEDIA_KINDS, MediaKind, ModelInfo
 from vlmprep.report.text import counted
 from vlmprep.storage import Location
 
-# The largest gap that rounding explains. docs/check.md has the gaps that were measured.
+# The largest gap that rounding explains. On a CPU, SmolLM2-135M's own weights gave 5e-6 in float32, 0.0003 in float16
+# and 0.003 in bfloat16. Shrunken models gave at most 1e-6 in float32, and 0.7 to 1.4 in the control.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.01, "bfloat16": 0.05}
 _SHRUNKEN_TOLERANCES = _TOLERANCES | {"float32": 1e-4}  # Few layers add up little rounding.
 _JOINED = " with flash_attention=True"
