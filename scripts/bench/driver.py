@@ -94,26 +94,32 @@ def _recipes(rows: int) -> dict[str, Recipe]:
     }
 
 
-def _cost(kind: str, rows: int) -> list[str]:
+def _cost(kind: str, rows: int) -> tuple[float, int, int]:
+    """Return the CPU seconds, and the process's peak before and after."""
     recipe, before = _recipes(rows)[kind], _peak()
     sources = len(recipe.input.settings)
     index, started = made_up_index(recipe, [rows // sources] * sources), time.process_time()
     for plan in plans(recipe, index):
         for numbers in plan.task_shards(()):
             plan.task(numbers)
-    return [kind, f"{time.process_time() - started:.0f} s", megabytes(_peak()), f"{(_peak() - before) / rows:.0f}"]
+    return time.process_time() - started, before, _peak()
 
 
 def _peak() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
-def main() -> None:
-    rows = int(float(sys.argv[1])) if sys.argv[1:] else 10**8
+def measured(rows: int, kinds: Sequence[str]) -> tuple[str, int]:
+    """Return the table, and the peak of the first kind. Each kind has a process of its own."""
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
-        lines = [pool.submit(_cost, kind, rows).result() for kind in sys.argv[2:] or _recipes(rows)]
-    print(table(f"{rows:,} rows|CPU|the driver's peak|bytes a row", lines))
+        costs = [pool.submit(_cost, kind, rows).result() for kind in kinds]
+    lines = [
+        [kind, f"{seconds:.0f} s", megabytes(peak), f"{(peak - before) / rows:.0f}"]
+        for kind, (seconds, before, peak) in zip(kinds, costs, strict=True)
+    ]
+    return table(f"{rows:,} made-up rows|CPU|the driver's peak|bytes a row", lines), costs[0][2]
 
 
 if __name__ == "__main__":
-    main()
+    count = int(float(sys.argv[1])) if sys.argv[1:] else 10**8
+    print(measured(count, sys.argv[2:] or list(_recipes(count)))[0])

@@ -18,8 +18,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from scripts.bench import driver
 from scripts.bench.inputs import written
 from scripts.bench.process import VLMPREP, WORK, measure, megabytes, table
+from scripts.bench.targets import Report
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -111,6 +113,13 @@ def report(part: str, counts: Sequence[int], work: Path) -> str:
     """Return the table for "rows" or "images"."""
     header = "wall|CPU|a worker's peak|the driver's peak|input|output and work files at most|written|fill|`--verify`"
     return table(f"{part}|{header}", [_run(part, count, work / "scale") for count in counts])
+
+
+def scale_part(work: Path, scale: float) -> Report:
+    """Make a real run of two million rows, and have the driver alone plan a hundred million made-up ones."""
+    planned, peak = driver.measured(max(10**4, int(10**8 * scale)), ["prepare"])
+    real = report("rows", [max(10**3, int(2 * 10**6 * scale))], work)
+    return Report(f"{real}\n{planned}", {"driver": peak / 1e9} if scale == 1 else {})
 
 
 def main() -> None:

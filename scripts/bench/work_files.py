@@ -1,11 +1,11 @@
-"""What `prepare` reads from a remote work folder: python -m scripts.bench.work_files [ROWS...]
+"""What `prepare` reads from a remote work folder: python -m scripts.bench.work_files [SCALE]
 
 The store is in memory, and counts every request for a file's content. The bytes needed are those of the spills.
 """
 
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +16,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from scripts.bench.process import WORK, megabytes, table
 from scripts.bench.scale import TEXT_MODEL, write_sums
+from scripts.bench.targets import Report
 from vlmprep import prepare
 from vlmprep.process import own_process
 
-ROWS = (200_000, 2_000_000)
+_ROWS = {"reads-200k": 200_000, "reads-2m": 2_000_000}
 
 
 @dataclass
@@ -69,23 +70,23 @@ def counted_store() -> Iterator[Traffic]:
     yield traffic
 
 
-def report(work: Path, counts: Sequence[int] = ROWS) -> str:
-    lines = []
-    for count in counts:
+def reads_part(work: Path, scale: float) -> Report:
+    lines, figures = [], {}
+    for name, full_count in _ROWS.items():
+        count = max(1000, int(full_count * scale))
         try:
             source = write_sums(work / "work-files/rows.jsonl", range(count))
             with counted_store() as traffic:
                 prepare(source, work / "work-files/out", model=TEXT_MODEL, work_dir=traffic.url, workers=1)
         finally:
             shutil.rmtree(work / "work-files")
-        needed, requests = sum(traffic.spills.values()), len(traffic.spill_reads)
-        sizes = [megabytes(needed), megabytes(sum(traffic.reads)), f"**{traffic.ratio:.2f}**"]
-        lines.append(
-            [f"{count:,}", f"{len(traffic.spills):,}", *sizes, f"{requests:,}", f"{needed / requests / 1e3:,.0f} kB"]
-        )
-    return table("rows|spills|needed|read|read over needed|requests for spills|their mean size", lines)
+        needed, requests, figures[name] = sum(traffic.spills.values()), len(traffic.spill_reads), traffic.ratio
+        sizes = megabytes(needed), megabytes(sum(traffic.reads)), f"**{traffic.ratio:.2f}**"
+        mean = f"{needed / requests / 1e3:,.0f} kB"
+        lines.append([f"{count:,}", f"{len(traffic.spills):,}", *sizes, f"{requests:,}", mean])
+    return Report(table("rows|spills|needed|read|read over needed|requests for spills|their mean size", lines), figures)
 
 
 if __name__ == "__main__":
     own_process()
-    print(report(WORK, [int(float(count)) for count in sys.argv[1:]] or ROWS))
+    print(reads_part(WORK, float(sys.argv[1]) if sys.argv[1:] else 1).details)
