@@ -132,6 +132,7 @@ class Survey:
     """Estimates in bounded memory how many tokens `--share-prefix` would save in a plain run.
 
     It draws keys and samples by their hashes, so each distinct one is drawn or not, wherever and however often it lies.
+    A text counts only up to its last key, so the estimate can be an eighth too low.
     """
 
     samples: int  # In the whole dataset.

@@ -1,4 +1,15 @@
-"""Finds the texts that ask a benchmark's questions. docs/held-out.md gives the rules in words."""
+"""Finds the texts that ask a benchmark's questions.
+
+Both are compared normalized. A question's stem is the lines before its options, or those that end with "?". A text
+matches a question if any of these holds:
+
+- It equals the question or its stem.
+- It has all of the question's lines, in any order. A question of one line must end with "?", have three words, and
+  come with no media.
+- It has half of the runs of eight words in the question, or in its stem, not counting runs that many questions share.
+- Four fifths of its own runs, and at least five, are in the question.
+- Their media match, and it has a sentence of the question that ends with "?", or all the sentences of the stem.
+"""
 
 import re
 from collections import Counter, defaultdict
