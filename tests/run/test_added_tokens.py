@@ -10,6 +10,7 @@ import vlmprep
 from tests.support.cli import read_manifest_json, read_rows, write_jsonl
 from tests.support.families import build_processor, save_text_model, tiny_model
 from tests.support.reference import reference_ids
+from tests.support.runs import files_in
 from tests.support.targets import card_recipe, image, talk
 from vlmprep.dataset.copy import copy_dataset
 from vlmprep.dataset.manifest import read_manifest
@@ -106,14 +107,15 @@ def test_auto_adds_the_tags_of_donuts_rows_and_the_same_ones_after_convert(tmp_p
     assert vlmprep.tokenize(tmp_path / "chats", tmp_path / "staged", **settings)["model"] == direct["model"]
 
 
-def test_auto_with_no_tags_is_warned_of_and_an_older_processor_is_removed(tmp_path):
+def test_auto_with_no_tags_is_warned_of_and_an_older_processor_is_replaced(tmp_path):
     source = write_jsonl(tmp_path / "rows.jsonl", [talk("Mark it.", ANSWER)])
     settings = {"model": save_text_model(tmp_path / "model"), "workers": 1, "overwrite": True}
     vlmprep.prepare(source, tmp_path / "out", add_token=TOKENS, **settings)
     assert (tmp_path / "out/processor").is_dir() and "resize_token_embeddings" in card_recipe(tmp_path / "out")
     manifest = vlmprep.prepare(source, tmp_path / "out", add_token="auto", **settings)
     assert "adds nothing" in manifest["warnings"][0]
-    assert not (tmp_path / "out/processor").exists() and "added_tokens" not in manifest["model"]
+    assert files_in(tmp_path / "out/processor") == files_in(tmp_path / "model")  # That of a local model, as it is.
+    assert "added_tokens" not in manifest["model"]
 
 
 def test_an_added_token_that_frames_a_turn_cannot_be_forged(tmp_path):
