@@ -34,14 +34,26 @@ def five_questions(data: Path, images: slice) -> list[dict[str, Any]]:
     return random.Random(0).sample(rows, len(rows))
 
 
+def own_pictures(problems: Iterator[dict[str, Any]], folder: Path) -> Iterator[dict[str, Any]]:
+    """Keep one problem for each picture, as a few of MATH-Vision's have the same."""
+    yield from {hash((folder / problem["image"]).read_bytes()): problem for problem in problems}.values()
+
+
+def numbered(chats: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Start each chat with its number, as copies of a long question would otherwise share its first words."""
+    for number, chat in enumerate(chats):
+        chat["messages"][0]["content"] = f"{number}. {chat['messages'][0]['content']}"
+        yield chat
+
+
 def sources(data: Path, work: Path, scale: float) -> Iterator[tuple[str, Path, str]]:
     """Yield the name, the file and the model of each case."""
     images, problems, chats = (max(1, int(rows * scale)) for rows in (1014, 10_140, 200_000))
     rows = iter(five_questions(data, slice(images)))
     yield "five questions an image", inputs.written(work / f"five-{images}.jsonl", rows), SMOLVLM
-    rows = inputs.grown_problems(data / "mathv/problems.jsonl", work / "pictures", problems)
+    rows = own_pictures(inputs.grown_problems(data / "mathv/problems.jsonl", work / "pictures", problems), work)
     yield "one question an image", inputs.written(work / f"problems-{problems}.jsonl", rows), SMOLVLM
-    rows = inputs.grown_chats(inputs.alpaca(data / "llamafactory/alpaca_en_demo.json"), chats)
+    rows = numbered(inputs.grown_chats(inputs.alpaca(data / "llamafactory/alpaca_en_demo.json"), chats))
     yield "English chats", inputs.written(work / f"chats-{chats}.jsonl", rows), SMOLLM
 
 
