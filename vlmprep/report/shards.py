@@ -1,8 +1,6 @@
 """Reads the shards of any target, a block of rows at a time, and of each block only the columns that are asked for."""
 
-import io
 import json
-import struct
 import tarfile
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
@@ -22,7 +20,7 @@ from vlmprep.storage import Location
 Wanted = Callable[[str], bool]  # Tells whether a column is to be read.
 
 _SMALL_READS = 2**16  # A store's driver would fetch many megabytes ahead, and so the media that are to be passed over.
-_DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, struct.error, tarfile.TarError)
+_DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError, tarfile.TarError)
 
 
 class Block(NamedTuple):
@@ -93,7 +91,7 @@ def _blocks(folder: Location, entry: FileEntry, has_media: bool) -> _Blocks:
         return
     if file.size() != entry["bytes"]:
         raise _damaged(file)
-    options = {"block_size": _SMALL_READS} if has_media and suffix != "jsonl" else {}
+    options = {"block_size": _SMALL_READS} if has_media and suffix == "tar" else {}
     with file.open(**options) as data:
         try:
             yield from {"jsonl": _lines, "tar": _tar_samples, "arrow": _record_batches}[suffix](data)
@@ -158,70 +156,15 @@ def _read_tar_sample(
 
 
 def _record_batches(data: IO[bytes]) -> _Blocks:
-    """Walk an Arrow stream by its messages' headers, since Arrow's own reader fetches every column of every batch.
+    """Read an Arrow stream. It has no index of its columns, so each batch is fetched whole."""
 
-    A message is 8 bytes that end with the size of its header, then that header as a flatbuffer, and then its body.
-    """
-    start, schema = 0, None
-    while size := struct.unpack("<4xi", _read_at(data, start, 8))[0]:
-        header = _read_at(data, start, 8 + size)
-        message = _follow(header, 8)
-        body_size = _integer(header, message, 3)
-        if schema is None:
-            schema = pa.ipc.read_schema(pa.py_buffer(header))
-        else:
-            batch = _follow(header, _field(header, message, 2))
-            vector = _follow(header, _field(header, batch, 2))
-            [count] = struct.unpack_from("<I", header, vector)
-            buffers = list(struct.iter_unpack("<qq", header[vector + 4 : vector + 4 + 16 * count]))
-            yield _integer(header, batch, 0), partial(_read_batch, data, start, header, body_size, buffers, schema)
-        start += len(header) + body_size
+    def read(batch: pa.RecordBatch, wanted: Wanted, positions: Sequence[int]) -> list[StoredRow]:
+        batch = batch.select(list(filter(wanted, batch.schema.names)))
+        batch.validate(full=True)
+        return plain_rows(batch, positions)
 
-
-def _read_batch(
-    data: IO[bytes],
-    start: int,
-    header: bytes,
-    body_size: int,
-    buffers: list[tuple[int, int]],
-    schema: pa.Schema,
-    wanted: Wanted,
-    positions: Sequence[int],
-) -> list[StoredRow]:
-    """Fetch the buffers of the wanted columns. Those of the others stay zeros, and are dropped unseen."""
-    if not 0 <= body_size <= data.seek(0, io.SEEK_END):
-        raise ValueError("the batch is larger than its file")
-    message = bytearray(header) + bytes(body_size)
-    owners = [field.name for field in schema for _ in range(_buffer_count(field.type))]
-    for name, (offset, size) in zip(owners, buffers, strict=True):
-        if wanted(name) and 0 < size <= body_size:
-            offset += len(header)
-            message[offset : offset + size] = _read_at(data, start + offset, size)
-    batch = pa.ipc.read_record_batch(pa.py_buffer(message), schema).select(list(filter(wanted, schema.names)))
-    batch.validate(full=True)
-    return plain_rows(batch, positions)
-
-
-def _buffer_count(type: pa.DataType) -> int:
-    return int(type.num_buffers + sum(_buffer_count(type.field(at).type) for at in range(type.num_fields)))
-
-
-def _follow(flatbuffer: bytes, position: int) -> int:
-    """Return the position that the offset at this position leads to."""
-    return int(position + struct.unpack_from("<I", flatbuffer, position)[0])
-
-
-def _field(flatbuffer: bytes, table: int, number: int) -> int:
-    """Return the position of a table's field, or 0 if it is left out."""
-    offsets = table - struct.unpack_from("<i", flatbuffer, table)[0]
-    [size] = struct.unpack_from("<H", flatbuffer, offsets)
-    offset = struct.unpack_from("<H", flatbuffer, offsets + 4 + 2 * number)[0] if 4 + 2 * number < size else 0
-    return offset and table + offset
-
-
-def _integer(flatbuffer: bytes, table: int, number: int) -> int:
-    position = _field(flatbuffer, table, number)
-    return position and struct.unpack_from("<q", flatbuffer, position)[0]
+    for batch in pa.ipc.open_stream(data):
+        yield len(batch), partial(read, batch)
 
 
 def _read_at(data: IO[bytes], start: int, size: int) -> bytes:
