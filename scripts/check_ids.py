@@ -62,7 +62,8 @@ def samples(dataset: Path):
 
 def check(source: Path, dataset: Path, every: int = 1) -> tuple[int, list[str]]:
     """Return how many samples were compared, and what is wrong."""
-    processor = AutoProcessor.from_pretrained(json.loads((dataset / "manifest.json").read_text())["model"]["name"])
+    model = json.loads((dataset / "manifest.json").read_text())["model"]["name"]
+    processor = AutoProcessor.from_pretrained(dataset / "processor" if (dataset / "processor").is_dir() else model)
     tokenizer = getattr(processor, "tokenizer", processor)
     chats, written = source_chats(source), list(samples(dataset))
     rejected = [json.loads(line)["id"] for line in (dataset / "rejected.jsonl").read_bytes().splitlines()]
