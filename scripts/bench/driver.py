@@ -14,6 +14,7 @@ import numpy as np
 
 from scripts.bench.process import megabytes, table
 from vlmprep.config.sources import SourceSettings
+from vlmprep.engine.executors import LocalExecutor
 from vlmprep.run import spill
 from vlmprep.run.columns import NarrowTable
 from vlmprep.run.index import Index
@@ -76,8 +77,8 @@ def _numbers(recipe: Recipe, rows: np.ndarray, lengths: np.ndarray, copies: int)
 
 
 def plans(recipe: Recipe, index: Index) -> list[Plan]:
-    selection = select(index, recipe, print)
-    return [plan_split(recipe, index, selection, split, None, print) for split in selection.splits]
+    selection, executor = select(index, recipe, print), LocalExecutor(1, lambda: None)
+    return [plan_split(recipe, index, selection, split, None, executor, print) for split in selection.splits]
 
 
 def _recipes(rows: int) -> dict[str, Recipe]:

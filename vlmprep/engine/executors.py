@@ -48,6 +48,23 @@ def run_task(function: Callable[[Task], Result], task: Task, listener: Advance |
         _listener.reset(before)
 
 
+class OnDemand(Sequence[Task]):
+    """Tasks that are too large to hold all at once. Each is made from an item, when the executor comes to it."""
+
+    def __init__(self, make: Callable[[Any], Task], items: Sequence[Any]) -> None:
+        self._make = make
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._make(self._items[position])
+
+    def __iter__(self) -> Iterator[Task]:  # The inherited one would take any `IndexError` for the end.
+        return map(self._make, self._items)
+
+
 class Executor(Protocol):
     """Runs a function on many tasks, in any order."""
 

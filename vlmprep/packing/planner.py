@@ -35,11 +35,17 @@ def knapsack(
 
 
 def plan_bins(
-    lengths: ArrayLike, capacity: int, images: ArrayLike | None = None, max_images: int | None = None
+    lengths: ArrayLike,
+    capacity: int,
+    images: ArrayLike | None = None,
+    max_images: int | None = None,
+    *,
+    refill: bool = True,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pack as `knapsack` does, but return two arrays: bin `b` holds the items `order[offsets[b]:offsets[b + 1]]`.
 
     Items of equal length are used in the order given, so shuffle the input to vary which items share a bin.
+    Without `refill`, the search for the last few bins is left out, which can take as long as all the rest.
     """
     capacity = _checked_limit("capacity", capacity, least=1)
     lengths = _checked_amounts("lengths", lengths, "capacity", capacity)
@@ -55,7 +61,7 @@ def plan_bins(
     if not len(lengths):
         return np.empty(0, np.int32), np.zeros(1, np.int64)
     histogram, kinds = classify(lengths, capacity, images, max_images)
-    return assign(_best_plan(histogram), kinds, histogram.counts)
+    return assign(_best_plan(histogram, refill), kinds, histogram.counts)
 
 
 def _checked_limit(name: str, value: int, least: int) -> int:
@@ -83,7 +89,7 @@ def _checked_amounts(name: str, values: ArrayLike, limit_name: str, limit: int) 
     return array
 
 
-def _best_plan(histogram: Histogram) -> BinPlan:
+def _best_plan(histogram: Histogram, refill: bool) -> BinPlan:
     """Try the methods in turn, cheapest first, until a plan is close enough to the lower bound."""
     bound = _lower_bound(histogram)
     best = fill_greedily(histogram)
@@ -98,7 +104,7 @@ def _best_plan(histogram: Histogram) -> BinPlan:
         if best.bins > enough:
             best = min(best, method(histogram), key=lambda plan: plan.bins)
     # Refills win the last few bins; they cannot mend a plan that is far from the bound.
-    return _refill(histogram, best, bound * 1.00001) if best.bins <= bound * 1.01 + 1 else best
+    return _refill(histogram, best, bound * 1.00001) if refill and best.bins <= bound * 1.01 + 1 else best
 
 
 def _refill(histogram: Histogram, best: BinPlan, enough: float) -> BinPlan:

@@ -110,7 +110,8 @@ def build(
     job.target().check_contents(index.contents)
     bundles = _find_bundles(recipe, index, selection, work, executor, reporter) if job.shares_prefixes else {}
     plans = [
-        plan_split(recipe, index, selection, split, bundles.get(split), reporter.warn) for split in selection.splits
+        plan_split(recipe, index, selection, split, bundles.get(split), executor, reporter.warn)
+        for split in selection.splits
     ]
     job = replace(job, shares_prefixes=bool(bundles), survey=_survey(recipe, job, plans))
 

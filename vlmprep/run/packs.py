@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vlmprep.engine.executors import Executor, OnDemand
 from vlmprep.packing import plan_bins
 from vlmprep.run import fetch, interleave
 from vlmprep.run.columns import blocks, cuts, offsets_of, runs
@@ -44,42 +45,63 @@ class Packs:
     windows: list[int]  # The positions in `records` at which windows start, and the end.
 
 
-def pack_records(recipe: Recipe, index: Index, records: np.ndarray, is_interleaved: bool) -> Packs:
+@dataclass(frozen=True)
+class _Window:
+    """A task that packs one window."""
+
+    packing: Packing
+    items: np.ndarray  # Each record's `ITEM`.
+    sizes: np.ndarray
+    keys: np.ndarray | None  # The same for copies of one sample, if there may be any.
+    number: int | None  # The last window has none.
+
+
+def pack_records(recipe: Recipe, index: Index, records: np.ndarray, is_interleaved: bool, executor: Executor) -> Packs:
     """Pack the records. Those that are interleaved already stay in that order, as a second time would cut up the runs.
 
-    Each window hands its emptiest pack on to the next, so that no room is wasted at its end.
+    Workers pack the windows. Each leaves its emptiest pack to the last window, so that no room is wasted at its end.
     """
-    packing = recipe.packing
+    packing, count = recipe.packing, _window_count(index, records)
     assert packing
-    random, count = np.random.default_rng([packing.seed, 2]), _window_count(index, records)
-    records = records.copy() if is_interleaved or count == 1 else interleave.interleaved([records], random)
-    windows, counts = [0], []
-    for number in range(1, count + 1):
-        window = records[windows[-1] : len(records) * number // count]
-        random.shuffle(window)  # Else samples of one length would share packs in the source's order.
+    if is_interleaved or count == 1:
+        records = records.copy()
+    else:
+        records = interleave.interleaved([records], np.random.default_rng([packing.seed, 4]))
+
+    def task(own: np.ndarray, number: int | None) -> _Window:
         # Copies of a sample are one record named several times, unless the input has digests that tell them.
-        keys = index.copy_keys(window) if recipe.input.has_digests else window if recipe.is_mix else None
-        items = index.records[window]
-        order, offsets = _bins_apart(items, np.arange(len(window)), keys, packing, random)
-        carried = order[:0]
-        if number < count:
-            order, offsets, carried = _without_emptiest(items, order, offsets)
-        packed, own_counts = _shuffled_packs(index, window[order], offsets, random)
-        window[:] = np.concatenate([packed, window[carried]])
-        if len(packed):
-            windows.append(windows[-1] + len(packed))
-            counts.append(own_counts)
-    return Packs(records, np.concatenate(counts), windows)
+        keys = index.copy_keys(own) if recipe.input.has_digests else own if recipe.is_mix else None
+        return _Window(
+            packing, index.records[own][["length", "images"]].astype(ITEM), index.stored_sizes(own), keys, number
+        )
+
+    *early, last = (records[len(records) * at // count : len(records) * (at + 1) // count] for at in range(count))
+    counts = {}
+    for at, (order, counts[at]) in executor.map(
+        _pack_window, OnDemand(lambda at: task(early[at], at), range(count - 1))
+    ):
+        early[at][:] = early[at][order]
+    windows, left_over = [0], []
+    for at, window in enumerate(early):  # This moves the packs up, over the places of what is left over.
+        packed = int(counts[at].sum())
+        left_over.append(window[packed:].copy())
+        records[windows[-1] : windows[-1] + packed] = window[:packed]
+        windows.append(windows[-1] + packed)
+    last = np.concatenate([*left_over, last])
+    order, counts[count - 1] = _pack_window(task(last, None))
+    records[windows[-1] :] = last[order]
+    return Packs(records, np.concatenate([counts[at] for at in range(count)]), sorted({*windows, len(records)}))
 
 
 def pack_bundles(packing: Packing, index: Index, bundles: Bundles) -> Packs:
     """Pack the bundles, all in one window, since the records of a bundle lie anywhere."""
     random = np.random.default_rng([packing.seed, 2])
     chosen = random.permutation(len(bundles.counts))
-    chosen, offsets = _bins_apart(bundles.items, chosen, bundles.keys[chosen], packing, random)
+    chosen, offsets = _Packer(bundles.items, packing).bins_apart(chosen, bundles.keys[chosen], random)
     counts = bundles.counts[chosen]
     records = bundles.records[runs(offsets_of(bundles.counts)[chosen], counts)]
-    return Packs(*_shuffled_packs(index, records, offsets_of(counts)[offsets], random), [0, len(records)])
+    order, counts = _shuffled_packs(offsets_of(counts)[offsets], index.stored_sizes(records), random)
+    return Packs(records[order], counts, [0, len(records)])
 
 
 def copy_numbers(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -102,14 +124,28 @@ def _window_count(index: Index, records: np.ndarray) -> int:
     return -(-total // _WINDOW_BYTES)
 
 
+def _pack_window(window: _Window) -> tuple[np.ndarray, np.ndarray]:
+    """Return the order of the window's records, and how many each pack has. Those that are left over come last."""
+    is_last = window.number is None
+    random = np.random.default_rng([window.packing.seed, 2, *([] if window.number is None else [1 + window.number])])
+    chosen = random.permutation(len(window.items))  # Else samples of one length would share packs in the input's order.
+    packer = _Packer(window.items, window.packing, refill=is_last)
+    chosen, offsets = packer.bins_apart(chosen, None if window.keys is None else window.keys[chosen], random)
+    left_over = chosen[:0]
+    if not is_last:
+        chosen, offsets, left_over = packer.without_emptiest(chosen, offsets)
+    order, counts = _shuffled_packs(offsets, window.sizes[chosen], random)
+    return np.concatenate([chosen[order], left_over], dtype=np.int32), counts
+
+
 def _shuffled_packs(
-    index: Index, records: np.ndarray, offsets: np.ndarray, random: np.random.Generator
+    offsets: np.ndarray, sizes: np.ndarray, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Make packs of the bins that start at these offsets. Return their records, and how many each has."""
-    offsets = _split_heavy(offsets, index.stored_sizes(records))
+    """Make packs of the bins that start at these offsets. Return the records' new order, and how many each pack has."""
+    offsets = _split_heavy(offsets, sizes)
     packs = random.permutation(len(offsets) - 1)
     counts = np.diff(offsets)[packs]
-    return records[runs(offsets[packs], counts)], counts.astype(np.int32)
+    return runs(offsets[packs], counts), counts.astype(np.int32)
 
 
 def _split_heavy(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -118,51 +154,57 @@ def _split_heavy(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.unique(np.concatenate([offsets, *more])) if more else offsets
 
 
-def _bins(items: np.ndarray, chosen: np.ndarray, packing: Packing) -> tuple[np.ndarray, np.ndarray]:
-    """Return the chosen places in `items`, bin after bin; and where each bin starts, and the end."""
-    images = items["images"][chosen] if packing.max_images else None
-    order, offsets = plan_bins(items["length"][chosen], packing.max_length, images, packing.max_images)
-    return chosen[order], np.asarray(offsets, np.int64)
+@dataclass(frozen=True)
+class _Packer:
+    """Puts records or bundles into bins. They are named by their places in `items`."""
 
+    items: np.ndarray
+    packing: Packing
+    refill: bool = True  # For `plan_bins`.
 
-def _without_emptiest(
-    items: np.ndarray, chosen: np.ndarray, offsets: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Take the bin with the fewest tokens out of what `_bins` has returned. Return the rest likewise, and that bin."""
-    emptiest = np.add.reduceat(items["length"][chosen], offsets[:-1]).argmin()
-    own = slice(offsets[emptiest], offsets[emptiest + 1])
-    return np.delete(chosen, own), offsets_of(np.delete(np.diff(offsets), emptiest)), chosen[own]
+    def bins(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the chosen places in `items`, bin after bin; and where each bin starts, and the end."""
+        images = self.items["images"][chosen] if self.packing.max_images else None
+        order, offsets = plan_bins(
+            self.items["length"][chosen], self.packing.max_length, images, self.packing.max_images, refill=self.refill
+        )
+        return chosen[order], np.asarray(offsets, np.int64)
 
+    def without_emptiest(self, chosen: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Take the bin with the fewest tokens out of the result of `bins`. Return the rest likewise, and that bin."""
+        emptiest = np.add.reduceat(self.items["length"][chosen], offsets[:-1]).argmin()
+        own = slice(offsets[emptiest], offsets[emptiest + 1])
+        return np.delete(chosen, own), offsets_of(np.delete(np.diff(offsets), emptiest)), chosen[own]
 
-def _bins_apart(
-    items: np.ndarray, chosen: np.ndarray, keys: np.ndarray | None, packing: Packing, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Do as `_bins` does, but keep items that have the same key apart.
+    def bins_apart(
+        self, chosen: np.ndarray, keys: np.ndarray | None, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Do as `bins` does, but keep items that have the same key apart.
 
-    The packer likes to put samples of one length together, and copies have one length. So each sample's copies are
-    spaced evenly, and stretches that are too short to hold two of them are packed one at a time. If a stretch
-    overflows, its emptiest bin is carried over into the next, so that no room is wasted.
-    """
-    if keys is None or not (np.diff(np.sort(keys)) == 0).any():
-        return _bins(items, chosen, packing)
-    firsts, numbers = copy_numbers(keys)
-    copies = np.bincount(firsts)[firsts]
-    times = (random.random(len(keys))[firsts] + numbers) / copies
-    chosen = chosen[np.argsort(times, kind="stable")]
-    lengths = items["length"]
-    ends = np.cumsum(lengths[chosen], dtype=np.int64)
-    # Copies lie two stretches apart, so that one which is carried over does not meet the next.
-    share = max(1 / (2 * int(copies.max())), _FEWEST_SAMPLES_A_STRETCH / len(chosen))
-    bins = max(1, round(share * int(ends[-1]) / packing.max_length))
-    packed, sizes, carried, start = [], [], chosen[:0], 0
-    while start < len(chosen):
-        room = bins * packing.max_length - int(lengths[carried].sum())
-        end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + room, side="right"))
-        end = max(end, start + 1)
-        own, offsets = _bins(items, np.concatenate([carried, chosen[start:end]]), packing)
-        carried, start = chosen[:0], end
-        if end < len(chosen) and len(offsets) - 1 > bins:
-            own, offsets, carried = _without_emptiest(items, own, offsets)
-        packed.append(own)
-        sizes.append(np.diff(offsets))
-    return np.concatenate(packed), offsets_of(np.concatenate(sizes))
+        The packer likes to put samples of one length together, and copies have one length. So each sample's copies are
+        spaced evenly, and stretches that are too short to hold two of them are packed one at a time. If a stretch
+        overflows, its emptiest bin is carried over into the next, so that no room is wasted.
+        """
+        if keys is None or not (np.diff(np.sort(keys)) == 0).any():
+            return self.bins(chosen)
+        firsts, numbers = copy_numbers(keys)
+        copies = np.bincount(firsts)[firsts]
+        times = (random.random(len(keys))[firsts] + numbers) / copies
+        chosen = chosen[np.argsort(times, kind="stable")]
+        lengths = self.items["length"]
+        ends = np.cumsum(lengths[chosen], dtype=np.int64)
+        # Copies lie two stretches apart, so that one which is carried over does not meet the next.
+        share = max(1 / (2 * int(copies.max())), _FEWEST_SAMPLES_A_STRETCH / len(chosen))
+        bins = max(1, round(share * int(ends[-1]) / self.packing.max_length))
+        packed, sizes, carried, start = [], [], chosen[:0], 0
+        while start < len(chosen):
+            room = bins * self.packing.max_length - int(lengths[carried].sum())
+            end = int(np.searchsorted(ends, (ends[start - 1] if start else 0) + room, side="right"))
+            end = max(end, start + 1)
+            own, offsets = self.bins(np.concatenate([carried, chosen[start:end]]))
+            carried, start = chosen[:0], end
+            if end < len(chosen) and len(offsets) - 1 > bins:
+                own, offsets, carried = self.without_emptiest(own, offsets)
+            packed.append(own)
+            sizes.append(np.diff(offsets))
+        return np.concatenate(packed), offsets_of(np.concatenate(sizes))

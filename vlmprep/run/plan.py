@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from vlmprep.engine.executors import Executor
 from vlmprep.run import fetch
 from vlmprep.run.columns import RunningSum, blocks, cuts, offsets_of
 from vlmprep.run.fetch import Addresses
@@ -53,7 +54,7 @@ class Plan:
     # Each of these lists gives where its parts start, and the end.
     shard_rows: list[int]
     shard_records: list[int]
-    windows: list[int] | None  # In `records`. Rows that keep the order of reading have none.
+    windows: list[int]  # In `records`. Rows that keep the order of reading have none.
     held_windows: set[int]  # The numbers of those that a worker reads at once.
 
     @property
@@ -81,7 +82,9 @@ class Plan:
                 ShardRows(Shard(self.split, number, self.index.contents), self.shard_rows[number], counts, groups)
             )
             group_starts += (self.shard_records[number] + offsets_of(counts)[groups[:-1]]).tolist()
-        windows = [at - start for at in self.windows or group_starts if start < at < end]
+        # The records of a window that is not held are read a row group at a time.
+        starts = {*self.windows, *(at for at in group_starts if self._window_at(at) not in self.held_windows)}
+        windows = sorted(at - start for at in starts if start < at < end)
         return WriteTask(shards, self.index.addresses(self.records[start:end]), windows)
 
     def _reads_on(self, first: int, end: int) -> bool:
@@ -89,27 +92,33 @@ class Plan:
 
         It should if that starts within a window that the task has in memory anyway.
         """
-        if self.windows is None:
-            return False
         start, at = self.shard_records[first], self.shard_records[end]
-        window = bisect_right(self.windows, at) - 1
-        if self.windows[window] == at or window - bisect_left(self.windows, start) >= _WINDOWS_A_TASK:
-            return False
-        return window in self.held_windows
+        window = self._window_at(at)
+        is_within = window in self.held_windows and self.windows[window] < at
+        return is_within and window - bisect_left(self.windows, start) < _WINDOWS_A_TASK
+
+    def _window_at(self, position: int) -> int:
+        return bisect_right(self.windows, position) - 1
 
 
 def plan_split(
-    recipe: Recipe, index: Index, selection: Selection, split: str, bundles: Bundles | None, warn: Callable[[str], None]
+    recipe: Recipe,
+    index: Index,
+    selection: Selection,
+    split: str,
+    bundles: Bundles | None,
+    executor: Executor,
+    warn: Callable[[str], None],
 ) -> Plan:
     """Cut a split into shards of about equal size, none above `--shard-size` unless a single row is."""
     rows = selection.splits[split]
-    records, windows = index.records_of(rows), None
+    records, windows = index.records_of(rows), list[int]()
     counts = np.broadcast_to(np.int32(1), len(records))
     if recipe.packing:
         if bundles:
             packs = pack_bundles(recipe.packing, index, bundles)
         else:
-            packs = pack_records(recipe, index, records, split == "train" and selection.is_interleaved)
+            packs = pack_records(recipe, index, records, split == "train" and selection.is_interleaved, executor)
         records, windows = packs.records, packs.windows
         counts = _to_multiple(packs.counts, recipe.evenness.packs_multiple_of)
     if recipe.evenness.min_shards > 1:
@@ -121,7 +130,7 @@ def plan_split(
     shard_records = list(map(RunningSum(counts).before, shard_rows))
     if not windows and (rows[1:] < rows[:-1]).any():
         windows = _windows_of_shards(index, records, shard_records)
-    held = {at for at, ends in enumerate(pairwise(windows or ())) if _is_held(index, records[slice(*ends)])}
+    held = {at for at, ends in enumerate(pairwise(windows)) if _is_held(index, records[slice(*ends)])}
     return Plan(recipe, index, split, records, counts, shard_rows, shard_records, windows, held)
 
 

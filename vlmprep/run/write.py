@@ -14,7 +14,7 @@ import numpy as np
 from vlmprep.dataset.files import mismatch, write_bytes
 from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.dataset.manifest import EXCLUDED_PAIRS, MOST_EXCLUDED_PAIRS, FileEntry, RejectionEntry
-from vlmprep.engine.executors import Executor, tick
+from vlmprep.engine.executors import Executor, OnDemand, tick
 from vlmprep.engine.progress import Reporter
 from vlmprep.engine.resuming import earlier_results, mark_done, read_done
 from vlmprep.records import MASKED, Chat, Reason, Rejection, Sample, ShownRow
@@ -56,30 +56,14 @@ def second_pass(
         for plan in plans
         for numbers in plan.task_shards({number for split, number in results if split == plan.split})
     ]
+    tasks = OnDemand(lambda own: own[0].task(own[1]), todo)
     total = sum(len(plan.records) for plan in plans)
     left = sum(plan.shard_records[numbers.stop] - plan.shard_records[numbers.start] for plan, numbers in todo)
     with reporter.phase(phase, total, "rows", total - left) as advance:
-        for position, written in executor.map(partial(_write_task, job), _TasksOnDemand(todo), advance):
+        for position, written in executor.map(partial(_write_task, job), tasks, advance):
             plan, numbers = todo[position]
             results |= {(plan.split, number): own for number, own in zip(numbers, written, strict=True)}
     return [results[shard.split, shard.number] for shard in shards]
-
-
-@dataclass(frozen=True)
-class _TasksOnDemand(Sequence[WriteTask]):
-    """Makes each task only when the executor comes to it."""
-
-    todo: list[tuple[Plan, range]]
-
-    def __len__(self) -> int:
-        return len(self.todo)
-
-    def __getitem__(self, position: Any) -> Any:
-        plan, numbers = self.todo[position]
-        return plan.task(numbers)
-
-    def __iter__(self) -> Iterator[WriteTask]:  # The inherited one would take any `IndexError` for the end.
-        return map(self.__getitem__, range(len(self)))
 
 
 def _write_task(job: Job, task: WriteTask) -> list[Written]:
