@@ -128,8 +128,7 @@ def _warn_of_untrained_sources(tasks: list[ReadTask], spills: list[Spill], repor
     read: dict[int, tuple[str, set[str]]] = {}
     for task, spill in zip(tasks, spills, strict=True):
         if task.split == "train" and task.settings.weight:
-            splits = (name.rpartition("-")[2] for name in spill.splits)  # A dry run adds a prefix.
-            read.setdefault(task.source, (task.label, set()))[1].update(splits)
+            read.setdefault(task.source, (task.label, set()))[1].update(spill.splits)
     for label, found in read.values():
         if not found:
             reporter.warn(f"{label}: its source gives no training rows. Check --map, --where and its weight.")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -45,11 +45,11 @@ class Index:
             own.prefix_keys = own.prefix_key_counts = b""
         pa.system_memory_pool().release_unused()  # Else malloc keeps the room of the spills' many small arrays.
 
-        names = ["train", "validation", *(name for spill in spills for name in spill.splits)]
-        self.split_names = list(dict.fromkeys(names))
+        names = [[task.stratum + name for name in spill.splits] for task, spill in zip(tasks, spills, strict=True)]
+        self.split_names = list(dict.fromkeys(["train", "validation", *chain(*names)]))
         self.splits = np.zeros(len(self.rows), np.min_scalar_type(len(self.split_names)))  # Positions among the names.
-        for spill, (start, end) in zip(spills, pairwise(self.rows.starts), strict=True):
-            if any(places := [self.split_names.index(name) for name in spill.splits]):  # Untouched pages are free.
+        for own_names, (start, end) in zip(names, pairwise(self.rows.starts), strict=True):
+            if any(places := [self.split_names.index(name) for name in own_names]):  # Untouched pages are free.
                 self.splits[start:end] = np.array(places)[self.rows["split"][start:end]]
         self.sources = len({task.source for task in tasks})
         rows_each = np.bincount([task.source for task in tasks], np.diff(self.rows.starts))

@@ -29,6 +29,8 @@ class ReadTask:
     first: int  # The position of its first row in its source's split.
     weight: float
     seed: int
+    # Only a dry run's tasks have one. The index keeps its rows in splits of their own, and the weight thins them all.
+    stratum: str = field(default="", kw_only=True)
 
     def read(self, context: Context) -> Iterator[Row]:
         """Yield the task's rows. What else reading finds goes into the context."""

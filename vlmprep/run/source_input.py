@@ -33,8 +33,6 @@ class ChunkTask(ReadTask):
     chunk: Chunk
     # For each split in which `--limit` is reached: its last row, as a raw row's position and which of its shaped rows.
     last_rows: dict[str, tuple[int, int]] = field(default_factory=dict)
-    # In a dry run, this goes before each split's name, and the weight thins out the rows of every split.
-    stratum: str = ""
 
     def read(self, context: Context) -> Iterator[Row]:
         shaper = self.chunk.shaper
@@ -44,7 +42,7 @@ class ChunkTask(ReadTask):
         row_notes = Notes()  # Those of one raw row, which may turn out not to be used.
         make, last_rows, stratum = chat_maker(self.chunk, row_notes), self.last_rows, self.stratum
         is_plain = shaper.is_idle and not (shaper.kept or shaper.group_column)
-        usual_chat, source, own_split = self.chunk.layout.usual_chat, self.chunk.source, stratum + self.chunk.split
+        usual_chat, source, own_split = self.chunk.layout.usual_chat, self.chunk.source, self.chunk.split
         positions = range(self.first, self.first + self.rows)
         for position, (number, found), weighted in zip(
             positions, raw_rows(self.chunk, row_notes), self.copies(), strict=False
@@ -60,7 +58,7 @@ class ChunkTask(ReadTask):
                     context.counts["filtered"] += split == FILTERED and copies > 0
                 elif copies and not (split in last_rows and (position, at) > last_rows[split]):
                     for chat in make(raw, position):
-                        rows.append(_row(number, stratum + split, chat, copies))
+                        rows.append(_row(number, split, chat, copies))
                         if shaper.group_column:
                             rows[-1].group = shaper.group_of(raw)
             if len(rows) > 1:

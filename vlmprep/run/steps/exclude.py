@@ -35,7 +35,7 @@ class Exclude(BatchStep):
             yield from (None for _ in batch)
             return
         benchmark = _load(context.benchmark)
-        is_training = {split: _is_training(split) for split in {row.split for row in batch}}
+        is_training = {split: split_in(split) == "train" for split in {row.split for row in batch}}
         errors = [_add_sketches(row) if row.chat.images and benchmark.has_images else None for row in batch]
         is_compared = [is_training[row.split] and not error for row, error in zip(batch, errors, strict=True)]
         matches = benchmark.matches([row.chat for row in compress(batch, is_compared)])
@@ -60,10 +60,6 @@ def _add_sketches(row: Row) -> RowError | None:
         except RowError as error:
             return naming(error, "image", image, position)
     return None
-
-
-def _is_training(split: str) -> bool:
-    return split_in(split.rpartition("-")[2]) == "train"  # A dry run adds a prefix.
 
 
 @lru_cache(1)
