@@ -5,6 +5,7 @@ import random
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,9 +15,13 @@ import vlmprep
 from tests.support.cli import read_rows, shard_checksums, write_jsonl
 from tests.support.models import SMOLLM, SMOLVLM
 from tests.support.rows import questions
+from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.dataset.rows import split_pack
 from vlmprep.dataset.verify import verify
+from vlmprep.records import Media, MediaSpan, Sample
 from vlmprep.report.advice import advise
+from vlmprep.run.prefix_keys import prefix_keys
+from vlmprep.run.prefixes import shared_prefix
 from vlmprep.storage import Location
 
 SMALL_IMAGES = {"model": SMOLVLM, "processor_arg": {"do_image_splitting": False}}
@@ -106,6 +111,35 @@ def test_shared_packs_expand_into_the_samples_of_tokenize(folder, starts, max_le
     assert verify(Location(str(folder / "packs"))) == []
 
 
+pieces = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 30, 63, 64, 200]), st.booleans()), max_size=5)
+
+
+def made_of(pieces):
+    """A sample whose prompt is these runs of text and images, each of one of two contents."""
+    ids, images, spans = [], [], []
+    for content, length, is_image in pieces:
+        if is_image:
+            spans.append(MediaSpan("image", len(ids), len(ids) + length))
+            images.append(Media(bytes([content])))
+        ids += [7 if is_image else content] * length
+    labels = np.array([-100] * (len(ids) + 1) + [9], np.int32)
+    return Sample("id", "source", np.array([*ids, 8, 9], np.int32), labels, images=images, media_spans=spans)
+
+
+@settings(max_examples=300)
+@given(pieces, pieces, pieces)
+def test_samples_have_the_same_keys_just_as_far_as_they_can_share(start, one, other):
+    samples = [made_of(start + one), made_of(start + other)]
+    counts, hashes, steps = prefix_keys(JoinedSamples.of(samples))
+    first, second = (
+        list(zip(np.cumsum(own).tolist(), keys.tolist(), strict=True))
+        for own, keys in zip(np.split(steps, counts[:1]), np.split(hashes, counts[:1]), strict=True)
+    )
+    shared = shared_prefix(*samples).length
+    assert set(first) & set(second) == {key for key in second if key[0] <= shared}
+    assert bool(set(first) & set(second)) == bool(shared)
+
+
 def five_questions(images=30, system=None):
     rows = [chat(number, words(number, 6), system, [number % images]) for number in range(5 * images)]
     return random.Random(0).sample(rows, len(rows))
@@ -177,7 +211,7 @@ def test_no_saving_is_promised_where_two_samples_do_not_fit_a_pack(folder, tmp_p
 
 
 def test_the_estimate_from_a_draw_is_close(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("vlmprep.run.prefixes._SURVEYED_SAMPLES", 600)
+    monkeypatch.setattr("vlmprep.run.prefix_keys._SURVEYED_SAMPLES", 600)
     rows = [chat(n, f"{words(n % 1000, 100)} {n}?") for n in range(3000)]
     plain = run(vlmprep.prepare, folder, rows, tmp_path / "a", shard_size="500KB")
     shared = run(vlmprep.prepare, folder, rows, tmp_path / "b", share_prefix=True)

@@ -25,7 +25,8 @@ from vlmprep.run.inputs import ReadTask
 from vlmprep.run.pack_choice import PackChoice, check_sharing, choose_packing, sharing_obstacle
 from vlmprep.run.packs import Bundles
 from vlmprep.run.plan import Plan, plan_split
-from vlmprep.run.prefixes import FEWEST_TOKENS, Survey
+from vlmprep.run.prefix_keys import Survey
+from vlmprep.run.prefixes import FEWEST_TOKENS
 from vlmprep.run.probe import probe_model
 from vlmprep.run.recipe import Recipe
 from vlmprep.run.select import Selection, select

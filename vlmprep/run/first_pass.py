@@ -17,7 +17,7 @@ from vlmprep.errors import RowError
 from vlmprep.notes import Notes
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
-from vlmprep.run.prefixes import Survey
+from vlmprep.run.prefix_keys import Survey
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
 from vlmprep.run.steps import BatchStep, BenchmarkFiles, Context, Row, Step
 from vlmprep.storage import Location

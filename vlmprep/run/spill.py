@@ -6,8 +6,6 @@ pass can fetch and trust any of them.
 """
 
 import struct
-from array import array
-from itertools import islice
 from typing import Generic, TypeVar, cast
 
 import msgspec
@@ -19,7 +17,7 @@ from vlmprep.errors import DataError
 from vlmprep.notes import Note
 from vlmprep.records import MASKED, Reason, Rejection, Sample
 from vlmprep.run.columns import NarrowTable
-from vlmprep.run.prefixes import prefix_keys
+from vlmprep.run.prefix_keys import prefix_keys
 from vlmprep.run.spilled_samples import to_spilled
 from vlmprep.run.steps import Row
 from vlmprep.storage.location import Location, Sink
@@ -102,18 +100,18 @@ class SpillWriter:
         self.checksum = xxh3_128()
         self.splits: dict[str, int] = {}
         self._rows, self._records, self._digests, self._links, self._amounts = (bytearray() for _ in range(5))
-        self._prefix_keys = array("Q")
+        self._prefix_keys = bytearray()
         self._prefix_key_counts = bytearray()
 
     def write(self, batch: list[Row]) -> None:
         for split in dict.fromkeys([row.split for row in batch]):
             if split not in self.splits:
                 self._add_split(split)
-        blocks, rows, records = self._encoded(batch)
+        blocks, rows, records, samples = self._encoded(batch)
         if (is_huge := records["size"] > _LARGEST_RECORD).any():  # Only media get this large.
             for at in np.repeat(np.arange(len(batch)), rows["records"])[is_huge].tolist():
                 batch[at].rejection = Reason.BAD_MEDIA, "its media take over 1.5 GB; pass --media link"
-            blocks, rows, records = self._encoded(batch)
+            blocks, rows, records, samples = self._encoded(batch)
         checked = [b""] * (2 * len(blocks))
         checked[::2], checked[1::2] = blocks, map(xxh3_64_digest, blocks)
         for data in checked if records["size"].sum() > _JOINED_BYTES * len(blocks) else [b"".join(checked)]:
@@ -124,7 +122,7 @@ class SpillWriter:
         if self._has_amounts:
             self._amounts += b"".join([_amounts(row.samples) for row in batch])
         if self._has_prefix_keys:
-            self._add_prefix_keys(batch)
+            self._add_prefix_keys(samples, np.repeat(rows["fate"] == KEPT, rows["records"]))
         self._rows += rows.tobytes()
         self._records += records.tobytes()
         for row in batch:
@@ -137,7 +135,7 @@ class SpillWriter:
             NarrowTable.of(self._digests, DIGESTS),
             NarrowTable.of(self._links, LINK),
             NarrowTable.of(self._amounts, AMOUNTS),
-            self._prefix_keys.tobytes(),
+            bytes(self._prefix_keys),
             bytes(self._prefix_key_counts),
         )
 
@@ -149,16 +147,17 @@ class SpillWriter:
             )
         self.splits[name] = len(self.splits)
 
-    def _encoded(self, batch: list[Row]) -> tuple[list[bytes], np.ndarray, np.ndarray]:
-        """Return the batch's encoded records, its `ROW` entries and its `RECORD` entries."""
+    def _encoded(self, batch: list[Row]) -> tuple[list[bytes], np.ndarray, np.ndarray, JoinedSamples | None]:
+        """Return the batch's encoded records, its `ROW` and `RECORD` entries, and its samples if it has any."""
         samples_each = np.array([0 if row.rejection else len(row.samples) for row in batch], np.int64)
         counts = np.maximum(samples_each, 1)
         rows, records = np.empty(len(batch), ROW), np.zeros(counts.sum(), RECORD)
         rows["fate"], rows["selectable"], rows["records"] = KEPT, True, counts
         rows["copies"], rows["split"] = [row.copies for row in batch], [self.splits[row.split] for row in batch]
         blocks: list[bytes] = []
-        if samples := _kept_samples(batch):
-            joined, numbers = JoinedSamples.of(samples), np.repeat([row.number for row in batch], samples_each)
+        samples = [sample for row in batch if not row.rejection for sample in row.samples]
+        if joined := JoinedSamples.of(samples) if samples else None:
+            numbers = np.repeat([row.number for row in batch], samples_each)
             blocks += map(self._encode, to_spilled(numbers.tolist(), joined))
             records[np.repeat(samples_each > 0, counts)] = _sample_entries(joined)
         others = np.flatnonzero(samples_each == 0)
@@ -173,7 +172,7 @@ class SpillWriter:
             blocks.insert(place, self._encode((row.number, row.id if row.rejection else row.chat.id, content)))
         sizes = np.fromiter(map(len, blocks), np.int64, len(blocks)) + CHECK_BYTES
         records["size"] = np.minimum(sizes, _LARGEST_RECORD + 1)
-        return blocks, rows, records
+        return blocks, rows, records, joined
 
     def _add_digests(self, batch: list[Row]) -> None:
         for position, row in enumerate(batch, len(self._rows) // ROW.itemsize):
@@ -181,17 +180,13 @@ class SpillWriter:
             for key in row.links:
                 self._links += _pack_link(position, key)
 
-    def _add_prefix_keys(self, batch: list[Row]) -> None:
-        """Keep each record's keys. A rejection is one record, with none."""
-        waiting = prefix_keys(_kept_samples(batch))
-        for row in batch:
-            for keys in [[]] if row.rejection else islice(waiting, len(row.samples)):
-                self._prefix_keys.extend([key for _, key in keys])
-                self._prefix_key_counts.append(len(keys))
-
-
-def _kept_samples(batch: list[Row]) -> list[Sample]:
-    return [sample for row in batch if not row.rejection for sample in row.samples]
+    def _add_prefix_keys(self, samples: JoinedSamples | None, is_sample: np.ndarray) -> None:
+        """Keep each record's keys. A rejection has none."""
+        counts = np.zeros(len(is_sample), np.uint8)
+        if samples:
+            counts[is_sample], hashes, _ = prefix_keys(samples)
+            self._prefix_keys += hashes.tobytes()
+        self._prefix_key_counts += counts.tobytes()
 
 
 def _sample_entries(samples: JoinedSamples) -> np.ndarray:

@@ -17,12 +17,13 @@ from vlmprep.dataset.manifest import EXCLUDED_PAIRS, MOST_EXCLUDED_PAIRS, FileEn
 from vlmprep.engine.executors import Executor, OnDemand, tick
 from vlmprep.engine.progress import Reporter
 from vlmprep.engine.resuming import earlier_results, mark_done, read_done
-from vlmprep.records import MASKED, Chat, Reason, Rejection, Sample, ShownRow
+from vlmprep.records import Chat, Reason, Rejection, ShownRow
 from vlmprep.run.fetch import Addresses, batches, fetch
 from vlmprep.run.first_pass import Job
 from vlmprep.run.index import Index
 from vlmprep.run.plan import Plan, ShardRows, WriteTask
-from vlmprep.run.prefixes import FEWEST_TOKENS, Surveyed, cut_prefixes, prefix_totals
+from vlmprep.run.prefix_keys import Surveyed
+from vlmprep.run.prefixes import cut_prefixes, prefix_totals
 from vlmprep.run.select import DUPLICATE, Selection
 from vlmprep.run.spill import Spilled
 from vlmprep.run.spilled_samples import SpilledSample, from_spilled
@@ -99,17 +100,10 @@ def _row_groups(job: Job, rows: ShardRows, fetched: Iterator[Any], written: Writ
             records = JoinedSamples.of(tails)
             written.shared = Counter(written.shared) + prefix_totals(prefixes)
         if job.survey:
-            job.survey.draw(_with_long_prompts(JoinedSamples.of(records)), written.surveyed)
+            job.survey.draw(JoinedSamples.of(records), written.surveyed)
         written.tally.add(records)
         yield RowGroup(records, counts, rows.first_row + first, prefixes)
         tick(len(records))
-
-
-def _with_long_prompts(samples: JoinedSamples) -> list[Sample]:
-    """Return the samples that may have a prefix to share: those with media, or with no label in the least prefix."""
-    chosen = np.flatnonzero(samples.lengths > FEWEST_TOKENS)
-    chosen = chosen[samples.labels[samples.offsets[chosen] + FEWEST_TOKENS] == MASKED]
-    return samples.chosen(np.union1d(chosen, np.array(list(samples.rich), np.int64)))
 
 
 @dataclass(frozen=True)
