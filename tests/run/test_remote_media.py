@@ -121,6 +121,16 @@ def test_a_fault_of_s3_is_retried_and_a_refusal_ends_the_run_unless_no_row_needs
             convert(store.url, ["1.png", "9.png", "3.png"], out="other")
 
 
+@pytest.mark.slow
+def test_a_file_that_breaks_off_on_s3_is_read_again(convert):
+    data = PICTURES["1.png"]
+    bodies = [data, data[:20]]
+    with web_server({}) as server:
+        server.meddle = lambda *_: (200, {"Content-Length": len(data), "ETag": "1"}, bodies.pop())
+        options = {"s3": {"endpoint_url": server.url, "key": "made-up", "secret": "made-up"}}
+        assert convert("s3://bucket", ["1.png"], storage_options=options) == ([[data]], [])
+
+
 def test_no_row_is_lost_to_a_server_that_bans_many_requests_at_once(convert, monkeypatch):
     """The ban lasts until the wait that it names has been served."""
     requests, waits = Requests(gather=8, spare="0.png"), []
