@@ -1,8 +1,8 @@
 """vlmprep beside its peers: python -m scripts.bench [PART...]
 
 The parts are the comparisons (english, chinese, tools, sentencepiece, tekken, o200k, smolvlm and qwen2-vl),
-remote-media, collator, photos, packing, workers and start. `targets` stands for all that the table of targets
-needs, and the collator. Inputs are kept between runs.
+remote-media, collator, reads, scale, photos, packing, workers and start. `targets` stands for all up to scale,
+which fill the table of targets. Inputs are kept between runs.
 """
 
 import argparse
@@ -18,7 +18,9 @@ from scripts.bench.cases import Case, cases
 from scripts.bench.compare import Comparison, compare, prepare
 from scripts.bench.plot import PEERS, plot
 from scripts.bench.process import VLMPREP, WORK, measure, megabytes, table
+from scripts.bench.scale import scale_part
 from scripts.bench.targets import Report, summary
+from scripts.bench.work_files import reads_part
 from vlmprep import tokenize
 
 REAL_TEXT = ("alpaca_en_demo.json", "alpaca_zh_demo.json", "glaive_toolcall_en_demo.json", "c4_demo.jsonl")
@@ -113,6 +115,8 @@ def main() -> None:
     for_targets = {
         "remote-media": lambda: remote_media.report(known["qwen2-vl"], work),
         "collator": lambda: collating.report([known["smolvlm"], known["qwen2-vl"]], work),
+        "reads": lambda: reads_part(work, arguments.scale),
+        "scale": lambda: scale_part(work, arguments.scale),
     }
     others = for_targets | {
         "photos": lambda: Report(phone_photos(known, work, max(8, int(400 * arguments.scale))), {}),

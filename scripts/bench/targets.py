@@ -43,7 +43,7 @@ GOALS = {
         "Bytes read from a remote work folder over those needed, 200,000 rows", 1.5, 1.1, "{:.2f}", True
     ),
     "reads-2m": Goal("The same, 2 million rows", 1.5, 1.1, "{:.2f}", True),
-    "driver": Goal("The driver's memory at 100 million rows", 2, None, "{:.2f} GB", True),
+    "driver": Goal("The driver's memory, planning 100 million made-up rows", 2, None, "{:.2f} GB", True),
 }
 
 
