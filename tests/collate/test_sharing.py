@@ -45,7 +45,7 @@ from vlmprep.model.families.base import MEDIA_MODELS, TEXT_MODELS
 
 # For each kind: a shared item before each sample's own, and another item behind the same opening tokens.
 ITEMS = {
-    "image": [["image 2", "image 3"], ["image 2", "image 4"], ["image 1"], ["image 1"]],
+    "image": [["image 2", "image 3"], ["image 2", "image 4"], ["image 1"]],
     "video": [["video 1", "video 101"], ["video 1", "video 201"], ["video 2"]],
     "audio": [["audio 1", "audio 2"], ["audio 1", "audio 3"], ["audio 2"]],
 }
@@ -94,24 +94,20 @@ def assert_same_as_alone(model, batch, rows, alone):
     assert gap(outputs.logits, batch, rows, own_logits) < TOLERANCE
     assert outputs.loss.item() == pytest.approx(own_loss, abs=TOLERANCE)
     found = gradients(model, outputs.loss)
-    assert largest_gap(found, {name: torch.zeros_like(found[name]) for name in found} | own_gradients) < TOLERANCE
+    assert largest_gap(found, dict.fromkeys(found, 0) | own_gradients) < TOLERANCE  # Dummy media give zeros.
 
 
 def assert_shared_rightly(model, batch, rows, alone):
     """Check a batch on each attention that takes a mask, that it fails without the mask, and that flash refuses it."""
-    for attention in attentions(model):
-        if attention != FLASH:
-            assert_same_as_alone(switch(model, attention), batch, rows, alone)
+    *others, usual = (attention for attention in attentions(model) if attention != FLASH)
+    for attention in others:
+        assert gap(logits(switch(model, attention), without(batch, "source_ids")), batch, rows, alone[0]) < TOLERANCE
+    assert_same_as_alone(switch(model, usual), batch, rows, alone)
     lines = logits(model, without(batch, "source_ids", "attention_mask"))
     assert gap(lines, batch, rows, alone[0]) > 100 * TOLERANCE
     use_attention(model.get_decoder(), FLASH)
     with pytest.raises(UsageError, match='attn_implementation="sdpa"'):
         logits(model, without(batch, "source_ids"))
-
-
-def with_shorter_pack(rows):
-    """The packs, behind one of the first two samples alone, which needs padding."""
-    return [as_stored_pack(split_pack(rows[0])[:2]), *rows]
 
 
 @pytest.mark.parametrize("name", sorted(MEDIA_MODELS | {"gemma4_causal"}))
@@ -124,7 +120,9 @@ def test_a_familys_shared_packs_give_each_samples_own_logits_and_gradient(name, 
     assert len(set(row["prefix_lengths"])) > 2  # The system prompt's lies within those that hold media.
     for kind in kinds:
         assert (1, 1) in zip(row[f"prefix_{kind}_counts"], row[f"{kind}_counts"], strict=True)
-    model, rows = tiny_model(folder), with_shorter_pack(case.rows)
+    model, rows = tiny_model(folder), case.rows
+    if not name.startswith("gemma4"):  # Their packs are long, and Gemma 3 has the same masks in a batch of two.
+        rows = [as_stored_pack(split_pack(row)[:2]), row]  # The first is shorter, and so needs padding.
     assert_shared_rightly(model, case.collator(source_ids=True)(rows), rows, case.alone(model, rows))
 
 

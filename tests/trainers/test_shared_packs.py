@@ -4,12 +4,14 @@ import datasets
 import pytest
 import transformers as tf
 import trl
+from typer.testing import CliRunner
 
 from tests.support.cli import write_jsonl
 from tests.support.families import build_processor, tiny_model
 from tests.support.targets import build, card_recipe, doc_blocks, image, talk
-from tests.support.trainers import loss_of_each_alone, shell
+from tests.support.trainers import loss_of_each_alone
 from tests.trainers.test_trl import train  # noqa: F401  (It is a fixture.)
+from vlmprep.cli import app
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +38,8 @@ def own_loss(model, chats):
 def test_the_docs_recipe_has_the_loss_of_the_samples_alone(chats, name, train, request):  # noqa: F811
     model, (command, recipe) = request.getfixturevalue(name), doc_blocks("Shared prefixes")
     write_jsonl("data.jsonl", chats)
-    shell(f"{command.strip()} --workers 1", MODEL=model)
+    arguments = [*command.replace("$MODEL", model).split()[1:], "--workers", "1"]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
     step = train(recipe, model)
     assert "attention_mask" in step.batch
     assert step.loss == pytest.approx(own_loss(model, chats), rel=1e-4)
