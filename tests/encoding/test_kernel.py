@@ -214,6 +214,7 @@ def test_a_fallback_token_that_is_typed_out_stays_text():
         ("mistral", lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.NFC())),
         ("mistral", lambda tokenizer: setattr(tokenizer.model, "ignore_merges", True)),
         ("mistral", lambda tokenizer: setattr(tokenizer, "model", models.BPE({"a": 2**24}, []))),
+        ("mistral", lambda tokenizer: setattr(tokenizer, "model", models.BPE({"a": 0, "b": 0}, []))),
     ],
 )
 def test_a_tokenizer_with_a_step_that_the_kernel_does_not_know_gets_no_kernel(kind, change):

@@ -126,7 +126,7 @@ static void end_job(Tokenizer *self, Job *job) {
 
 /* The byte at which a character starts; NULL with an exception for a position outside the text. */
 static Cursor byte_of(Job *job, PyObject *number) {
-    Py_ssize_t position = number ? PyLong_AsSsize_t(number) : -1;
+    Py_ssize_t position = number ? PyNumber_AsSsize_t(number, PyExc_IndexError) : -1;
     if (position < 0 || position > job->length) {
         if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "a position lies outside the text");
         return NULL;
@@ -178,8 +178,8 @@ static PyObject *tokenizer_encode(Tokenizer *self, PyObject *args) {
     Job job = {0};
     if (start_job(self, &job, text) && find_escapes(&job, escapes) && encode_text(self, &job))
         found = token_spans(self, &job, spans);
-    if (found)
-        result = Py_BuildValue("NN", PyByteArray_FromStringAndSize((char *)job.ids, job.count * sizeof(int32_t)), found);
+    size_t size = job.count * sizeof(int32_t);
+    if (found) result = Py_BuildValue("NN", PyByteArray_FromStringAndSize((char *)job.ids, size), found);
     else if (!PyErr_Occurred()) result = Py_NewRef(Py_None);
     end_job(self, &job);
     return result;
@@ -228,12 +228,17 @@ static PyObject *tokenizer_encode_many(Tokenizer *self, PyObject *args) {
     return NULL;
 }
 
+static PyObject *tokenizer_count(Tokenizer *self, PyObject *nothing) { return PyLong_FromSize_t(self->model.count); }
+
 static PyMethodDef methods[] = {
+    {"count", (PyCFunction)tokenizer_count, METH_NOARGS, "count() -> the tokens in the vocabulary that was read"},
     {"encode", (PyCFunction)tokenizer_encode, METH_VARARGS, "encode(text, spans, escapes) -> (ids, spans) | None"},
-    {"encode_many", (PyCFunction)tokenizer_encode_many, METH_VARARGS, "encode_many(texts, spans) -> (ids, labels, ends)"},
+    {"encode_many", (PyCFunction)tokenizer_encode_many, METH_VARARGS, "encode_many(texts, spans) -> ids, labels, ends"},
     {NULL},
 };
-static PyType_Slot slots[] = {{Py_tp_new, tokenizer_new}, {Py_tp_dealloc, tokenizer_free}, {Py_tp_methods, methods}, {0}};
+static PyType_Slot slots[] = {
+    {Py_tp_new, tokenizer_new}, {Py_tp_dealloc, tokenizer_free}, {Py_tp_methods, methods}, {0},
+};
 static PyType_Spec spec = {"vlmprep.encoding.tokens._bpe.Tokenizer", sizeof(Tokenizer), 0, Py_TPFLAGS_DEFAULT, slots};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_bpe", NULL, -1};
 

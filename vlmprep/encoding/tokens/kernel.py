@@ -89,6 +89,8 @@ class Kernel:
             model.byte_fallback,
             partial(_classify, splits_digits=steps.splits_digits),
         )
+        if self._compiled.count() != backend.get_vocab_size(with_added_tokens=False):
+            raise ValueError("the JSON has only one of the tokens that share an id")
 
     def encode(self, text: str, spans: list[Span], escapes: list[int]) -> tuple[Tokens, list[Span]] | None:
         """Act as `ReferenceTokenizer.encode`, or return None for one of the rare texts that are left to it.
@@ -130,7 +132,7 @@ def load_kernel(backend: Tokenizer) -> Kernel | None:
         return None
     try:
         return Kernel(backend, steps)
-    except OverflowError:  # An id is over 16 million.
+    except (OverflowError, ValueError):  # An id is over 16 million, or two tokens have the same one.
         return None
 
 

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     Merge *merges;
     Entry *entries;
-    size_t merge_mask, entry_mask;
+    size_t count, merge_mask, entry_mask; /* The tokens, and the size of each table less one. */
     /* Most lookups find nothing. A set of the hashes in each table says so, and fits the processor's cache. */
     uint8_t *merge_hashes, *entry_hashes;
     uint8_t *spellings;
@@ -91,7 +91,8 @@ static inline Entry *find_entry(const Model *model, Cursor token, size_t size) {
  * into parts that can be merged apart. That makes words of SentencePiece's uncut text, and short parts of Chinese.
  *
  * Each side of a join is a byte (ASCII, or part of a character) or a whole longer character. For each pair of bytes,
- * `joins` has a bit for each of those four kinds. The characters are kept as a set of hashes, whose errors only lose a cut.
+ * `joins` has a bit for each of those four kinds. The characters are kept as a set of hashes, whose errors only lose
+ * a cut.
  */
 
 enum { WHOLE_LEFT = 1, WHOLE_RIGHT = 2, JOIN_KINDS = 4 };
@@ -147,7 +148,7 @@ static int make_room(Model *model, int32_t size) {
     return model->room ? 1 : (PyErr_NoMemory(), 0);
 }
 
-/* Link the tokens that merging starts from. False if a byte has no token, or for a typed ▁, which stands for a space. */
+/* Link the tokens that merging starts from. False for a byte with no token, or a typed ▁, which means a space. */
 static inline int start_symbols(Model *model, Cursor word, int32_t size) {
     for (int32_t at = 0, previous = -1, next; at < size; previous = at, at = next) {
         int32_t id = model->byte_ids[word[at]];

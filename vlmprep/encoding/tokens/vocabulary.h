@@ -89,7 +89,8 @@ static int32_t id_of(const Model *model, Cursor token, size_t size) {
 
 /* Read {"token":id,...}. */
 static int load_vocabulary(Model *model, Json json, int has_fallback) {
-    model->entry_mask = table_size(count_strings(json)) - 1;
+    model->count = count_strings(json);
+    model->entry_mask = table_size(model->count) - 1;
     model->entries = new_table((model->entry_mask + 1) * sizeof(Entry));
     model->entry_hashes = PyMem_Calloc((model->entry_mask + 1) / 8, HASHES_IN_A_SLOT);
     model->spellings = PyMem_Malloc(json.end - json.p);

@@ -44,7 +44,7 @@ static inline Cursor skip(const uint8_t *classes, Cursor p, Cursor end, int mask
     return p;
 }
 
-/* As `skip`, for a `mask` that holds a to z. Taking those eight at a time spares a mispredicted branch for each word. */
+/* As `skip`, for a `mask` that holds a to z. Taking eight at a time spares each word a mispredicted branch. */
 static inline Cursor skip_letters(const uint8_t *classes, Cursor p, Cursor end, int mask) {
     uint64_t tops = 0x80 * EACH_BYTE, others = 0;
     for (; p < end; p += 8) {
@@ -94,7 +94,7 @@ static inline Cursor first_letter(const uint8_t *classes, Cursor p, Cursor end, 
     return next < end && classes[code_point(next)] & letters && !(kind & NUMBER) && !is_newline(p) ? next : NULL;
 }
 
-/* The last branches of tiktoken's patterns: numbers, punctuation with the line ends (or slashes) after it, and spaces. */
+/* The last branches of tiktoken's patterns: numbers, punctuation with line ends (or slashes) after it, and spaces. */
 static inline Cursor other_word(const uint8_t *classes, Cursor p, Cursor end, int letters, int digits, int slashes) {
     Cursor next = p + char_size(p);
     if (classes[code_point(p)] & NUMBER) {
