@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -9,9 +10,18 @@ import pytest
 
 from scripts import hdfs as hdfs_script
 from scripts.hdfs import free_ports
-from tests.support.cli import read_rows, vlmprep
+from tests.support.cli import read_rejected, read_rows, shard_checksums, vlmprep
 from tests.support.models import SMOLVLM
-from tests.support.runs import checksums, done_markers, ends_with, files_in, make_sources, reach, running
+from tests.support.runs import (
+    checksums,
+    done_markers,
+    ends_with,
+    files_in,
+    make_sources,
+    reach,
+    running,
+    whole_manifest,
+)
 from tests.support.servers import S3_KEYS, background, kill_tree, new_ray, unavailable, wait_until
 from vlmprep import VlmprepError, convert, prepare
 
@@ -145,24 +155,31 @@ def is_in_a_task(node):
 
 
 @pytest.mark.faults
-def test_a_cluster_that_loses_a_node_and_has_all_on_hdfs_writes_the_bytes_of_a_local_run(
-    ray, node, hdfs, prepared, tmp_path
-):
-    (_, sources, *flags), expected = prepared
-    folder = os.path.dirname(sources)
-    assert ray.start(sys.executable, "-c", UPLOAD, hdfs, folder).wait() == 0
+def test_a_cluster_on_hdfs_that_loses_a_node_writes_the_bytes_of_a_local_run(ray, node, hdfs, tmp_path):
+    """The source has a name, as its path would else be in every row. The manifest and the rejections do hold paths."""
+    settings = {
+        "model": SMOLVLM,
+        "processor_arg": ["do_image_splitting=false"],
+        "shard_size": "500KB",
+    }
+    sources = make_sources(tmp_path / "in", files=TASKS, rows=60)
+    local = prepare({"path": sources, "name": "chats"}, tmp_path / "local", workers=1, **settings)
+    config = tmp_path / "run.json"
+    config.write_text(json.dumps({"sources": [{"path": f"{hdfs}/in/*.jsonl", "name": "chats"}], **settings}))
+    assert ray.start(sys.executable, "-c", UPLOAD, hdfs, tmp_path / "in").wait() == 0
     spills = ray.start(sys.executable, "-c", AWAIT_SPILLS, hdfs)
-    with on(ray, "prepare", f"{hdfs}/in/*.jsonl", *flags, "-o", f"{hdfs}/out", "--work-dir", f"{hdfs}/work") as run:
+    with on(ray, "prepare", "-c", config, "-o", f"{hdfs}/out", "--work-dir", f"{hdfs}/work") as run:
         reach(run, lambda: spills.poll() is not None and is_in_a_task(node))
         kill_tree(node)
         assert spills.returncode == 0
         ends_with(0, run, seconds=900)
     with running("copy", f"{hdfs}/out", tmp_path / "back", prefix=ray.prefix) as run:
         ends_with(0, run)
-    files = files_in(tmp_path / "back")
-    files["rejected.jsonl"] = files["rejected.jsonl"].replace(f"{hdfs}/in".encode(), folder.encode())
-    found, naming_sources = checksums(files), dict.fromkeys(["manifest.json", "README.md"])
-    assert found | naming_sources == expected | naming_sources and len(found) > 6
+    remote = whole_manifest(files_in(tmp_path / "back"))
+    assert len(shard_checksums(local)) > 4 and shard_checksums(remote) == shard_checksums(local)
+    assert (remote["counts"], remote["splits"]) == (local["counts"], local["splits"])
+    rejected = [[(line["id"], line["reason"]) for line in read_rejected(tmp_path / out)] for out in ("back", "local")]
+    assert rejected[0] == rejected[1] and len(rejected[0]) == TASKS
 
 
 @pytest.mark.faults

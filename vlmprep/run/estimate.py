@@ -24,6 +24,7 @@ from vlmprep.run.build import Build, build
 from vlmprep.run.fetch import fetch_samples
 from vlmprep.run.first_pass import Job, spill_task
 from vlmprep.run.freshness import refusal
+from vlmprep.run.index import Index
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.pack_choice import check_sharing
 from vlmprep.run.recipe import Evenness, Recipe, SelectionRules
@@ -175,7 +176,8 @@ def _rows_wanted(job: Job, task: ChunkTask, share: float) -> int:
     kinds = [*pilot.contents.media, "image" if task.chunk.layout.has_media else "text"]
     if task.settings.resize and "image" in pilot.contents.media:  # Small as they end up, photos are slow to read.
         kinds.append("resized")
-    fitting = _MOST_BYTES * _PILOT_ROWS // max(1, pilot.size)
+    index = Index([task], [pilot])
+    fitting = _MOST_BYTES * _PILOT_ROWS // max(1, int(index.stored_sizes(np.arange(len(index.records))).sum()))
     most = min(fitting, *(_MOST_ROWS[kind] for kind in kinds))
     return max(round(most * share), min(fitting, _FEWEST_ROWS), _PILOT_ROWS)
 

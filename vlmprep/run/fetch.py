@@ -69,7 +69,7 @@ def fetch_samples(work: Location, addresses: Addresses) -> list[Sample]:
 
 def held_sizes(sizes: np.ndarray) -> np.ndarray:
     """Return the bytes that each record of these sizes takes while its window is held."""
-    return sizes * (sizes.astype(np.uint32) < LARGE_RECORD)
+    return sizes * (sizes < np.uint32(LARGE_RECORD))
 
 
 def _small_and_large(work: Location, addresses: Addresses) -> Iterator[memoryview]:

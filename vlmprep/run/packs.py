@@ -71,9 +71,8 @@ def pack_records(recipe: Recipe, index: Index, records: np.ndarray, is_interleav
     def task(own: np.ndarray, number: int | None) -> _Window:
         # Copies of a sample are one record named several times, unless the input has digests that tell them.
         keys = index.copy_keys(own) if recipe.input.has_digests else own if recipe.is_mix else None
-        return _Window(
-            packing, index.records[own][["length", "images"]].astype(ITEM), index.stored_sizes(own), keys, number
-        )
+        items = index.records[own][["length", "images"]].astype(ITEM)
+        return _Window(packing, items, index.stored_sizes(own), keys, number)
 
     *early, last = (records[len(records) * at // count : len(records) * (at + 1) // count] for at in range(count))
     counts = {}

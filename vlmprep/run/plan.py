@@ -78,9 +78,8 @@ class Plan:
             counts = self.counts[slice(*self.shard_rows[number : number + 2])]
             records = self.records[slice(*self.shard_records[number : number + 2])]
             groups = cuts(_row_sizes(self.index, records, counts), limits.bytes, limits.rows)
-            shards.append(
-                ShardRows(Shard(self.split, number, self.index.contents), self.shard_rows[number], counts, groups)
-            )
+            shard = Shard(self.split, number, self.index.contents)
+            shards.append(ShardRows(shard, self.shard_rows[number], counts, groups))
             group_starts += (self.shard_records[number] + offsets_of(counts)[groups[:-1]]).tolist()
         # The records of a window that is not held are read a row group at a time.
         starts = {*self.windows, *(at for at in group_starts if self._window_at(at) not in self.held_windows)}
@@ -129,7 +128,7 @@ def plan_split(
     _warn_if_uneven(recipe, split, len(counts), len(shard_rows) - 1, warn)
     shard_records = list(map(RunningSum(counts).before, shard_rows))
     if not windows and (rows[1:] < rows[:-1]).any():
-        windows = _windows_of_shards(index, records, shard_records)
+        windows = _unpacked_windows(index, records, shard_records)
     held = {at for at, ends in enumerate(pairwise(windows)) if _is_held(index, records[slice(*ends)])}
     return Plan(recipe, index, split, records, counts, shard_rows, shard_records, windows, held)
 
@@ -157,11 +156,17 @@ def _even_shards(sizes: np.ndarray, windows: list[int], most: int) -> list[int]:
     return found
 
 
-def _windows_of_shards(index: Index, records: np.ndarray, shard_records: list[int]) -> list[int]:
-    """Return windows of whole shards, for shuffled rows that are not packs. Any stretch of those lies in runs."""
-    sizes = index.records["size"]
-    held = [fetch.held_sizes(sizes[records[start:end]]).sum(dtype=np.int64) for start, end in pairwise(shard_records)]
-    return [shard_records[at] for at in cuts(np.array(held), fetch.HELD_BYTES // 4)]
+def _unpacked_windows(index: Index, records: np.ndarray, shard_records: list[int]) -> list[int]:
+    """Return windows for shuffled rows that are not packs: some small shards, or a part of a large one.
+
+    Any stretch of such rows lies in runs, so a window may end anywhere.
+    """
+    held = fetch.held_sizes(index.records["size"][records])
+    shard_bytes = np.diff(list(map(RunningSum(held).before, shard_records)))
+    windows = [0]
+    for start, end in pairwise(shard_records[at] for at in cuts(shard_bytes, fetch.HELD_BYTES // 4)):
+        windows += [start + cut for cut in cuts(held[start:end], fetch.HELD_BYTES // 2)[1:]]
+    return windows
 
 
 def _is_held(index: Index, window: np.ndarray) -> bool:
