@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from scripts import vocabularies
@@ -26,7 +27,7 @@ from scripts.bench.process import table
 from vlmprep.encoding.tokens.kernel import load_kernel, steps_of
 
 VOCABULARIES = {
-    "smollm": lambda: Tokenizer.from_pretrained(SMOLLM),
+    "smollm": lambda: AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer,
     "mistral": vocabularies.mistral,
     "tekken": vocabularies.tekken,
     "llama4": vocabularies.llama4,
