@@ -32,6 +32,8 @@ TOOLS = [
 CHOSEN_TESTS = [
     "collate/test_separation.py::test_a_familys_packs_give_each_samples_own_logits",
     "collate/test_separation.py::test_each_text_architecture_that_is_packed_keeps_samples_apart",
+    "collate/test_sharing.py::test_a_familys_shared_packs_give_each_samples_own_logits_and_gradient",
+    "collate/test_sharing.py::test_each_text_architecture_that_is_packed_can_share",
     "config",
     "dataset/test_card.py",
     "dataset/test_released_formats.py::test_each_dataset_verifies_and_loads[packed-1]",
