@@ -1,11 +1,11 @@
 """The index: all that the driver knows of the rows, which is a few numbers for each, in the order of reading."""
 
+import ctypes
 from collections import Counter
 from functools import cached_property
 from itertools import chain, pairwise
 
 import numpy as np
-import pyarrow as pa
 
 from vlmprep.errors import DataError
 from vlmprep.notes import Notes
@@ -43,7 +43,8 @@ class Index:
         self._prefix_key_counts = np.frombuffer(b"".join(own.prefix_key_counts for own in numbers), np.uint8)
         for own in numbers:
             own.prefix_keys = own.prefix_key_counts = b""
-        pa.system_memory_pool().release_unused()  # Else malloc keeps the room of the spills' many small arrays.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # Else glibc keeps the room of the spills' many small arrays, which is as much as the index takes.
 
         names = [[task.stratum + name for name in spill.splits] for task, spill in zip(tasks, spills, strict=True)]
         self.split_names = list(dict.fromkeys(["train", "validation", *chain(*names)]))

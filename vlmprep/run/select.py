@@ -79,9 +79,19 @@ def select(index: Index, recipe: Recipe, warn: Callable[[str], None]) -> Selecti
         if number == _TRAIN:
             rows, mix = _mixed(rows, fates, index, recipe, warn)
             rows, is_interleaved = _shuffled(rows, index, recipe)
-        if len(rows := rows[fates[rows] == KEPT]):
+        if len(rows := _kept(rows, fates)):
             splits[name] = rows
     return Selection(fates, originals, splits, mix, is_interleaved)
+
+
+def _kept(rows: np.ndarray, fates: np.ndarray) -> np.ndarray:
+    """Return the rows that are kept. They are moved up within `rows`, which saves a copy."""
+    done = 0
+    for block in blocks(len(rows)):
+        own = rows[block][fates[rows[block]] == KEPT]
+        rows[done : done + len(own)] = own
+        done += len(own)
+    return rows[:done]
 
 
 def _duplicates(index: Index, live: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
