@@ -1,7 +1,7 @@
 """The kernel beside the fastest tokenizer libraries, on one thread: python -m scripts.bench.tokenizing [VOCABULARY...]
 
-First `pip install fastokens gigatoken tokie`; one that is absent is left out. Each library is asked for ids alone, while
-the kernel also makes labels from character spans.
+First `pip install fastokens gigatoken tokie`; one that is absent is left out. Each library is asked for ids alone,
+while the kernel also makes labels from character spans.
 """
 
 import argparse
