@@ -26,7 +26,7 @@ def open_executor(settings: RunSettings, urls: list[str]) -> Executor:
 
 
 def work_folder(settings: RunSettings, output: Output) -> Location:
-    """Return the folder for spills. They are read in small ranges, so they stay local unless Ray needs them."""
+    """Return the folder for spills. They stay local, which saves sending them twice, unless Ray needs them."""
     if not settings.work_dir and (output.folder.is_local or settings.ray):
         return output.work / "spills"
     root = Location(settings.work_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache", settings.storage_options)

@@ -81,7 +81,12 @@ class Context:
 
 
 class Step:
-    """One thing that is done to rows. A subclass holds its settings, and overrides `apply`."""
+    """One thing that is done to rows. A subclass holds its settings, and overrides `apply`.
+
+    To tell the user what it changed, it counts a `Note` in `context.notes`. A step that changes an image goes after
+    `LoadMedia`, puts in a new `Media` with the new bytes and `size`, and adjusts `row.size`. Before `Digest`, it also
+    changes what counts as a duplicate.
+    """
 
     # Whether it does nothing to a row with no media and no boxes. It is then left out for a batch of such rows.
     needs_media: ClassVar[bool] = False
