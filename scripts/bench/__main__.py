@@ -129,6 +129,8 @@ def main() -> None:
     if unknown := set(parts) - {*known, *others}:
         parser.error(f"no such part: {', '.join(unknown)}")
     run(parts, known, others, work)
+    if arguments.scale != 1:
+        print(f"The inputs had {arguments.scale:g} times their sizes. The targets are set for --scale 1.")
 
 
 def run(parts: list[str], known: dict[str, Case], others: dict[str, Callable[[], Report]], work: Path) -> None:
