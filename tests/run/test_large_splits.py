@@ -151,6 +151,7 @@ def sources(tmp_path):
     return {"one": [chats], "mix": [{"path": chats, "weight": 1.5}, texts]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one", "mix"])
 def test_three_commands_give_the_packs_of_prepare(tmp_path, small_limits, sources, name):
     choosing, packing = {"dedup": "exact", "val_size": 0.2}, {"max_length": 128}

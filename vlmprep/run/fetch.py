@@ -92,7 +92,7 @@ def _checked_lists(work: Location, addresses: Addresses) -> Iterator[list[memory
     files = {task: spill_file(work, task) for task in set(tasks)}
     requests = list(zip(tasks, reads.starts.tolist(), reads.sizes.tolist(), strict=True))
     data = each(lambda request: files[request[0]].read_range(*request[1:]), requests, remote=not work.is_local)
-    views = list(map(memoryview, data))
+    views = [memoryview(block) for block in data]
     for first in range(0, len(addresses), _LISTED):
         some, numbers = addresses[first : first + _LISTED], read_of[first : first + _LISTED]
         starts = some.starts - reads.starts[numbers]

@@ -70,7 +70,7 @@ class Index:
 
     def amounts(self, rows: np.ndarray) -> np.ndarray:
         """Return a line of `budget.MEASURES` for each row. Only a mix has them."""
-        return self._amounts[rows].view(np.uint32).reshape(-1, len(AMOUNTS))
+        return self._amounts[rows].view(np.uint32).reshape(-1, len(AMOUNTS.descr))
 
     def first_records(self, rows: np.ndarray) -> np.ndarray:
         return rows if self._has_a_record_a_row else self._first_records[rows]

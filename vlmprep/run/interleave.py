@@ -26,7 +26,7 @@ def interleaved(parts: list[np.ndarray], random: np.random.Generator) -> np.ndar
     dealt = [_dealt(len(part), max(1, round(_RUNS * len(part) / total)), rounds, random) for part in parts]
     mixed, done = np.empty(total, parts[0].dtype), 0
     for number in range(rounds):
-        halves, sizes = [], []
+        halves, sizes = list[np.ndarray](), list[int]()
         for part, own in zip(parts, dealt, strict=True):
             for start, middle, end in own[number].tolist():
                 halves += part[middle:end], part[start:middle]

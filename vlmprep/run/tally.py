@@ -56,13 +56,13 @@ class Tally(Struct):
     def _add_samples(self, samples: JoinedSamples) -> None:
         supervised, names = samples.labels != MASKED, list(dict.fromkeys(samples.sources))
         if len(names) == 1:
-            totals = [[len(samples)], [len(supervised)], [np.count_nonzero(supervised)]]
+            totals = np.array([[len(samples), len(supervised), np.count_nonzero(supervised)]])
         else:
-            numbers = list(map({name: at for at, name in enumerate(names)}.get, samples.sources))
+            numbers = np.array(list(map({name: at for at, name in enumerate(names)}.get, samples.sources)))
             amounts = None, samples.lengths, np.add.reduceat(supervised, samples.offsets[:-1], dtype=np.int32)
-            totals = [np.bincount(np.array(numbers), own).tolist() for own in amounts]
-        for name, *own in zip(names, *totals, strict=True):
-            self._update(name, dict(zip(("samples", "tokens", "supervised_tokens"), map(int, own), strict=True)))
+            totals = np.stack([np.bincount(numbers, own) for own in amounts], axis=1).astype(np.int64)
+        for name, (count, tokens, supervised_tokens) in zip(names, totals.tolist(), strict=True):
+            self._update(name, {"samples": count, "tokens": tokens, "supervised_tokens": supervised_tokens})
         for sample in samples.rich.values():
             self._add_media(sample)
             own_totals, sides = self.sources[sample.source], 2 if sample.kind == "preference" else 1
