@@ -55,9 +55,9 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
         "tools": text(
             "Tool-call chats", "glaive_toolcall_en", inputs.tool_calls, 45_000, lambda: _with_tools(work), 16384
         ),
-        "sentencepiece": english("English, SentencePiece", 90_000, vocabularies.mistral, "mistral_v2", "<s>", "</s>"),
-        "tekken": english("English, Tekken", 70_000, vocabularies.tekken, "mistral_v2", "<s>", "</s>"),
-        "o200k": english("English, o200k", 50_000, vocabularies.llama4, "gptoss", "<|startoftext|>", "<|return|>"),
+        "sentencepiece": english("English, SentencePiece", 50_000, vocabularies.mistral, "mistral_v2", "<s>", "</s>"),
+        "tekken": english("English, Tekken", 50_000, vocabularies.tekken, "mistral_v2", "<s>", "</s>"),
+        "o200k": english("English, o200k", 35_000, vocabularies.llama4, "gptoss", "<|startoftext|>", "<|return|>"),
         "smolvlm": images("Images, SmolVLM", lambda: _fetched(SMOLVLM), 1014, 4096),
         "qwen2-vl": images("Images, Qwen2-VL", lambda: _qwen2_vl(work), 3 * 1014, 8192),
     }
