@@ -158,7 +158,7 @@ class PackedLlamaFactoryTarget(LlamaFactoryTarget):
     """Writes packs as LLaMA-Factory's `neat_packing` does: padded to one width, with the samples numbered."""
 
     def _row_batches(self, group: RowGroup[Sample]) -> Iterator[list[list[Sample]]]:
-        packs = [group.records[start:end] for start, end in pairwise([0, *np.cumsum(group.counts)])]
+        packs = [list(group.records[start:end]) for start, end in pairwise([0, *np.cumsum(group.counts)])]
         step = max(1, _BATCH_TOKENS // (self.options.max_length or 1))
         return (packs[start : start + step] for start in range(0, len(packs), step))
 

@@ -89,7 +89,7 @@ class TrlTarget(Target[Chat]):
         columns = [
             _turns([row[field.name] for row in conversations], shard.contents)
             if field.name in conversations[0]
-            else _cells(group.records, field)
+            else _cells(list(group.records), field)
             for field in fields
         ]
         return pa.Table.from_arrays(columns, schema=fields)
