@@ -1,6 +1,6 @@
 """How time, memory and disk grow with the data: python -m scripts.bench.scale [--rows N...] [--images N...]
 
-Each size is one `prepare` with two workers, and then `inspect --verify`. A hundred million rows need about 30 GB of
+Each size is one `prepare` with two workers, and then `inspect --verify`. A hundred million rows need about 35 GB of
 disk, and the default sizes 15 GB. It removes what it wrote.
 """
 

@@ -60,13 +60,14 @@ def pack_records(recipe: Recipe, index: Index, records: np.ndarray, is_interleav
     """Pack the records. Those that are interleaved already stay in that order, as a second time would cut up the runs.
 
     Workers pack the windows. Each leaves its emptiest pack to the last window, so that no room is wasted at its end.
+    Where there are several windows, `records` is reordered in place, which saves the driver a copy.
     """
     packing, count = recipe.packing, _window_count(index, records)
     assert packing
-    if is_interleaved or count == 1:
+    if count == 1:
         records = records.copy()
-    else:
-        records = interleave.interleaved([records], np.random.default_rng([packing.seed, 4]))
+    elif not is_interleaved:
+        records[:] = interleave.interleaved([records], np.random.default_rng([packing.seed, 4]))
 
     def task(own: np.ndarray, number: int | None) -> _Window:
         # Copies of a sample are one record named several times, unless the input has digests that tell them.

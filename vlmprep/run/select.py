@@ -32,7 +32,7 @@ class Selection:
 
     fates: np.ndarray  # For each row: `KEPT`, `SURPLUS`, or the position of its reason in `REASONS`.
     originals: np.ndarray  # For each duplicate, in order: the row that it repeats.
-    splits: dict[str, np.ndarray]  # The rows to write, with their repeats. No split is empty.
+    splits: dict[str, np.ndarray]  # The rows to write, with their repeats; packing may reorder them. None is empty.
     mix: list[SourceUse]
     is_interleaved: bool  # Whether the rows of `train` are, by this run or by the one that wrote its input.
 
