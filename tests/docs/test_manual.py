@@ -82,8 +82,8 @@ def test_the_commands_page():
 
 
 @pytest.mark.slow
-def test_the_layouts_page(real_data):
-    quiz, named = blocks("docs/layouts.md", "sh")
+def test_the_layouts_and_sources_pages(real_data):
+    [quiz], [named] = blocks("docs/layouts.md", "sh"), blocks("docs/sources.md", "sh")
     write_jsonl("quiz.jsonl", [{"question": "Which is red?", "choices": ["Grass", "Blood"], "answer": 1}])
     shell(quiz)
     assert [turn["content"][0]["text"] for turn in read_rows("out")[0]["messages"]] == [
