@@ -2,6 +2,10 @@
 
 First `pip install fastokens gigatoken tokie`; one that is absent is left out. Each library is asked for ids alone,
 while the kernel also makes labels from character spans.
+
+vlmprep has its own tokenizer because labels need each token's offsets. `fastokens` and `gigatoken` are faster on some
+texts, but give no offsets and cannot load every vocabulary. `tokie` gives them, but is mostly slower, and gives other
+ids for 1 to 2% of texts on Tekken and Llama 4. `tiktoken` takes three to six times as long, and has no SentencePiece.
 """
 
 import argparse
