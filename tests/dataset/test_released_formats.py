@@ -10,8 +10,10 @@ from tests.support.cli import read_rows
 from tests.support.cli import vlmprep as run
 from tests.support.models import SMOLVLM
 from tests.support.reference import reference_processor, supervised
+from vlmprep.dataset.rows import split_pack
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/format-1"
+SHARED = Path(__file__).parents[1] / "fixtures/format-2/shared"
 
 
 @pytest.mark.parametrize(
@@ -58,3 +60,20 @@ def test_inspect_shows_a_pack(tmp_path):
     assert "Paris." in run("inspect", VERSION_1 / "packed", "--row", 0).stdout
     run("inspect", VERSION_1 / "packed", "--html", tmp_path / "report.html")
     assert "data:image/" in (tmp_path / "report.html").read_text()
+
+
+def test_version_2_verifies_and_holds_its_samples_whole(tmp_path):
+    run("inspect", SHARED, "--verify")
+    source = SHARED.with_name("chats.jsonl")
+    vlmprep.tokenize(source, tmp_path, model=SMOLVLM, processor_arg={"do_image_splitting": False})
+    found = {sample["id"]: sample for sample in split_pack(*read_rows(SHARED))}
+    assert [id for id, sample in found.items() if sample["prefix_images"]] == ["both", "red-1"]
+    for sample in read_rows(tmp_path):
+        assert all(found[sample["id"]][name] == sample[name] for name in ("input_ids", "labels", "images"))
+
+
+def test_the_collator_takes_version_2():
+    batch = vlmprep.Collator(SHARED)(list(datasets.load_dataset(str(SHARED), split="train")))
+    learned = supervised(reference_processor(SMOLVLM).tokenizer, batch["input_ids"][0], batch["labels"][0])
+    assert learned == [f" {text}<end_of_utterance>" for text in ("No.", "The red one.", "Red.", "Blue.", "Paris.")]
+    assert (batch["pixel_values"].shape[1], batch["attention_mask"].shape) == (3, (1, 1, 282, 282))
