@@ -35,9 +35,9 @@ def costs(results: list[Comparison]) -> str:
             (PEERS[case.peer], case.peer_rows, result.peer, result.peer_start, ""),
         ]
         for name, count, cost, start, ratio in sides:
-            times = [f"{cost.cpu:.1f} s", f"{start / cost.cpu:.0%}", f"{cost.wall:.1f} s"]
+            times = [f"{cost.cpu:.1f} s", f"{start:.1f} s", f"{cost.wall:.1f} s"]
             rows.append([name, f"{count:,}", *times, megabytes(cost.peak), megabytes(cost.written), ratio])
-    return table("work|rows|CPU|of it start-up|wall|largest process|written|rows per CPU second", rows)
+    return table("work|rows|CPU|the same on 8 rows|wall|largest process|written|rows per CPU second", rows)
 
 
 def floors(results: list[Comparison]) -> str:

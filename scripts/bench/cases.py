@@ -15,6 +15,7 @@ from scripts.bench import inputs
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+_ENGLISH_ROWS = 250_000  # Every tokenizer gets the same chats.
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
             title, "trl", lambda: inputs.written(file, inputs.grown_chats(chats, rows)), model, rows, rows, max_length
         )
 
-    def english(title: str, rows: int, build: Callable[[], Tokenizer], template: str, bos: str, eos: str) -> Case:
+    def english(title: str, build: Callable[[], Tokenizer], template: str, bos: str, eos: str) -> Case:
         model = partial(_text_model, work / build.__name__, build, template, bos_token=bos, eos_token=eos)
-        return text(title, "alpaca_en", inputs.alpaca, rows, model, 4096)
+        return text(title, "alpaca_en", inputs.alpaca, _ENGLISH_ROWS, model, 4096)
 
     def images(title: str, model: Callable[[], str], peer_rows: int, max_length: int) -> Case:
         rows = int(30 * 1014 * scale)
@@ -50,14 +51,14 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
         )
 
     return {
-        "english": text("English chats", "alpaca_en", inputs.alpaca, 250_000, lambda: _fetched(SMOLLM), 4096),
+        "english": text("English chats", "alpaca_en", inputs.alpaca, _ENGLISH_ROWS, lambda: _fetched(SMOLLM), 4096),
         "chinese": text("Chinese chats", "alpaca_zh", inputs.alpaca, 150_000, lambda: _fetched(SMOLLM), 4096),
         "tools": text(
             "Tool-call chats", "glaive_toolcall_en", inputs.tool_calls, 45_000, lambda: _with_tools(work), 16384
         ),
-        "sentencepiece": english("English, SentencePiece", 50_000, vocabularies.mistral, "mistral_v2", "<s>", "</s>"),
-        "tekken": english("English, Tekken", 50_000, vocabularies.tekken, "mistral_v2", "<s>", "</s>"),
-        "o200k": english("English, o200k", 35_000, vocabularies.llama4, "gptoss", "<|startoftext|>", "<|return|>"),
+        "sentencepiece": english("English, SentencePiece", vocabularies.mistral, "mistral_v2", "<s>", "</s>"),
+        "tekken": english("English, Tekken", vocabularies.tekken, "mistral_v2", "<s>", "</s>"),
+        "o200k": english("English, o200k", vocabularies.llama4, "gptoss", "<|startoftext|>", "<|return|>"),
         "smolvlm": images("Images, SmolVLM", lambda: _fetched(SMOLVLM), 1014, 4096),
         "qwen2-vl": images("Images, Qwen2-VL", lambda: _qwen2_vl(work), 3 * 1014, 8192),
     }

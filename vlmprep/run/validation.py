@@ -54,7 +54,7 @@ def held_out(
                 )
             elif is_linked and (is_missed or largest > max(wanted, _LARGE_GROUP * total)):
                 warn(
-                    f"{flag} holds out {held:,} rows, where {wanted:,} were asked for, and they may be unlike the "
+                    f"{flag} asks for {wanted:,} of the rows and holds out {held:,}, which may be unlike the "
                     f"rest: {grouping}, and so stay on one side. {_OTHER_GROUPS}"
                 )
         decided |= sizes > 0
