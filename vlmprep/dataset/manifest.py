@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+from collections.abc import Mapping
 from typing import Literal, NotRequired, TypedDict, cast
 
 import msgspec
@@ -242,7 +243,7 @@ def find_manifest(folder: Location) -> Manifest | None:
 def read_manifest(folder: Location) -> Manifest:
     """Return the dataset's manifest, or say why the folder is not a dataset."""
     if manifest := find_manifest(folder):
-        return with_model_folder(manifest, folder)
+        return with_model_paths(manifest, folder)
     names = folder.names()
     if MANIFEST in names:
         raise DataError(f"{folder / MANIFEST} is damaged, or is not vlmprep's. Build or copy the dataset again.")
@@ -251,13 +252,15 @@ def read_manifest(folder: Location) -> Manifest:
     raise UsageError(f"{folder} is not a vlmprep dataset: it has no {MANIFEST}. Give the folder that -o named.")
 
 
-def with_model_folder(manifest: Manifest, folder: Location) -> Manifest:
-    """Return the manifest with the absolute path of its model, if that is a folder and the dataset is no copy."""
-    if not (manifest["model"]["name"] or "").startswith(ELSEWHERE):
+def with_model_paths(manifest: Manifest, folder: Location) -> Manifest:
+    """Return the manifest with the absolute paths of a local model and template, unless the dataset is a copy."""
+    stored: Mapping[str, object] = manifest["settings"]
+    if not (names := [name for name in ("model", "chat_template") if str(stored.get(name)).startswith(ELSEWHERE)]):
         return manifest
-    name = given_settings(folder, manifest["settings"]).get("model", manifest["model"]["name"])
-    found = manifest.copy()
-    found["settings"], found["model"] = {**manifest["settings"], "model": name}, {**manifest["model"], "name": name}
+    given, found = given_settings(folder, stored), manifest.copy()
+    found["settings"] = cast(StoredSettings, {**stored, **{name: given[name] for name in names}})
+    if "model" in names and manifest["model"]["name"]:
+        found["model"] = {**manifest["model"], "name": given["model"]}
     return found
 
 

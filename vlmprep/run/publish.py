@@ -11,7 +11,7 @@ from vlmprep.config.local_paths import INPUTS
 from vlmprep.config.run import RunSettings
 from vlmprep.dataset.copy import copy_dataset
 from vlmprep.dataset.files import write_bytes
-from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files, with_model_folder
+from vlmprep.dataset.manifest import CARD, MANIFEST, REJECTED, Manifest, stray_files, with_model_paths
 from vlmprep.dataset.output import FAILED_REJECTED, Output, first_inside
 from vlmprep.dataset.processor import write_processor
 from vlmprep.engine.executors import Executor
@@ -62,7 +62,7 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
             os.utime((output.folder / MANIFEST).url)  # So that make sees its target as fresh.
     if destination:
         copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
-    return Outcome(with_model_folder(manifest, output.folder), up_to_date)
+    return Outcome(with_model_paths(manifest, output.folder), up_to_date)
 
 
 def _deal_with_strays(folder: Location, paths: list[str], overwrite: bool, reporter: Reporter) -> None:
