@@ -15,7 +15,6 @@ from scripts.bench import inputs
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
-_ENGLISH_ROWS = 250_000  # Every tokenizer gets the same chats.
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
 
     def english(title: str, build: Callable[[], Tokenizer], template: str, bos: str, eos: str) -> Case:
         model = partial(_text_model, work / build.__name__, build, template, bos_token=bos, eos_token=eos)
-        return text(title, "alpaca_en", inputs.alpaca, _ENGLISH_ROWS, model, 4096)
+        return text(title, "alpaca_en", inputs.alpaca, 100_000, model, 4096)
 
     def images(title: str, model: Callable[[], str], peer_rows: int, max_length: int) -> Case:
         rows = int(30 * 1014 * scale)
@@ -51,7 +50,7 @@ def cases(data: Path, work: Path, scale: float) -> dict[str, Case]:
         )
 
     return {
-        "english": text("English chats", "alpaca_en", inputs.alpaca, _ENGLISH_ROWS, lambda: _fetched(SMOLLM), 4096),
+        "english": text("English chats", "alpaca_en", inputs.alpaca, 250_000, lambda: _fetched(SMOLLM), 4096),
         "chinese": text("Chinese chats", "alpaca_zh", inputs.alpaca, 150_000, lambda: _fetched(SMOLLM), 4096),
         "tools": text(
             "Tool-call chats", "glaive_toolcall_en", inputs.tool_calls, 45_000, lambda: _with_tools(work), 16384

@@ -193,7 +193,7 @@ def test_a_wrong_name_or_folder_gets_one_clear_message(tmp_path, monkeypatch):
         tmp_path / "absent": "no model folder",
         tmp_path / "bare" / "config.json": "is a file",
         tmp_path / "bare": "has no tokenizer",
-        tmp_path / "bad": "Cannot load the processor",
+        tmp_path / "bad": "tokenizer_config.json as a JSON object",
         "nobody/nothing": "not a folder, and the Hub did not give it",
         "not a name": "not a folder, and the Hub did not give it",
     }.items():

@@ -68,7 +68,7 @@ def test_a_path_that_is_not_media_never_reaches_the_dataset(convert, tmp_path):
     kept, lines = convert("key.txt", "pipe.png", "none.png", str(tmp_path))
     assert kept == [{"bytes": picture(), "path": "good.png"}]
     assert [line["reason"] for line in lines] == ["bad_media", "missing_media", "missing_media", "missing_media"]
-    assert str(tmp_path / "none.png") in lines[2]["message"]
+    assert lines[2]["message"].startswith("image none.png: No such file")
     assert "hunter2" not in str(lines)
 
 

@@ -156,7 +156,7 @@ def test_linked_folders_are_followed_but_not_in_circles(here, tmp_path):
     ("change", "error", "message"),
     [
         ({"stage": "tokenized"}, UsageError, "vlmprep pack"),
-        ({"format_version": 2}, DataError, "Upgrade"),
+        ({"format_version": 3}, DataError, "Upgrade"),
         (None, UsageError, "unfinished"),
     ],
 )
