@@ -32,10 +32,3 @@ def test_a_damaged_file_is_named(many_files, tmp_path, damage):
     file.write_bytes(damage(file.read_bytes()))
     with pytest.raises(VlmprepError, match=r"part-00000\.parquet"):
         command("inspect", tmp_path / "copy", "--row", 0)
-
-
-def test_a_layout_that_is_not_parquet_still_has_its_overview_and_page(tmp_path):
-    convert(write_jsonl(tmp_path / "questions.jsonl", questions(3)), tmp_path / "out", target="webdataset", workers=1)
-    assert "in the webdataset layout" in command("inspect", tmp_path / "out").stdout
-    assert "not parquet" in command("inspect", tmp_path / "out", "--html", tmp_path / "page.html").stderr
-    assert "of 3 rows read" in (tmp_path / "page.html").read_text()

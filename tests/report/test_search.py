@@ -1,4 +1,4 @@
-"""Tests `inspect --id` and `--grep`, and `--row` on the layouts that are not parquet."""
+"""Tests `inspect --id`, `--grep`, `--row` and `--html` on each target."""
 
 import json
 import re
@@ -275,3 +275,10 @@ def test_a_dataset_of_the_first_release_is_searched(stage):
     row = read_rows(folder)[-1]
     id = row["ids"][-1] if stage == "packed" else row["id"]
     assert len(read_rows(folder)) - 1 in [match["row"] for match in inspected(folder, id=id)["matches"]]
+
+
+def test_the_page_of_any_target_shows_each_sample_once_with_its_picture(built, tmp_path):
+    command("inspect", built, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert sorted(map(int, re.findall(r"Is número (\d+) a Zebra", page.partition("<article")[2]))) == list(range(ROWS))
+    assert page.count('<img src="data:image/webp') == ROWS

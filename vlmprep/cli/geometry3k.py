@@ -31,7 +31,7 @@ def prepare_geometry3k(
         str,
         typer.Option("--source", metavar="SOURCE", help="A Hub id, or a folder in the Hub's or the release's layout."),
     ] = GEOMETRY3K_HUB_ID,
-    target: Annotated[Geometry3kTarget, typer.Option(help="The layout to write.")] = "verl-agent",
+    target: Annotated[Geometry3kTarget, typer.Option(help="The form to write.")] = "verl-agent",
     instruction: Annotated[
         str | None,
         typer.Option(metavar="TEXT", help="verl-rl: text after each question. Else a request for what verl scores."),

@@ -46,19 +46,23 @@ def open_shard(folder: Location, entry: FileEntry, **options: int) -> Iterator["
     import pyarrow.parquet as pq
 
     file = folder / entry["path"]
-    damaged = DataError(
-        f"{file} is missing or damaged. Build or copy the dataset again; `vlmprep inspect --verify` checks every file."
-    )
     if file.size() != entry["bytes"]:
-        raise damaged
+        raise damaged(file)
     with file.open(**options) as data:
         try:
             parquet = pq.ParquetFile(data, page_checksum_verification=True)
             if parquet.metadata.num_rows != entry["rows"]:
-                raise damaged
+                raise damaged(file)
             yield parquet
         except (pa.ArrowException, OSError) as error:
-            raise damaged from error
+            raise damaged(file) from error
+
+
+def damaged(file: Location) -> DataError:
+    """Return the error for a file that is not as the manifest lists it."""
+    return DataError(
+        f"{file} is missing or damaged. Build or copy the dataset again; `vlmprep inspect --verify` checks every file."
+    )
 
 
 def mismatch(folder: Location, entry: FileEntry, advance: Callable[[int], None] = lambda _: None) -> str | None:

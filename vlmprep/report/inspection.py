@@ -89,7 +89,7 @@ def find_samples(
     splits, limit = chosen_splits(folder, manifest, split), limit or _DEFAULT_LIMIT
     rejected = [] if query.id is None else list(islice(rejections_of(folder, manifest, query.id), limit + 1))
     if query.id is not None and target_of(manifest) == "llamafactory":
-        cause = "The llamafactory layout stores no ids, so --id finds only rows that were left out. Use --grep TEXT."
+        cause = "--target llamafactory stores no ids, so --id finds only rows that were left out. Use --grep TEXT."
         if not rejected:
             raise UsageError(f"{cause} No row with the id {query.id!r} was left out.")
         reporter.warn(cause)

@@ -1,21 +1,16 @@
 """Reads one row of a dataset, or a seeded choice of rows, from only the parts of its files that hold them."""
 
 import math
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing
-from itertools import accumulate
 from random import Random
 from typing import NamedTuple, TypeVar
 
-import pyarrow as pa
-
-from vlmprep.dataset.files import open_shard
-from vlmprep.dataset.manifest import Manifest, Split, listed_files, target_of
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
-from vlmprep.report.shards import blocks, every_column, plain_rows, samples_of
+from vlmprep.report.shards import Block, blocks, every_column, samples_of
 from vlmprep.report.text import counted
 from vlmprep.storage import Location
 
@@ -30,16 +25,6 @@ class PickedRow(NamedTuple):
     split: str
     row: int
     samples: list[StoredRow]
-
-
-def why_unreadable(manifest: Manifest) -> str | None:
-    """Return why `pick_rows` cannot choose among the dataset's rows, or None if it can."""
-    if all(file["path"].endswith(".parquet") for file in listed_files(manifest) if "rows" in file):
-        return None
-    return (
-        f"The rows of the {target_of(manifest)} layout are not parquet, so the page has no samples. "
-        "`vlmprep inspect` shows them with --row N or --grep TEXT."
-    )
 
 
 def chosen_splits(folder: Location, manifest: Manifest, split: str | None) -> list[str]:
@@ -64,15 +49,18 @@ def pick_rows(folder: Location, manifest: Manifest, wanted: int, random: Random)
     total = sum(split["rows"] for split in manifest["splits"].values())
     for name, split in manifest["splits"].items():
         draws = max(1, round(_DRAWS * split["rows"] / total))
-        per_draw = split["rows"] if total <= wanted else math.ceil(wanted / _DRAWS)
-        held = range(0)
-        for draw in range(draws):
-            row = int((draw + random.random()) * split["rows"] / draws)
-            if row not in held:
-                table, held = _row_group(folder, split, row)
-                waiting = in_turns(list(range(len(table))), _rarest_sources(table, manifest).__getitem__, random)
-            yield from (PickedRow(name, held[at], _samples(table, at)) for at in waiting[:per_draw])
-            del waiting[:per_draw]
+        starts = [int((draw + random.random()) * split["rows"] / draws) for draw in range(draws)]
+        picked: set[int] = set()
+        for start in [0] if total <= wanted else starts:
+            goal = len(picked) + (wanted if total <= wanted else math.ceil(wanted / _DRAWS))
+            with closing(blocks(folder, manifest, name, start)) as later:
+                while len(picked) < goal and (block := next(later, None)):
+                    sources = _rarest_sources(block, manifest)
+                    free = [at for at, row in enumerate(block.rows) if row not in picked]
+                    chosen = sorted(in_turns(free, sources.__getitem__, random)[: goal - len(picked)])
+                    for at, row in zip(chosen, block.read(every_column, chosen) if chosen else [], strict=True):
+                        picked.add(block.rows[at])
+                        yield PickedRow(name, block.rows[at], samples_of(row))
 
 
 def in_turns(items: list[T], key: Callable[[T], Hashable], random: Random) -> list[T]:
@@ -86,30 +74,9 @@ def in_turns(items: list[T], key: Callable[[T], Hashable], random: Random) -> li
     return sorted(random.sample(items, len(items)), key=turn)
 
 
-def _row_group(folder: Location, split: Split, row: int) -> tuple[pa.Table, range]:
-    """Read the row group that holds this row of the split. Return it with the numbers of all its rows."""
-    file, file_start = _locate([file["rows"] for file in split["files"]], row)
-    with open_shard(folder, split["files"][file]) as parquet:
-        sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        group, group_start = _locate(sizes, row - file_start)
-        table = parquet.read_row_group(group, use_threads=False)
-    return table, range(file_start + group_start, file_start + group_start + len(table))
-
-
-def _locate(sizes: list[int], position: int) -> tuple[int, int]:
-    """Of parts with these sizes, laid end to end, return the one that holds the position, and where it starts."""
-    starts = [0, *accumulate(sizes)]
-    number = bisect_right(starts, position) - 1
-    return number, starts[number]
-
-
-def _samples(table: pa.Table, position: int) -> list[StoredRow]:
-    return samples_of(*plain_rows(table, [position]))
-
-
-def _rarest_sources(table: pa.Table, manifest: Manifest) -> list[str]:
+def _rarest_sources(block: Block, manifest: Manifest) -> list[str | None]:
     """Return each row's source. For a pack, that is the one of its sources with the fewest samples in the dataset."""
-    if "sources" in table.column_names:
-        sizes = {name: counts["samples"] for name, counts in manifest["statistics"]["sources"].items()}
-        return [min(sources, key=sizes.__getitem__) for sources in table["sources"].to_pylist()]
-    return table["source"].to_pylist() if "source" in table.column_names else [""] * len(table)
+    is_packed, sizes = manifest["stage"] == "packed", manifest["statistics"]["sources"]
+    column = "sources" if is_packed else "source"
+    found = [row.get(column) for row in block.read(column.__eq__, range(len(block.rows)))]
+    return [min(own, key=lambda name: sizes[name]["samples"]) if is_packed and own else own for own in found]

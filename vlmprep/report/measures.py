@@ -15,7 +15,7 @@ def description(manifest: Manifest) -> str:
     kind = {"preference": " preference", "kto": " KTO"}.get(",".join(manifest["kinds"]), "")
     target = target_of(manifest)
     text = f"{manifest['stage']}{kind} dataset"
-    text += "" if target in ("chat", "parquet") else f" in the {target} layout"
+    text += "" if target in ("chat", "parquet") else f" in the {target} form"
     return text + (f" for {manifest['model']['name']}" if manifest["model"]["name"] else "")
 
 

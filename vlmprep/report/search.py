@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from vlmprep.dataset.files import damaged
 from vlmprep.dataset.manifest import REJECTED, Manifest
 from vlmprep.dataset.rows import StoredRow, sequences
 from vlmprep.dataset.schema import MEDIA_COLUMNS
-from vlmprep.errors import DataError
 from vlmprep.records import Rejection
 from vlmprep.report.samples import Decoder, view_of
 from vlmprep.report.shards import blocks, every_column, samples_of
@@ -103,11 +103,11 @@ def rejections_of(folder: Location, manifest: Manifest, id: str) -> Iterator[Rej
         try:
             yield from (found for line in lines if written in line and (found := decode(line)).id == id)
         except ValueError as error:
-            raise DataError(f"{folder / REJECTED} is damaged ({error}). Build or copy the dataset again.") from None
+            raise damaged(folder / REJECTED) from error
 
 
 def _positions_of(id: str, row: StoredRow) -> list[int]:
-    """Return which of the row's samples have the id. In verl's layout, a row's own id may be a number."""
+    """Return which of the row's samples have the id. For verl, a row's own id may be a number."""
     ids = [row["id"]] if "id" in row else row.get("ids", ())
     return [position for position, own in enumerate(ids) if own is not None and str(own) == id]
 

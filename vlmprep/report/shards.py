@@ -9,11 +9,10 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from vlmprep.dataset.files import open_shard
+from vlmprep.dataset.files import damaged, open_shard
 from vlmprep.dataset.manifest import FileEntry, Manifest
 from vlmprep.dataset.rows import StoredRow, split_pack
 from vlmprep.dataset.schema import MEDIA_COLUMNS
-from vlmprep.errors import DataError
 from vlmprep.records import MEDIA_KINDS
 from vlmprep.storage import Location
 
@@ -50,7 +49,7 @@ def blocks(folder: Location, manifest: Manifest, split: str, start: int = 0) -> 
                     yield Block(range(first, first + rows), partial(_checked, read, folder / entry["path"]))
                 first += rows
             if first != end:
-                raise _damaged(folder / entry["path"])
+                raise damaged(folder / entry["path"])
         first = end
 
 
@@ -69,17 +68,11 @@ def samples_of(row: StoredRow) -> list[StoredRow]:
     return samples
 
 
-def _damaged(file: Location) -> DataError:
-    return DataError(
-        f"{file} is missing or damaged. Build or copy the dataset again; `vlmprep inspect --verify` checks every file."
-    )
-
-
 def _checked(read: Callable[..., list[StoredRow]], file: Location, *arguments: Any) -> list[StoredRow]:
     try:
         return read(*arguments)
     except _DAMAGE as error:
-        raise _damaged(file) from error
+        raise damaged(file) from error
 
 
 def _blocks(folder: Location, entry: FileEntry, has_media: bool) -> _Blocks:
@@ -90,21 +83,21 @@ def _blocks(folder: Location, entry: FileEntry, has_media: bool) -> _Blocks:
                 yield parquet.metadata.row_group(group).num_rows, partial(_read_row_group, parquet, group)
         return
     if file.size() != entry["bytes"]:
-        raise _damaged(file)
+        raise damaged(file)
     options = {"block_size": _SMALL_READS} if has_media and suffix == "tar" else {}
     with file.open(**options) as data:
         try:
             yield from {"jsonl": _lines, "tar": _tar_samples, "arrow": _record_batches}[suffix](data)
         except _DAMAGE as error:
-            raise _damaged(file) from error
+            raise damaged(file) from error
 
 
 def _read_row_group(parquet: Any, group: int, wanted: Wanted, positions: Sequence[int]) -> list[StoredRow]:
     names = list(filter(wanted, parquet.schema_arrow.names))
-    return plain_rows(parquet.read_row_group(group, names, use_threads=False), positions)
+    return _plain_rows(parquet.read_row_group(group, names, use_threads=False), positions)
 
 
-def plain_rows(table: pa.Table | pa.RecordBatch, positions: Sequence[int]) -> list[StoredRow]:
+def _plain_rows(table: pa.Table | pa.RecordBatch, positions: Sequence[int]) -> list[StoredRow]:
     """Return the rows at these positions. TRL's turns may be stored as JSON, which is parsed."""
     parts = [table] if len(positions) == len(table) else [table.slice(at, 1) for at in positions]
     rows = [row for part in parts for row in part.to_pylist()]
@@ -161,7 +154,7 @@ def _record_batches(data: IO[bytes]) -> _Blocks:
     def read(batch: pa.RecordBatch, wanted: Wanted, positions: Sequence[int]) -> list[StoredRow]:
         batch = batch.select(list(filter(wanted, batch.schema.names)))
         batch.validate(full=True)
-        return plain_rows(batch, positions)
+        return _plain_rows(batch, positions)
 
     for batch in pa.ipc.open_stream(data):
         yield len(batch), partial(read, batch)

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from vlmprep.dataset.manifest import Manifest
 from vlmprep.report import measures, text
 from vlmprep.report.advice import advise
-from vlmprep.report.lookup import pick_rows, why_unreadable
+from vlmprep.report.lookup import pick_rows
 from vlmprep.report.page import gallery
 from vlmprep.report.samples import load_decoder
 from vlmprep.storage import Location
@@ -24,16 +24,11 @@ def render_page(
 ) -> str:
     """Return the page's HTML. `place` is the dataset's path as the user gave it, and `seed` picks the samples."""
     rejections = gallery.rejections(folder, manifest)
-    exhibits, packs = [], []
-    if caveat := why_unreadable(manifest):
-        warn(caveat)
-    else:
-        packed, random = manifest["stage"] == "packed", Random(seed)
-        rows = list(pick_rows(folder, manifest, gallery.PACKS if packed else gallery.SAMPLES, random))
-        decoder = load_decoder(manifest, model, warn, folder)
-        caveat = decoder.caveat
-        exhibits = gallery.exhibits(rows, decoder, folder.options, random)
-        packs = gallery.pack_bars(rows, exhibits, decoder.media_ids) if packed else []
+    packed, random = manifest["stage"] == "packed", Random(seed)
+    rows = list(pick_rows(folder, manifest, gallery.PACKS if packed else gallery.SAMPLES, random))
+    decoder = load_decoder(manifest, model, warn, folder)
+    exhibits = gallery.exhibits(rows, decoder, folder, random)
+    packs = gallery.pack_bars(rows, exhibits, decoder.media_ids) if packed else []
     assets = jinja2.PackageLoader(__name__, "")
     environment = jinja2.Environment(
         loader=assets,
@@ -54,7 +49,7 @@ def render_page(
         statistics=manifest["statistics"],
         measures=measures,
         advice=advise(manifest),
-        caveat=caveat,
+        caveat=decoder.caveat,
         exhibits=exhibits,
         packs=packs,
         rejections=rejections,

@@ -11,16 +11,17 @@ from typing import NamedTuple
 import msgspec
 from PIL import Image
 
-from vlmprep.dataset.manifest import EXCLUDED_PAIRS, REJECTED, Manifest
+from vlmprep.dataset.files import damaged
+from vlmprep.dataset.manifest import EXCLUDED_PAIRS, REJECTED, Manifest, is_inside
 from vlmprep.dataset.rows import StoredRow
-from vlmprep.errors import DataError, RowError, VlmprepError
+from vlmprep.errors import RowError, VlmprepError
 from vlmprep.media.fetch import media_bytes
 from vlmprep.media.images import open_image
 from vlmprep.records import MASKED, Media, MediaKind, Rejection, ShownRow
 from vlmprep.report.lookup import PickedRow, in_turns
 from vlmprep.report.page.boxes import Overlay, overlay
 from vlmprep.report.samples import Decoder, View, media_name, view_of
-from vlmprep.storage import Location, StorageOptions, is_web
+from vlmprep.storage import Location, is_web
 
 SAMPLES = 48
 PACKS = 16
@@ -66,7 +67,7 @@ class BarSection(NamedTuple):
     tokens: dict[str, int]
 
 
-def exhibits(rows: list[PickedRow], decoder: Decoder, options: StorageOptions, random: Random) -> list[Exhibit]:
+def exhibits(rows: list[PickedRow], decoder: Decoder, folder: Location, random: Random) -> list[Exhibit]:
     """Choose samples from these rows, taking each split and source in turn."""
     places = [(number, at) for number, picked in enumerate(rows) for at in range(len(picked.samples))]
     turns = {(number, at): (rows[number].split, rows[number].samples[at].get("source")) for number, at in places}
@@ -78,7 +79,7 @@ def exhibits(rows: list[PickedRow], decoder: Decoder, options: StorageOptions, r
         previews = []
         for position, (kind, item) in enumerate(view.media[:_MOST_PREVIEWS]):  # Images come first.
             if room > 0:
-                previews.append(_preview(kind, item, options, partial(overlay, sample, view, decoder, position)))
+                previews.append(_preview(kind, item, folder, partial(overlay, sample, view, decoder, position)))
             else:
                 previews.append(Preview(kind, media_name(item), None, "left out to keep the page small"))
             room -= len(previews[-1].url or "")
@@ -97,7 +98,8 @@ def pack_bars(
         sections = []
         for at, sample in enumerate(picked.samples[:_MOST_SECTIONS]):
             anchor = _anchor(number, at) if _anchor(number, at) in anchors else None
-            sections.append(BarSection(f"id {sample['id']}", anchor, _tokens_by_use([sample], media_ids)))
+            name = f"id {sample['id']}" if "id" in sample else f"sample {at + 1}"
+            sections.append(BarSection(name, anchor, _tokens_by_use([sample], media_ids)))
         if rest := picked.samples[_MOST_SECTIONS:]:
             sections.append(BarSection(f"{len(rest):,} more", None, _tokens_by_use(rest, media_ids)))
         bars.append((picked, sections))
@@ -114,7 +116,7 @@ def rejections(folder: Location, manifest: Manifest) -> list[Rejection]:
     try:
         early = msgspec.json.Decoder(Rejection).decode_lines(whole_lines)
     except ValueError as error:
-        raise DataError(f"{folder / REJECTED} is damaged ({error}). Build or copy the dataset again.") from None
+        raise damaged(folder / REJECTED) from error
     seen: Counter[tuple[str, str]] = Counter()
     later = []
     for rejection in early:
@@ -131,7 +133,7 @@ def excluded_pairs(folder: Location, manifest: Manifest) -> list[tuple[ShownRow,
     try:
         return msgspec.json.Decoder(tuple[ShownRow, ShownRow]).decode_lines((folder / EXCLUDED_PAIRS).read())
     except ValueError as error:
-        raise DataError(f"{folder / EXCLUDED_PAIRS} is damaged ({error}). Build or copy the dataset again.") from None
+        raise damaged(folder / EXCLUDED_PAIRS) from error
 
 
 def _anchor(row_number: int, sample_number: int) -> str:
@@ -149,14 +151,16 @@ def _tokens_by_use(samples: list[StoredRow], media_ids: set[int]) -> dict[str, i
 
 
 def _preview(
-    kind: MediaKind, item: Media, options: StorageOptions, overlay_at: Callable[[tuple[int, int]], Overlay | None]
+    kind: MediaKind, item: Media, folder: Location, overlay_at: Callable[[tuple[int, int]], Overlay | None]
 ) -> Preview:
     """Return an item's preview. An item that cannot be shown has no URL, and fails nothing else."""
     preview = partial(Preview, kind, media_name(item))
+    if item.data is None and is_inside(item.path or ""):  # The `jsonl` target keeps media as files of the dataset.
+        item = Media(path=(folder / str(item.path)).url)
     if item.data is None and is_web(item.path or ""):
         return preview(None, "on the web, and not fetched")
     try:
-        data = media_bytes(item, _MOST_READ_BYTES, options=options)
+        data = media_bytes(item, _MOST_READ_BYTES, options=folder.options)
         if kind == "audio":
             return preview(*_embed_audio(data))
         if kind == "video":
