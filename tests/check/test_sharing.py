@@ -10,7 +10,7 @@ from tests.support.rows import questions
 from vlmprep.check import rows
 from vlmprep.collate.sharing import Sharing
 from vlmprep.dataset.manifest import read_manifest
-from vlmprep.dataset.rows import split_pack
+from vlmprep.dataset.rows import as_pack, split_pack
 from vlmprep.model.masks import FULL, Reach
 from vlmprep.storage import Location
 
@@ -25,7 +25,7 @@ def test_shared_media_pass_and_are_among_the_rows(name, check, tmp_path, tmp_pat
     assert found["shared_tokens"] > found["tokens"] / 3
     assert found["control"]["gap"] > 0.1
     assert (found["warnings"], found["prompts"]["turns"]) == ([], 6)
-    assert [rows.as_stored_pack(split_pack(row)) for row in read_rows(out)] == read_rows(out)
+    assert [as_pack(split_pack(row)) for row in read_rows(out)] == read_rows(out)
 
 
 @pytest.fixture(scope="module")

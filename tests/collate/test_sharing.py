@@ -36,8 +36,7 @@ from tests.support.families import save_text_model, shared_processor, tiny_model
 from tests.support.models import SMOLVLM
 from tests.support.reference import reference_inputs, reference_processor
 from vlmprep import Collator, WeightedTrainer
-from vlmprep.check.rows import as_stored_pack
-from vlmprep.dataset.rows import split_pack
+from vlmprep.dataset.rows import as_pack, split_pack
 from vlmprep.errors import DataError, UsageError
 from vlmprep.installed import transformers_is_before
 from vlmprep.model import reference
@@ -122,7 +121,7 @@ def test_a_familys_shared_packs_give_each_samples_own_logits_and_gradient(name, 
         assert (1, 1) in zip(row[f"prefix_{kind}_counts"], row[f"{kind}_counts"], strict=True)
     model, rows = tiny_model(folder), case.rows
     if not name.startswith("gemma4"):  # Their packs are long, and Gemma 3 has the same masks in a batch of two.
-        rows = [as_stored_pack(split_pack(row)[:2]), row]  # The first is shorter, and so needs padding.
+        rows = [as_pack(split_pack(row)[:2]), row]  # The first is shorter, and so needs padding.
     assert_shared_rightly(model, case.collator(source_ids=True)(rows), rows, case.alone(model, rows))
 
 
@@ -193,7 +192,7 @@ def pictures(tmp_path_factory):
     common = min(filter(None, case.rows[0]["prefix_lengths"]))
     images, plain = groups
     plain[1] |= {"prefix_length": common}
-    case.rows = [as_stored_pack([group[0] | starts_anew, *group[1:]]) for group in (images, plain)]
+    case.rows = [as_pack([group[0] | starts_anew, *group[1:]]) for group in (images, plain)]
     return case
 
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlmprep.check.rows import as_stored_pack
 from vlmprep.collate.batch import NO_SOURCE, Batch, flash_lengths
 from vlmprep.collate.collator import Collator
-from vlmprep.dataset.rows import StoredRow, sequences
+from vlmprep.dataset.rows import StoredRow, as_pack, sequences
 from vlmprep.dataset.schema import MEDIA_COLUMNS
 from vlmprep.errors import DataError
 from vlmprep.model.files import first_sentence
@@ -54,7 +53,7 @@ class Comparer:
         }
 
     def collate(self, collator: Collator, rows: Rows) -> Batch:
-        return collator([as_stored_pack(row) if self._is_packed else row[0] for row in rows])
+        return collator([as_pack(row) if self._is_packed else row[0] for row in rows])
 
     def compare(self, name: str, batch: Batch, rows: Rows) -> Comparison:
         """Run a batch that was made of these rows."""

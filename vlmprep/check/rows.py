@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from vlmprep.dataset.files import open_shard
 from vlmprep.dataset.manifest import FileEntry, Manifest
-from vlmprep.dataset.rows import StoredRow, as_pack, is_shared, plain_name, split_pack
-from vlmprep.dataset.schema import MEDIA_COLUMNS, SHARED
+from vlmprep.dataset.rows import PREFIX_KEYS, StoredRow, is_shared, sequences, split_pack
+from vlmprep.dataset.schema import SHARED
 from vlmprep.records import MEDIA_KINDS, MediaKind
 from vlmprep.storage import Location
 
@@ -26,7 +26,6 @@ _TEXT_TOKENS = 400_000  # How many tokens are read for the check of the prompts.
 _TEXT_SHARDS = 8
 
 _COUNTS = [f"{kind}_counts" for kind in MEDIA_KINDS]
-_PREFIX = ["prefix_length", *(f"prefix_{name}" for name in MEDIA_COLUMNS)]  # The keys of a sample of a shared pack.
 # What the chosen samples should have between them. The rarer come first, as one sample often has several.
 _SHARED_TRAITS = ("shared audio", "shared video", "shared and own items", "shared image", "prefix")
 _TRAITS = (*_SHARED_TRAITS, "audio", "video", "several items", "image", "long", "no media")
@@ -94,17 +93,6 @@ def choose_rows(folder: Location, manifest: Manifest) -> list[list[StoredRow]]:
             kept = {at: _shortened(samples[at], media_ids) for at in sorted(chosen[place])}
             rows.append(_with_new_prefixes(kept, samples) if is_shared(table.column_names) else list(kept.values()))
     return rows
-
-
-def as_stored_pack(samples: list[StoredRow]) -> StoredRow:
-    """Return the pack that holds these samples, which is a shared one if they have prefixes. It undoes `split_pack`."""
-    if "prefix_length" not in samples[0]:
-        return as_pack(samples)
-    sizes = dict.fromkeys(["input_ids", "labels"], "prefix_length") | {name: f"prefix_{name}" for name in MEDIA_COLUMNS}
-    row = as_pack([{**one, **{name: one[name][one[size] :] for name, size in sizes.items()}} for one in samples])
-    columns = ["prefix_lengths", *(f"prefix_{name}" for name in _COUNTS)]
-    prefixes = {name: [sample[key] for sample in samples] for name, key in zip(columns, _PREFIX, strict=True)}
-    return {name: row[plain_name(name)] for name in SHARED.names if name not in prefixes} | prefixes
 
 
 def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRow]:
@@ -206,9 +194,9 @@ def _with_new_prefixes(kept: dict[int, StoredRow], whole: list[StoredRow]) -> li
 
     Two samples share the shortest of the prefixes between them. One that was cut within its prefix keeps a short tail.
     """
-    samples: list[StoredRow] = [{**kept[min(kept)], **dict.fromkeys(_PREFIX, 0)}]
+    samples: list[StoredRow] = [{**kept[min(kept)], **dict.fromkeys(PREFIX_KEYS, 0)}]
     for before, at in pairwise(kept):
-        prefix = {key: min(sample[key] for sample in whole[before + 1 : at + 1]) for key in _PREFIX}
+        prefix = {key: min(sample[key] for sample in whole[before + 1 : at + 1]) for key in PREFIX_KEYS}
         length = len(kept[at]["input_ids"])
         room = length - _AFTER_MEDIA // 2 if length < len(whole[at]["input_ids"]) else length
         prefix["prefix_length"] = min(prefix["prefix_length"], room, len(kept[before]["input_ids"]))

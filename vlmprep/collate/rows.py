@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vlmprep.dataset.rows import StoredRow, is_shared, sequences, split_pack
+from vlmprep.dataset.schema import MEDIA_COLUMNS
 from vlmprep.errors import DataError, UsageError
 from vlmprep.records import MASKED, MEDIA_KINDS, MediaKind
 
-_MEDIA = tuple(f"{kind}s" for kind in MEDIA_KINDS)
-_PACKED = ("input_ids", "labels", "seq_lengths")
+_TOKENS = ("input_ids", "labels")
+_PACKED = (*_TOKENS, "seq_lengths")
 _SHARED = ("tail_input_ids", "tail_labels", "tail_lengths", "prefix_lengths")
 _PAIR = ("chosen_input_ids", "chosen_labels", "rejected_input_ids", "rejected_labels")
 
@@ -43,9 +44,12 @@ def split_rows(rows: Sequence[StoredRow], packed: bool, shared: bool, takes_medi
                 "These rows share prefixes, but the Collator was made for a dataset that does not. Give it theirs."
             )
         has_tails = shared and "seq_lengths" not in row  # The collator of a shared dataset takes plain packs too.
-        needed = [*(_SHARED if has_tails else _PACKED if packed else _PAIR if pairs else _PACKED[:2])]
+        if packed:
+            needed = list(_SHARED if has_tails else _PACKED)
+        else:
+            needed = list(_PAIR if pairs else _TOKENS)
         if takes_media:
-            needed += [*_MEDIA, *(f"{kind}_counts" for kind in MEDIA_KINDS if packed)]
+            needed += [*MEDIA_COLUMNS, *(f"{kind}_counts" for kind in MEDIA_KINDS if packed)]
             needed += [f"prefix_{kind}_counts" for kind in MEDIA_KINDS if has_tails]
         _check_columns(row, needed, packed)
     sides = ("chosen", "rejected") if pairs else ("",)

@@ -24,6 +24,8 @@ _COUNTED_BY = {"input_ids": "seq_lengths", "labels": "seq_lengths"} | {f"{k}s": 
 _TAILS = {"input_ids": "tail_input_ids", "labels": "tail_labels", "seq_lengths": "tail_lengths"}
 # For each field of a `Prefix`: its column in a shared pack.
 _PREFIXES = {"length": "prefix_lengths"} | {f"{kind}s": f"prefix_{kind}_counts" for kind in MEDIA_KINDS}
+# The keys under which `split_pack` gives those fields to a sample.
+PREFIX_KEYS = [f"prefix_{field}" for field in _PREFIXES]
 # The columns of a sample that are not named as its attributes are.
 _ATTRIBUTES = {"chosen_input_ids": "input_ids", "chosen_labels": "labels"}
 
@@ -162,12 +164,24 @@ def _with_prefixes(tails: list[StoredRow], row: StoredRow) -> list[StoredRow]:
 
 
 def as_pack(samples: list[StoredRow]) -> StoredRow:
-    """Return the row of a packed dataset that holds these samples. It undoes `split_pack`."""
-    row = {"ids": [sample["id"] for sample in samples], "sources": [sample["source"] for sample in samples]}
+    """Return the pack that holds these samples, which is a shared one if they have prefixes. It undoes `split_pack`."""
+    has_prefixes = "prefix_length" in samples[0]
+    tails = list(map(_tail, samples)) if has_prefixes else samples
+    row = {"ids": [tail["id"] for tail in tails], "sources": [tail["source"] for tail in tails]}
     for name, counter in _COUNTED_BY.items():
-        row[name] = [item for sample in samples for item in sample[name]]
-        row[counter] = [len(sample[name]) for sample in samples]
-    return row
+        row[name] = [item for tail in tails for item in tail[name]]
+        row[counter] = [len(tail[name]) for tail in tails]
+    if not has_prefixes:
+        return row
+    prefixes = {name: [sample[f"prefix_{field}"] for sample in samples] for field, name in _PREFIXES.items()}
+    return {_TAILS.get(name, name): cell for name, cell in row.items()} | prefixes
+
+
+def _tail(sample: StoredRow) -> StoredRow:
+    """Return a sample of a shared pack without what it takes from the sample before."""
+    tokens = {name: sample[name][sample["prefix_length"] :] for name in ("input_ids", "labels")}
+    media = {name: sample[name][sample[f"prefix_{name}"] :] for name in schema.MEDIA_COLUMNS}
+    return {**sample, **tokens, **media}
 
 
 def sequences(row: StoredRow) -> dict[str, tuple[Tokens, Tokens]]:
