@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 
 import vlmprep
 from tests.support.cli import read_rows, write_jsonl
-from tests.support.families import shared_processor
+from tests.support.families import save_text_model, shared_processor
 from tests.support.rows import noise_image, questions
 from vlmprep.check import rows
 from vlmprep.dataset.manifest import read_manifest
@@ -32,3 +32,14 @@ def test_one_image_and_one_long_sample_are_found_among_many_chats(check, tmp_pat
     texts = [each for each in shards if not any(pq.read_table(out / each["path"])["images"].to_pylist())]
     monkeypatch.setattr(rows, "_shuffled_shards", lambda _: texts)
     assert "No image was among the rows" in check(out).stderr
+
+
+def test_a_kept_column_that_is_named_like_tokens_is_not_taken_for_them(tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [row | {"teacher_input_ids": [7, 8]} for row in questions(2)])
+    more = write_jsonl(tmp_path / "b.jsonl", [{"question": "And?", "answer": "Nothing."}])
+    model, out = save_text_model(tmp_path / "model"), Location(tmp_path / "out")
+    manifest = vlmprep.tokenize([source, more], tmp_path / "out", model=model, keep="teacher_input_ids", workers=1)
+    stored = {row["id"]: row for row in read_rows(tmp_path / "out")}
+    assert {sample["id"] for sample in rows.read_text_samples(out, manifest)} == stored.keys()
+    chosen = [sample for [sample] in rows.choose_rows(out, manifest)]
+    assert len(chosen) == 2 and chosen == [stored[sample["id"]] for sample in chosen]

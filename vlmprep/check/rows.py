@@ -106,7 +106,8 @@ def read_text_samples(folder: Location, manifest: Manifest) -> Iterator[StoredRo
             left = _TEXT_TOKENS // len(shards)
             for sample in (sample for batch in batches for row in batch.to_pylist() for sample in split_pack(row)):
                 yield sample
-                if (left := left - sum(len(sample[name]) for name in sample if name.endswith("input_ids"))) <= 0:
+                left -= sum(len(ids) for ids, _ in sequences(sample).values())
+                if left <= 0:
                     break
 
 
@@ -182,10 +183,10 @@ def _choose(outlines: dict[_Place, list[_Outline]]) -> dict[_Place, set[int]]:
 def _shortened(sample: StoredRow, media_ids: list[int]) -> StoredRow:
     """Cut off the end of a long sample, but none of its media. No earlier token depends on what is cut."""
     cut = dict(sample)
-    for name in (name for name in sample if name.endswith("input_ids") and sample[name]):
-        last_media = np.flatnonzero(np.isin(sample[name], media_ids)).max(initial=0)
-        end, labels = max(_CUT_AT, int(last_media) + _AFTER_MEDIA), name.replace("input_ids", "labels")
-        cut[name], cut[labels] = sample[name][:end], sample[labels][:end]
+    for side, (ids, labels) in sequences(sample).items():
+        last_media = np.flatnonzero(np.isin(ids, media_ids)).max(initial=0)
+        end, start_of_name = max(_CUT_AT, int(last_media) + _AFTER_MEDIA), f"{side}_" if side else ""
+        cut |= {f"{start_of_name}input_ids": ids[:end], f"{start_of_name}labels": labels[:end]}
     return cut
 
 
