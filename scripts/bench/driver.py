@@ -16,7 +16,7 @@ from scripts.bench.process import megabytes, table
 from vlmprep.config.sources import SourceSettings
 from vlmprep.engine.executors import LocalExecutor
 from vlmprep.run import spill
-from vlmprep.run.columns import NarrowTable
+from vlmprep.run.arrays import NarrowTable
 from vlmprep.run.index import Index
 from vlmprep.run.inputs import Input, ReadTask
 from vlmprep.run.plan import Plan, plan_split

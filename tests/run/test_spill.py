@@ -11,7 +11,7 @@ from tests.support.cli import read_rows, write_jsonl
 from tests.support.rows import questions
 from vlmprep.errors import StoreError
 from vlmprep.records import MASKED, Media, MediaSpan, Rejection, Sample
-from vlmprep.run import build, columns, fetch, spill
+from vlmprep.run import arrays, build, fetch, spill
 from vlmprep.run.index import Index
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.steps import NO_CHAT, Row
@@ -112,8 +112,8 @@ def test_cuts_are_those_of_a_plain_loop(sizes, most_bytes, most_items):
         if sum(sizes[expected[-1] : at + 1]) > most_bytes or at - expected[-1] == most_items:
             expected.append(at)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(columns.RunningSum, "_STEP", 4)
-        assert columns.cuts(np.array(sizes, np.uint8), most_bytes, most_items) == [*expected, len(sizes)]
+        patch.setattr(arrays.RunningSum, "_STEP", 4)
+        assert arrays.cuts(np.array(sizes, np.uint8), most_bytes, most_items) == [*expected, len(sizes)]
 
 
 def test_the_size_of_the_driver_s_blocks_changes_no_choice(tmp_path, monkeypatch):
@@ -124,5 +124,5 @@ def test_the_size_of_the_driver_s_blocks_changes_no_choice(tmp_path, monkeypatch
     ]
     options = {"dedup": "exact", "val_size": 0.2, "val_by": "topic", "workers": 1}
     expected = vlmprep.convert(sources, tmp_path / "whole", **options)
-    monkeypatch.setattr(columns, "_BLOCK", 7)
+    monkeypatch.setattr(arrays, "_BLOCK", 7)
     assert vlmprep.convert(sources, tmp_path / "blocks", **options) == expected

@@ -57,7 +57,7 @@ def draw(
     """
     available = np.array([own.sum(axis=0, dtype=np.int64) for own in amounts])
     met = [MEASURES.index(budget.proportion_of), _TOKENS]
-    uses, worst = [], (0.0, "")
+    uses, misses = [], []
     for number, scale in enumerate(scales(budget, sources, available)):
         own, whole, wanted = amounts[number][:, met], int(scale + 1e-9), scale * available[number, met]
         times = np.full(len(own), whole, np.uint32)
@@ -66,17 +66,13 @@ def draw(
             times[order[_subset(own[order] / wanted, 1 - whole / scale)]] += 1
             if not times.any():
                 times[own[:, 0].argmin()] = 1
-            worst = max(
-                worst,
-                (
-                    float(np.abs(np.einsum("i,ij", times, own, dtype=np.int64) / wanted - 1).max()),
-                    sources[number].label,
-                ),
-            )
+            reached = np.einsum("i,ij", times, own, dtype=np.int64)
+            misses.append((float(np.abs(reached / wanted - 1).max()), sources[number].label))
         uses.append(times)
-    if worst[0] > _TOLERANCE:
+    miss, label = max(misses)
+    if miss > _TOLERANCE:
         warn(
-            f"{worst[1]} misses its part of the mix by {worst[0]:.1%}, as that part is only a few of its samples. "
+            f"{label} misses its part of the mix by {miss:.1%}, as that part is only a few of its samples. "
             "A larger --total-tokens, or a larger proportion, is met more closely."
         )
     return uses

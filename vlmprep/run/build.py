@@ -16,7 +16,7 @@ from vlmprep.engine.executors import Executor
 from vlmprep.engine.progress import Reporter, WarningLog
 from vlmprep.engine.resuming import finish_tasks, resume_or_clear
 from vlmprep.errors import DataError
-from vlmprep.run.columns import positions
+from vlmprep.run.arrays import positions
 from vlmprep.run.exclusion.reading import read_benchmarks, scan_benchmarks
 from vlmprep.run.first_pass import Job, earlier_spill, spill_task
 from vlmprep.run.freshness import recipe_key

@@ -38,7 +38,7 @@ _PILOT_ROWS = 4
 _FEWEST_ROWS = 32
 _MOST_ROWS = {"text": 8192, "image": 512, "resized": 64, "audio": 128, "video": 32}
 _MOST_BYTES = 128 * 10**6
-_FEWEST_WINDOWS = 32
+_FEWEST_STRETCHES = 32
 # The sampled rows lie among others, which have to be read too, though not encoded.
 _MOST_READ_ROWS = 2**16
 _MOST_READ_BYTES = 256 * 10**6
@@ -187,21 +187,21 @@ def _thinned(tasks: list[ChunkTask], wanted: int) -> list[ChunkTask]:
     total = sum(task.rows for task in tasks)
     if total <= wanted:
         return [replace(task, weight=1) for task in tasks]
-    windows = [window for task in tasks for window in _windows(task)]
-    points = wanted if len(windows) <= _FEWEST_WINDOWS else max(_FEWEST_WINDOWS, wanted * len(windows) // total)
-    ends = np.cumsum([window.rows for window in windows])
+    stretches = [stretch for task in tasks for stretch in _stretches(task)]
+    points = wanted if len(stretches) <= _FEWEST_STRETCHES else max(_FEWEST_STRETCHES, wanted * len(stretches) // total)
+    ends = np.cumsum([stretch.rows for stretch in stretches])
     hits = np.bincount(np.searchsorted(ends, (np.arange(points) + 0.5) * total / points))
     chosen = []
     for at in np.flatnonzero(hits):
-        window, share = windows[at], hits[at] / points
-        row_bytes = 1 + sum(piece.size for piece in window.chunk.pieces) / window.chunk.rows
+        stretch, share = stretches[at], hits[at] / points
+        row_bytes = 1 + sum(piece.size for piece in stretch.chunk.pieces) / stretch.chunk.rows
         quota = max(1, round(wanted * share))
-        rows = min(window.rows, max(quota, int(share * min(_MOST_READ_ROWS, _MOST_READ_BYTES / row_bytes))))
-        chosen.append(replace(window, rows=rows, weight=min(1, quota / rows)))
+        rows = min(stretch.rows, max(quota, int(share * min(_MOST_READ_ROWS, _MOST_READ_BYTES / row_bytes))))
+        chosen.append(replace(stretch, rows=rows, weight=min(1, quota / rows)))
     return chosen
 
 
-def _windows(task: ChunkTask) -> Iterator[ChunkTask]:
+def _stretches(task: ChunkTask) -> Iterator[ChunkTask]:
     """Yield the task, cut wherever reading can start."""
     pieces = task.chunk.pieces
     starts = [at for at, piece in enumerate(pieces) if piece.seekable or not at]

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_digest
 
 from vlmprep.errors import StoreError
 from vlmprep.records import Sample
-from vlmprep.run.columns import cuts
+from vlmprep.run.arrays import cuts
 from vlmprep.run.recipe import RowGroupLimits
 from vlmprep.run.spill import CHECK_BYTES, spill_file
 from vlmprep.run.spilled_samples import SpilledSample, from_spilled
@@ -98,11 +98,9 @@ def _checked_lists(work: Location, addresses: Addresses) -> Iterator[list[memory
         starts = some.starts - reads.starts[numbers]
         places = list(zip(numbers.tolist(), starts.tolist(), (starts + some.sizes - CHECK_BYTES).tolist(), strict=True))
         contents = [views[number][start:end] for number, start, end in places]
-        stored, found = (
-            [data[number][end : end + CHECK_BYTES] for number, _, end in places],
-            map(xxh3_64_digest, contents),
-        )
-        if False in (is_sound := list(map(eq, stored, found))):
+        checksums = [data[number][end : end + CHECK_BYTES] for number, _, end in places]
+        is_sound = list(map(eq, checksums, map(xxh3_64_digest, contents)))
+        if not all(is_sound):
             raise StoreError(
                 f"{files[int(some.tasks[is_sound.index(False)])]} is damaged. Run the same command again, which "
                 "writes it anew. If this recurs, check the store and the network."

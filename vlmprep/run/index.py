@@ -9,7 +9,7 @@ import numpy as np
 
 from vlmprep.errors import DataError
 from vlmprep.notes import Notes
-from vlmprep.run.columns import Columns, blocks, offsets_of, position_type, runs
+from vlmprep.run.arrays import Columns, blocks, offsets_of, position_type, runs
 from vlmprep.run.fetch import Addresses
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.spill import AMOUNTS, DIGESTS, LINK, RECORD, ROW, Spill

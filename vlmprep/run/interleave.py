@@ -6,7 +6,7 @@ from a few hundred runs of adjacent items, which lie evenly over the whole input
 
 import numpy as np
 
-from vlmprep.run.columns import blocks
+from vlmprep.run.arrays import blocks
 
 MOST_SHUFFLED_WHOLE = 2**16  # So few records can be fetched in any order.
 _RUNS = 512

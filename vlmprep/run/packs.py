@@ -14,7 +14,7 @@ import numpy as np
 from vlmprep.engine.executors import Executor, OnDemand
 from vlmprep.packing import plan_bins
 from vlmprep.run import fetch, interleave
-from vlmprep.run.columns import blocks, cuts, offsets_of, runs
+from vlmprep.run.arrays import blocks, cuts, offsets_of, places_within, runs
 from vlmprep.run.index import Index
 from vlmprep.run.recipe import Packing, Recipe
 
@@ -108,7 +108,7 @@ def copy_numbers(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return for each key the place where it first comes, and how often it has come before."""
     _, firsts, sample, copies = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     numbers = np.empty(len(keys), np.int64)
-    numbers[np.argsort(sample, kind="stable")] = np.arange(len(keys)) - np.repeat(np.cumsum(copies) - copies, copies)
+    numbers[np.argsort(sample, kind="stable")] = places_within(copies)
     return firsts[sample], numbers
 
 

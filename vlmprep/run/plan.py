@@ -10,7 +10,7 @@ import numpy as np
 
 from vlmprep.engine.executors import Executor
 from vlmprep.run import fetch
-from vlmprep.run.columns import RunningSum, blocks, cuts, offsets_of
+from vlmprep.run.arrays import RunningSum, blocks, cuts, offsets_of
 from vlmprep.run.fetch import Addresses
 from vlmprep.run.index import Index
 from vlmprep.run.packs import Bundles, pack_bundles, pack_records

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.records import MASKED
-from vlmprep.run.columns import offsets_of, runs
+from vlmprep.run.arrays import offsets_of, places_within, runs
 from vlmprep.run.prefixes import FEWEST_TOKENS, placed_media
 
 # The lengths grow by a fixed share, so that a long document needs few more keys than a short one.
@@ -34,7 +34,7 @@ class PrefixKeys(NamedTuple):
 def prefix_keys(samples: JoinedSamples) -> PrefixKeys:
     starts, longest = samples.offsets[:-1], _longest_prefixes(samples)
     counts = np.searchsorted(_KEY_LENGTHS, longest, side="right")
-    ends = np.repeat(starts, counts) + _KEY_LENGTHS[runs(np.zeros_like(counts), counts)]  # As places in `input_ids`.
+    ends = np.repeat(starts, counts) + _KEY_LENGTHS[places_within(counts)]  # As places in `input_ids`.
     contents = np.zeros(len(ends), np.uint64)
     if media := _media(samples, longest):
         ends, contents = _with_media(ends, media)

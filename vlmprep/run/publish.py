@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The dataset that a run leaves at `out`, and whether it was there already."""
+
+    out: str
     manifest: Manifest
     up_to_date: bool
 
@@ -62,7 +65,7 @@ def publish(recipe: Recipe, settings: RunSettings, reporter: Reporter) -> Outcom
             os.utime((output.folder / MANIFEST).url)  # So that make sees its target as fresh.
     if destination:
         copy_dataset(output.folder, destination, overwrite=settings.overwrite, reporter=reporter)
-    return Outcome(with_model_paths(manifest, output.folder), up_to_date)
+    return Outcome(settings.out, with_model_paths(manifest, output.folder), up_to_date)
 
 
 def _deal_with_strays(folder: Location, paths: list[str], overwrite: bool, reporter: Reporter) -> None:

@@ -13,7 +13,7 @@ from vlmprep.dataset.manifest import Counts, SourceUse
 from vlmprep.errors import UsageError
 from vlmprep.records import Reason
 from vlmprep.run import budget, interleave, validation
-from vlmprep.run.columns import blocks, positions, repeated
+from vlmprep.run.arrays import blocks, positions, repeated
 from vlmprep.run.index import Index
 from vlmprep.run.recipe import Recipe
 from vlmprep.run.spill import KEPT, REASONS, SURPLUS

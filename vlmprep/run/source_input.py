@@ -258,9 +258,8 @@ def _explain(source: Source, chunks: list[Chunk], reporter: Reporter) -> None:
             files_by_warning.setdefault(warning, {})[chunk.label] = None
         by_column = [f"split <- {shaper.split_column}"] if shaper.split_column else []
         unused = [f"unused columns: {', '.join(layout.unused)}"] if layout.unused else []
-        files_by_layout.setdefault((", ".join([layout.describe(), *by_column]), *unused, *layout.hints), {})[
-            chunk.label
-        ] = None
+        lines = (", ".join([layout.describe(), *by_column]), *unused, *layout.hints)
+        files_by_layout.setdefault(lines, {})[chunk.label] = None
     for (description, *remarks), labels in files_by_layout.items():
         name = source.name if len(files_by_layout) == 1 else _some(list(labels), 2)
         reporter.say("\n  ".join([f"{name}: {description}", *remarks]))

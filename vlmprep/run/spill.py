@@ -16,7 +16,7 @@ from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.errors import DataError
 from vlmprep.notes import Note
 from vlmprep.records import MASKED, Reason, Rejection, Sample
-from vlmprep.run.columns import NarrowTable
+from vlmprep.run.arrays import NarrowTable
 from vlmprep.run.prefix_keys import prefix_keys
 from vlmprep.run.spilled_samples import to_spilled
 from vlmprep.run.steps import Row

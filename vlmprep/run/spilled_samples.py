@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from vlmprep.dataset.joined import JoinedSamples
 from vlmprep.records import MASKED, Kind, Sample
-from vlmprep.run.columns import offsets_of
+from vlmprep.run.arrays import offsets_of
 
 _SPAN_BYTES = 8
 

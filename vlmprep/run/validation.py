@@ -6,7 +6,7 @@ import numpy as np
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import UsageError
-from vlmprep.run.columns import blocks, position_type, positions
+from vlmprep.run.arrays import blocks, position_type, positions
 from vlmprep.run.index import Index
 
 _LARGE_GROUP = 0.2  # A group with a larger share of the rows makes the two sides unlike each other.

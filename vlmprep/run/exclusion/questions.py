@@ -18,7 +18,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from vlmprep.run.exclusion.words import OPTION_LABEL, RUN_WORDS, HashedTexts, places_within
+from vlmprep.run.arrays import places_within
+from vlmprep.run.exclusion.words import OPTION_LABEL, RUN_WORDS, HashedTexts
 from vlmprep.run.steps.digest import normalize
 
 _MOST_SHARERS = 4  # A run that more of the benchmark's questions have is an instruction, and tells none apart.

@@ -6,6 +6,8 @@ from functools import cache
 
 import numpy as np
 
+from vlmprep.run.arrays import places_within
+
 RUN_WORDS = 8
 OPTION_LABEL = re.compile(r"^[ \t]*[(（]?[A-J][.)）:．、][ \t]*", re.MULTILINE)
 
@@ -94,11 +96,6 @@ def _mixed(values: np.ndarray) -> np.ndarray:
     values *= _ODD
     values ^= values >> np.uint64(32)
     return values
-
-
-def places_within(lengths: np.ndarray) -> np.ndarray:
-    """Return 0, 1, 2 and so on for each stretch of these lengths, end to end."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
 def _sums(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -111,6 +111,11 @@ def runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return found
 
 
+def places_within(counts: np.ndarray) -> np.ndarray:
+    """Return 0, 1, 2 and so on for each run of so many items, end to end."""
+    return runs(np.zeros(1, np.int64), counts)
+
+
 class RunningSum:
     """The running sum of many sizes. It is stored only at every few thousandth, and the rest is added on request."""
 
