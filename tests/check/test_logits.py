@@ -236,3 +236,13 @@ def test_a_remote_dataset_is_checked(check, llama_packs, proxied):
     labels = [line.split()[0] for line in done.stdout.splitlines() if line[0] != " "]
     assert labels == ["model", "rows", "logits", "control", "prompts"]
     assert done.stderr.endswith("passes the check.\n")
+
+
+def test_a_model_that_has_gone_is_asked_for_in_the_callers_own_way(check, llama_packs, tmp_path):
+    out = shutil.copytree(llama_packs, tmp_path / "out")
+    manifest = json.loads((out / "manifest.json").read_text())
+    manifest["model"]["name"] = manifest["settings"]["model"] = str(tmp_path / "gone")
+    (out / "manifest.json").write_text(json.dumps(manifest | {"files": []}))
+    assert check(out, status=2).error.endswith("If the model has moved, name it with -m.")
+    with pytest.raises(vlmprep.VlmprepError, match=r"has moved, pass it: Collator\(dataset, processor\)"):
+        Collator(out)

@@ -308,7 +308,7 @@ def test_a_hybrid_is_packed_only_on_request_and_each_warning_says_what_to_do(tex
     apart = vlmprep.pack(tmp_path / "tokens", tmp_path / "apart", max_length=62, pack="always", workers=1)
     together = prepare(tmp_path, config, "together", pack="always")
     assert (apart["warnings"], apart["splits"]) == (together["warnings"], together["splits"])
-    assert Collator(tmp_path / "apart").is_hybrid
+    assert Collator(tmp_path / "apart")._risk == "hybrid"
 
     other = prepare(tmp_path, config, "other", pack="always", target="llamafactory")
     assert (other["stage"], "leave out --target" in other["warnings"][0]) == ("tokenized", True)

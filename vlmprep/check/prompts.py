@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 from vlmprep.config.model import NO_TEMPLATE
 from vlmprep.dataset.manifest import Manifest
 from vlmprep.dataset.rows import StoredRow, sequences
+from vlmprep.encoding.template.chat_template import read_template
 from vlmprep.encoding.template.dialect import (
     ASK,
     CALL,
@@ -85,10 +85,12 @@ class _Rewrite(NamedTuple):
 def check_prompts(model: Model, manifest: Manifest, samples: Iterable[StoredRow]) -> tuple[PromptFindings, list[str]]:
     """Compare these samples' supervised turns with what the dataset's template sends. Also return any warnings."""
     findings, settings = PromptFindings(), dict[str, Any](manifest["settings"])
+    if (file := settings.get("chat_template")) == NO_TEMPLATE:
+        return findings, []
     try:
-        source = _template(model, settings.get("chat_template"))
-    except (OSError, UnicodeDecodeError) as error:
-        return findings, [f"The prompts are not checked, as the dataset's --chat-template is gone ({error})."]
+        source = read_template(file) if file else model.chat_template
+    except UsageError:
+        return findings, [f"The prompts are not checked, as the dataset's --chat-template {file} is gone or damaged."]
     if not source:
         return findings, []
     variables = model.tokenizer.special_tokens_map | settings.get("template_arg", {})
@@ -102,12 +104,6 @@ def check_prompts(model: Model, manifest: Manifest, samples: Iterable[StoredRow]
             by_fix.setdefault(mismatch.fix, mismatch).turns += 1
     findings.mismatches += by_fix.values()
     return findings, sorted(checker.warnings)
-
-
-def _template(model: Model, own: str | None) -> str | None:
-    if own is None:
-        return model.chat_template
-    return None if own == NO_TEMPLATE else Path(own).expanduser().read_text(encoding="utf-8-sig")
 
 
 class _PromptChecker:

@@ -19,8 +19,9 @@ from vlmprep.collate.batch import Batch
 from vlmprep.collate.collator import Collator
 from vlmprep.collate.hybrids import must_be_adapted
 from vlmprep.collate.masks import NO_FLASH_ATTENTION
+from vlmprep.collate.matching import MatchedDataset, match_dataset
 from vlmprep.config.local_paths import ELSEWHERE
-from vlmprep.dataset.manifest import read_manifest
+from vlmprep.dataset.manifest import Manifest
 from vlmprep.dataset.processor import local_processor
 from vlmprep.dataset.rows import sequences
 from vlmprep.errors import DataError, UsageError, VlmprepError
@@ -98,6 +99,7 @@ class Findings:
 
 def check_dataset(
     folder: Location,
+    manifest: Manifest,
     *,
     model: str | None = None,
     attention: str | None = None,
@@ -105,13 +107,11 @@ def check_dataset(
     dtype: str | None = None,
 ) -> Findings:
     """Run the check. `model` names a copy of the dataset's model, and the other arguments are the command's flags."""
-    manifest = read_manifest(folder)
-    is_shared = "sharing" in manifest
-    if is_shared and "flash" in (attention or ""):  # Training would stop too, so the dataset has failed the check.
+    is_packed, is_shared = manifest["stage"] == "packed", "sharing" in manifest
+    is_flash = "flash" in (attention or "")
+    if is_shared and is_flash:  # Training would stop too, so the dataset has failed the check.
         raise DataError(f"{folder} cannot be trained on with {attention}. {NO_FLASH_ATTENTION}")
-    # A shared batch has no padding mask, so its sources tell its samples' tokens from padding.
-    make_collator = partial(_collator, folder, model, source_ids=is_shared)
-    collator = make_collator()
+    dataset = match_dataset(folder, manifest, model, "name it with -m")
     if not (rows := choose_rows(folder, manifest)):
         raise DataError(f"{folder} has no rows to check.")
     samples = [sample for row in rows for sample in row]
@@ -122,25 +122,26 @@ def check_dataset(
     with quiet(), local_processor(folder, manifest) if uses_own else nullcontext() as own:
         files = find_files(own or name)
         config = models.read_config(files)
-        device = models.choose_device(attention, prefers_gpu=weights or collator.is_hybrid)
+        device = models.choose_device(attention, prefers_gpu=weights or dataset.risk == "hybrid")
         dtype = dtype or models.choose_dtype(config, device)
+        # A shared batch has no padding mask, so its sources tell its samples' tokens from padding.
+        make_collator = partial(Collator, dataset, dtype=None if dtype == "float32" else dtype, source_ids=is_shared)
+        collators = {False: make_collator()}
+        if is_flash or not is_packed:
+            collators[True] = make_collator(dtype=dtype, flash_attention=True)
         warnings = models.nest_text_settings(files, config)
-        warnings += models.match_token_ids(files, config, collator.processor, weights)
+        warnings += models.match_token_ids(files, config, dataset.model.processor, weights)
         models.attend_to_whole_samples(config, max(lengths))
         options = {"attn_implementation": attention, "dtype": getattr(torch, dtype)}
-        network = models.make_model(files, config, len(collator.loaded.tokenizer), weights, device, options)
-        collators = {False: collator if dtype == "float32" else make_collator(dtype=dtype)}
-        is_packed = manifest["stage"] == "packed"
-        if not is_packed or "flash" in (attention or ""):
-            collators[True] = make_collator(dtype=dtype, flash_attention=True)
-        batches, control, needs_adapt = _compare(network, collators, rows, is_packed, weights)
+        network = models.make_model(files, config, len(dataset.model.tokenizer), weights, device, options)
+        batches, control, needs_adapt = _compare(network, collators, rows, dataset, weights)
     media = [kind for kind in MEDIA_KINDS if any(sample[f"{kind}s"] for sample in samples)]
     if unseen := [kind for kind in media_kinds(manifest) if kind not in media]:
         warnings.append(f"No {' or '.join(unseen)} was among the rows that were searched, so none is checked.")
     shared_tokens = sum(sample["prefix_length"] for sample in samples) if is_shared else 0
     if is_shared and not shared_tokens:
         warnings.append("No sample with a prefix was among the rows that were searched, so none is checked.")
-    prompts, prompt_warnings = check_prompts(collator.loaded, manifest, read_text_samples(folder, manifest))
+    prompts, prompt_warnings = check_prompts(dataset.model, manifest, read_text_samples(folder, manifest))
     return Findings(
         model=files.name,
         model_type=config.model_type,
@@ -162,21 +163,14 @@ def check_dataset(
     )
 
 
-def _collator(folder: Location, model: str | None, **options: Any) -> Collator:
-    try:
-        return Collator(folder, model, **options)
-    except UsageError as error:
-        raise UsageError(str(error).replace("pass it: Collator(dataset, processor)", "name it with -m")) from None
-
-
 def _compare(
-    network: Any, collators: dict[bool, Collator], rows: Rows, is_packed: bool, weights: bool
+    network: Any, collators: dict[bool, Collator], rows: Rows, dataset: MatchedDataset, weights: bool
 ) -> tuple[list[Comparison], Comparison | None, bool]:
     """Return how each batch and the control compare, and whether the model runs the batches only once it is adapted.
 
     `collators` has one for each value of `flash_attention` that is to be checked.
     """
-    is_hybrid = is_packed and collators[False].is_hybrid
+    is_packed, is_hybrid = dataset.manifest["stage"] == "packed", dataset.risk == "hybrid"
     adapts_first = is_hybrid and must_be_adapted()  # With such a transformers, the collator gives no batch until then.
     try:
         for collator in collators.values() if adapts_first else ():

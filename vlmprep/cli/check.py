@@ -52,12 +52,12 @@ def check(
       vlmprep check s3://bucket/out --weights --attention flash_attention_2
     """
     folder = Location(dataset, read_storage_options(config))
-    read_manifest(folder)  # A wrong path is told before the seconds that torch takes to load.
+    manifest = read_manifest(folder)  # A wrong path is told before the seconds that torch takes to load.
     from vlmprep.check.verdict import check_dataset
     from vlmprep.report.screen import Screen
 
     terminal = Terminal()
-    findings = check_dataset(folder, model=model, attention=attention, weights=weights, dtype=dtype)
+    findings = check_dataset(folder, manifest, model=model, attention=attention, weights=weights, dtype=dtype)
     faults = findings.faults()
     if json:
         print_json({"dataset": terminal.place(dataset), "passed": not faults, **asdict(findings), "faults": faults})
@@ -102,11 +102,10 @@ def _line(is_good: bool, comparison: "Comparison") -> str:
 
 def _logit_lines(findings: "Findings") -> list[str]:
     """Return a line for the worst batch of each description."""
-    worst: dict[tuple[str, bool], Comparison] = {}
-    for each in sorted(findings.batches, key=lambda each: (each.adapted, bool(each.error), each.gap or 0)):
-        worst[each.batch, each.adapted] = each
+    worst_last = sorted(findings.batches, key=lambda each: (bool(each.error), each.gap or 0))
+    worst = {(each.adapted, each.batch): each for each in worst_last}
     lines = []
-    for _, each in sorted(worst.items(), key=lambda item: item[0][::-1]):
+    for _, each in sorted(worst.items()):
         where = "" if each.error or findings.agrees(each) else f" in sample {each.sample}"
         limit = "" if each.error else f" (up to {findings.tolerance:g} is rounding)"
         lines.append(_line(findings.agrees(each), each) + where + limit)

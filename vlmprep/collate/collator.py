@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 from transformers import PreTrainedModel
 from transformers.modeling_flash_attention_utils import is_flash_attn_available
@@ -25,16 +24,15 @@ from vlmprep.collate.batch import (
 from vlmprep.collate.clips import pad_clips
 from vlmprep.collate.dummy import add_dummies, dummy_samples
 from vlmprep.collate.masks import NO_FLASH_ATTENTION, LayerMasks
-from vlmprep.collate.matching import matching_model
+from vlmprep.collate.matching import MatchedDataset, match_dataset
 from vlmprep.collate.media import MediaInputs, decode_media
 from vlmprep.collate.rows import BatchSample, Sequences, split_rows
 from vlmprep.collate.sharing import Sharing
-from vlmprep.dataset.manifest import read_manifest, target_of
+from vlmprep.dataset.manifest import read_manifest
 from vlmprep.dataset.rows import StoredRow
 from vlmprep.errors import UsageError
 from vlmprep.model.packing_risks import hybrid_risk
-from vlmprep.model.processor import Model
-from vlmprep.records import MASKED, ModelInfo, PackingRisk
+from vlmprep.records import MASKED
 from vlmprep.storage import Location
 
 _Module = TypeVar("_Module", bound=torch.nn.Module)
@@ -84,7 +82,7 @@ class Collator:
 
     def __init__(
         self,
-        dataset: str | os.PathLike[str] | Location,
+        dataset: str | os.PathLike[str] | Location | MatchedDataset,
         processor: Any = None,
         *,
         dtype: torch.dtype | str | None = None,
@@ -98,30 +96,18 @@ class Collator:
             raise UsageError("flash_attention joins a batch's rows, and keep_rows keeps them. Give only one of them.")
         if loss_weights not in (None, *WEIGHT_POWERS):
             raise UsageError(f'loss_weights must be "sample", "sqrt" or None, not {loss_weights!r}.')
-        folder = dataset if isinstance(dataset, Location) else Location(dataset)
-        manifest = read_manifest(folder)
-        if manifest["stage"] not in ("tokenized", "packed"):
-            raise UsageError(f"{folder} holds no tokens. Make it with `vlmprep tokenize` or `vlmprep prepare`.")
-        if (target := target_of(manifest)) != "parquet":
-            raise UsageError(f"{folder} is for {target}'s own collator. For this one, leave out --target.")
+        self._dtype = _float_type(dtype)
+        if not isinstance(dataset, MatchedDataset):
+            folder = dataset if isinstance(dataset, Location) else Location(dataset)
+            dataset = match_dataset(folder, read_manifest(folder), processor, "pass it: Collator(dataset, processor)")
+        manifest, self._model, self._limits, self._risk = dataset.manifest, dataset.model, dataset.limits, dataset.risk
         if flash_attention and "sharing" in manifest:
             raise UsageError(f"Leave out flash_attention=True. {NO_FLASH_ATTENTION}")
-        self._dtype = _float_type(dtype)
         self._flash_attention = flash_attention
         self._keep_rows = keep_rows
         self._may_be_split = _drives_several_gpus()
-        self.kinds = manifest["kinds"]  # What the rows teach, such as "chat" or "preference".
-        self._is_kto = "kto" in self.kinds
+        self._kinds = manifest["kinds"]  # What the rows teach, such as "chat" or "preference".
         self._packed = manifest["stage"] == "packed"
-        self._model = matching_model(manifest, processor, folder)
-        # Without a config, the model that is loaded here knows less than the one that made the dataset.
-        stored = msgspec.convert(manifest["model"], ModelInfo)
-        known_here = self._model.info if self._model.family.config else stored
-        strictest = known_here if known_here.unpackable else stored
-        self._risk: PackingRisk | None = None  # Set where `--pack always` has overruled the model's `unpackable`.
-        if self._packed and manifest["settings"].get("pack") == "always":
-            self._risk = strictest.packing_risk or None
-        self._limits = msgspec.structs.replace(known_here, unpackable=None if self._risk else strictest.unpackable)
         self._sharing = Sharing(self._model, self._dtype) if "sharing" in manifest else None
         self._has_adapted = False
         self._dummies = dummy_samples(self._model, manifest["statistics"]) if dummy_media else {}
@@ -133,16 +119,6 @@ class Collator:
     def processor(self) -> Any:
         """The processor with the dataset's settings: the one to save beside the trained model."""
         return self._model.processor
-
-    @property
-    def loaded(self) -> Model:
-        """The processor with its family's rules, for vlmprep's own use."""
-        return self._model
-
-    @property
-    def is_hybrid(self) -> bool:
-        """Whether the batches are a hybrid's packs, which need its kernels or `adapt`."""
-        return self._risk == "hybrid"
 
     @property
     def sources(self) -> list[str]:
@@ -176,7 +152,7 @@ class Collator:
         sequences = split_rows(rows, self._packed, bool(self._sharing), bool(self._model.kinds))
         self._check_lengths(sequences)
         # Preference losses need a row for each answer.
-        is_preference = self._is_kto or len(sequences) > len(rows)
+        is_preference = "kto" in self._kinds or len(sequences) > len(rows)
         decoded = [[decode_media(self._model, sample) for sample in samples] for samples in sequences]
         sequences = pad_clips(self._model, add_dummies(decoded, self._dummies))
         samples = list(chain.from_iterable(sequences))
@@ -194,7 +170,7 @@ class Collator:
             batch = self._separated(sequences)
         else:
             batch = self._masked(sequences)
-        if self._is_kto and "label" in rows[0]:
+        if "kto" in self._kinds and "label" in rows[0]:
             batch["label"] = torch.tensor([bool(row["label"]) for row in rows])
         return batch
 

@@ -19,7 +19,7 @@ from vlmprep.model.packing_risks import hybrid_risk
 from vlmprep.model.processor import Model
 from vlmprep.records import MASKED
 
-ATTENTIONS = ("eager", "sdpa", "flex_attention")  # Those that apply a ready-made mask.
+_ATTENTIONS = ("eager", "sdpa", "flex_attention")  # Those that apply a ready-made mask.
 _PREPARE_AGAIN = "Prepare the dataset without --share-prefix."
 
 
@@ -47,7 +47,7 @@ class Sharing:
         attention = config.get_text_config()._attn_implementation
         if "flash" in str(attention):
             raise UsageError(NO_FLASH_ATTENTION)
-        if attention not in ATTENTIONS:
+        if attention not in _ATTENTIONS:
             raise UsageError(
                 f"These packs share prefixes, and {attention} attention is not known to apply their mask. Load the "
                 'model with attn_implementation="sdpa".'

@@ -26,7 +26,7 @@ class WeightedTrainer(transformers.Trainer):
             raise UsageError("WeightedTrainer computes the loss itself. Leave out compute_loss_func.")
         self.model_accepts_loss_kwargs = True  # So `Trainer` does not divide the loss by the accumulation steps again.
         collator = self.data_collator if isinstance(self.data_collator, Collator) else None
-        if collator and {"preference", "kto"} & set(collator.kinds):
+        if collator and {"preference", "kto"} & set(collator._kinds):
             raise UsageError("This loss would learn the dataset's bad answers too. Use a preference or KTO loss.")
         self._sources = collator.sources if collator else []
         self._training_sums = self._new_sums()

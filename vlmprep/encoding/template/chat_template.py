@@ -37,7 +37,7 @@ class ChatTemplate:
     def __init__(self, settings: ModelSettings, model: Model) -> None:
         self._model = model
         self.joins = settings.chat_template == NO_TEMPLATE  # The model's template then only shows how media are marked.
-        source = _read(settings.template_file) if settings.template_file else model.chat_template or ""
+        source = read_template(settings.template_file) if settings.template_file else model.chat_template or ""
         self._words = set() if self.joins else set(re.findall(r"\w+", source))
         self.warnings = [_DATED] * ("strftime_now" in self._words) + [
             f"The chat template has no variable {name}, so --template-arg {name} has no effect."
@@ -118,7 +118,8 @@ def _end_token(model: Model) -> str:
     return str(model.tokenizer.eos_token)
 
 
-def _read(path: str) -> str:
+def read_template(path: str) -> str:
+    """Return the text of the file that `--chat-template` names."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
