@@ -52,7 +52,7 @@ def spell_out_tools(
     return messages, tools
 
 
-def joined(first: list[Part], gap: str, second: list[Part]) -> list[Part]:
+def _joined(first: list[Part], gap: str, second: list[Part]) -> list[Part]:
     """Return both lists with `gap` between.
 
     Touching texts become one part, since some templates read only the first. A masked text stays a part of its own.
@@ -73,7 +73,7 @@ def _with_calls(message: Message) -> Message:
         for call in message.tool_calls or ()
     )
     text = "\n".join(f"<tool_call>{call}</tool_call>" for call in calls)
-    return replace(message, content=joined(message.content, "\n", [Part("text", text)]), tool_calls=None)
+    return replace(message, content=_joined(message.content, "\n", [Part("text", text)]), tool_calls=None)
 
 
 def _results_as_user(messages: list[Message]) -> list[Message]:
@@ -81,10 +81,10 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for index, message in enumerate(messages):
         if message.role == "tool":
-            parts = joined([Part("text", "<tool_response>")], "", message.content)
-            parts = joined(parts, "", [Part("text", "</tool_response>")])
+            parts = _joined([Part("text", "<tool_response>")], "", message.content)
+            parts = _joined(parts, "", [Part("text", "</tool_response>")])
             if index and messages[index - 1].role == "tool":
-                parts = joined(turns.pop().content, "\n", parts)
+                parts = _joined(turns.pop().content, "\n", parts)
             message = Message("user", parts)
         turns.append(message)
     return turns
@@ -95,9 +95,9 @@ def _with_definitions(messages: list[Message], definitions: list[Any], takes_sys
     roles = [message.role for message in messages]
     if not takes_system and "user" in roles:
         at = roles.index("user")
-        content = joined(listing.content, "\n\n", messages[at].content)
+        content = _joined(listing.content, "\n\n", messages[at].content)
     elif roles[0] == "system":
-        at, content = 0, joined(messages[0].content, "\n\n", listing.content)
+        at, content = 0, _joined(messages[0].content, "\n\n", listing.content)
     else:
         return [listing, *messages]
     return [*messages[:at], replace(messages[at], content=content), *messages[at + 1 :]]

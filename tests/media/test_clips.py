@@ -116,6 +116,6 @@ def test_each_tick_shows_a_frame_that_is_on_screen_at_about_its_time(gaps, state
     timeline = measure(times, end, stated)
     count = sum(timeline.ticks) if timeline.ticks else len(times)
     assert end - 0.21 <= count / timeline.fps <= end + max(1 / timeline.fps, 0.5) + 0.21
-    for tick, position in enumerate(timeline.stored_frames(range(count))):
+    for tick, position in enumerate(timeline.positions_at(range(count))):
         earliest, latest = (bisect_right(times, tick / timeline.fps + slack) - 1 for slack in (-0.21, 0.21))
         assert earliest <= position <= latest

@@ -6,7 +6,9 @@ import pytest
 
 from tests.support.clips import sound_file, tone, write_video
 from vlmprep.errors import RowError, VlmprepError
-from vlmprep.media.video import describe_video, read_frames
+from vlmprep.media.video import describe_video, load_video, read_frames
+from vlmprep.notes import Notes
+from vlmprep.records import Media
 
 CONTAINERS = {
     "mp4": {},
@@ -19,7 +21,7 @@ CONTAINERS = {
 
 def rejection(data, max_pixels=10**8):
     with pytest.raises(RowError) as caught:
-        describe_video(data, max_pixels)
+        load_video(Media(data), max_pixels, Notes(), retime=False)
     assert caught.value.reason == "bad_media"
     return str(caught.value)
 
@@ -79,4 +81,4 @@ def test_real_videos_have_the_frames_that_their_headers_state(real_data):
 def test_a_missing_decoder_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(VlmprepError, match=r"pip install .*\[video\]"):
-        describe_video(b"", 1)
+        describe_video(b"")

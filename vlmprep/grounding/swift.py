@@ -44,11 +44,16 @@ def with_objects(chat: Chat, refs: list[str], boxes: list[Box], scale: BoxScale)
             taken[kind] += 1
             if kind == "ref" and number < len(refs):
                 last_ref = refs[number], found.end()
-                asked.extend(refs[number : number + 1] if place.message is question else ())
+                if place.message is question:
+                    asked.append(refs[number])
             elif kind == "bbox" and number < len(boxes):
-                label = refs[number] if len(refs) == len(boxes) else asked[0] if len(asked) == 1 else None
+                label: str | None
                 if last_ref and _BETWEEN.fullmatch(text, last_ref[1], found.start()):
                     label, last_ref = last_ref[0], (last_ref[0], found.end())
+                elif len(refs) == len(boxes):
+                    label = refs[number]
+                else:
+                    label = asked[0] if len(asked) == 1 else None
                 bare = place.is_arguments or _JSON_KEY.search(text, max(0, found.start() - _NEAR), found.start())
                 placed.append(replace(boxes[number], label=label, bare=bool(bare)))
             return f"<{kind}_{number}>"

@@ -14,9 +14,9 @@ from vlmprep.errors import MissingFileError, RowError
 from vlmprep.records import Media, Reason
 from vlmprep.storage import Location, StorageOptions, is_url, is_web, redact
 from vlmprep.storage.location import store_errors
-from vlmprep.storage.rate_limits import RateLimited, limit_behind
+from vlmprep.storage.rate_limits import BUSY_STATUSES, RateLimited, limit_behind
 from vlmprep.storage.read_ahead import Room
-from vlmprep.storage.retry import wait_out
+from vlmprep.storage.retry import TRANSIENT_STATUSES, wait_out
 from vlmprep.storage.stamps import Stamp
 from vlmprep.storage.urls import is_pinned
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 300
-_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 _listing_hub = threading.Lock()  # Opening a file of the Hub lists its folder, which one thread does for all.
 
@@ -159,7 +158,7 @@ def _download(url: str, max_size: int, room: Room) -> bytes:
                 if limit := limit_behind(error):
                     wait_out(RateLimited(limit.seconds - (time.monotonic() - failed_at)), redact(url))
             is_final = isinstance(error, ValueError) or (
-                isinstance(error, HTTPError) and error.code not in _TRANSIENT_STATUSES
+                isinstance(error, HTTPError) and error.code not in TRANSIENT_STATUSES
             )
             if is_final or failures == _ATTEMPTS:
                 raise RowError(Reason.MISSING_MEDIA, redact(f"the download failed ({error}); check the link")) from None
@@ -169,7 +168,7 @@ def _download(url: str, max_size: int, room: Room) -> bytes:
 def _may_be_crowded(error: Exception) -> bool:
     """Tell whether this is how a server turns away too many requests: with 429, 503 or a dropped connection."""
     is_dropped = isinstance(getattr(error, "reason", error), ConnectionResetError)
-    return is_dropped or getattr(error, "code", None) in (429, 503)
+    return is_dropped or getattr(error, "code", None) in BUSY_STATUSES
 
 
 def _download_once(url: str, max_size: int, room: Room) -> bytes:

@@ -37,7 +37,7 @@ class Timeline(msgspec.Struct, frozen=True, omit_defaults=True):
     hides_frames: bool = False  # It holds frames from around its clip, which the clip's own depend on.
     thinned: bool = False  # It holds only the frames that one model picks.
 
-    def stored_frames(self, ticks: Sequence[int]) -> list[int]:
+    def positions_at(self, ticks: Sequence[int]) -> list[int]:
         """Return the position in the file of the frame that is on screen at each of these ticks."""
         if self.ticks is None:
             return list(ticks)

@@ -60,18 +60,18 @@ def load_video(media: Media, max_pixels: int, notes: Notes, *, retime: bool) -> 
     return Media(data, media.path, origin=origin)
 
 
-def describe_video(data: bytes, max_pixels: int = sys.maxsize) -> VideoShape:
+def describe_video(data: bytes) -> VideoShape:
     """Return the video's shape, by its timeline if it has one. Raise `RowError` unless every frame decodes."""
-    return _scan(data, max_pixels).shape
+    return _scan(data).shape
 
 
 def true_timeline(data: bytes) -> Timeline:
     """Return the video's own timeline, or else the one that its frames' times give."""
-    scan = _scan(data, sys.maxsize)
+    scan = _scan(data)
     return timeline_of(data) or scan.correction or Timeline(scan.shape.fps)
 
 
-def _scan(data: bytes, max_pixels: int) -> _Scan:
+def _scan(data: bytes, max_pixels: int = sys.maxsize) -> _Scan:
     scan = _scans.get(xxhash.xxh3_128_digest(data), lambda: _decode_all(data, max_pixels))
     check_size(*scan.largest, max_pixels)
     return scan
@@ -86,7 +86,7 @@ def _decode_all(data: bytes, max_pixels: int) -> _Scan:
         for frame in decoded_frames(container, stream):
             check_size(frame.width, frame.height, max_pixels)
             if not times:
-                size = upright_size(frame)
+                size = _upright_size(frame)
             times.append(frame.time)
             sizes.add((frame.width, frame.height))
         fps = stated_rate(stream)
@@ -105,7 +105,7 @@ def _decode_all(data: bytes, max_pixels: int) -> _Scan:
 def read_frames(data: bytes, indices: list[int]) -> np.ndarray:
     """Return these frames as uint8 of shape (frames, height, width, 3). All get the size of the video's first."""
     timeline = timeline_of(data)
-    positions = timeline.stored_frames(indices) if timeline else indices
+    positions = timeline.positions_at(indices) if timeline else indices
     ascending = sorted(set(positions))
     found = dict(zip(ascending, stored_frames(data, ascending), strict=True))
     return np.ascontiguousarray(np.stack([found[position] for position in positions]))
@@ -116,9 +116,8 @@ def stored_frames(data: bytes, positions: Sequence[int]) -> Iterator[np.ndarray]
     timeline, done = timeline_of(data), 0
     with open_video(data) as (container, stream):
         are_pictures = timeline is not None and timeline.pictures
-        for position, frame in enumerate(
-            container.demux(stream) if are_pictures else decoded_frames(container, stream)
-        ):
+        frames = container.demux(stream) if are_pictures else decoded_frames(container, stream)
+        for position, frame in enumerate(frames):
             if position == 0:
                 first = frame
             if position == positions[done]:
@@ -171,7 +170,7 @@ def quarter_turns(frame: Any) -> int:
     return round(frame.rotation / 90) % 4
 
 
-def upright_size(frame: Any) -> tuple[int, int]:
+def _upright_size(frame: Any) -> tuple[int, int]:
     return (frame.height, frame.width) if quarter_turns(frame) % 2 else (frame.width, frame.height)
 
 

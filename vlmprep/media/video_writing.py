@@ -119,7 +119,7 @@ def _as_png(file: bytes, size: tuple[int, int]) -> bytes:
     return buffer.getvalue()
 
 
-def rewrite_video(data: bytes, size: tuple[int, int], origin: str | None, picked: Sequence[int] = ()) -> bytes:
+def rewrite_video(data: bytes, size: tuple[int, int], origin: str | None, picked: Sequence[int]) -> bytes:
     """Return the video at this size, with a small loss and the same times.
 
     It has a frame for each tick and no others, unless only those at the `picked` ticks are to be kept.
@@ -133,7 +133,7 @@ def rewrite_video(data: bytes, size: tuple[int, int], origin: str | None, picked
     flags, convert = reformatter.Interpolation, reformatter.VideoReformatter().reformat
     exactly = flags.BICUBIC | flags.ACCURATE_RND | flags.BITEXACT
     options = {"dst_colorspace": "ITU601", "dst_color_range": "MPEG", "interpolation": exactly, "threads": 1}
-    pixels = stored_frames(data, old.stored_frames(kept))
+    pixels = stored_frames(data, old.positions_at(kept))
     frames = (convert(rgb_frame(one), *size, "yuv444p", **options) for one in pixels)  # 4:4:4 takes odd sizes too.
     quality = _CLOSE_FOR_SPARSE if old.fps * len(kept) / total < _SPARSE_FPS else _CLOSE
     try:

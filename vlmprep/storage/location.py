@@ -17,9 +17,11 @@ from vlmprep.storage.threads import each
 from vlmprep.storage.urls import HADOOP, S3, StorageOptions, absolute, is_url, join, redact
 
 _BLOCK = 2**22
+MISSING_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_FREE_SPACE = "Free some space and run the same command again: finished work is kept"
 _FIXES = {
-    errno.ENOSPC: "Free some space and run the same command again: finished work is kept",
-    errno.EDQUOT: "Free some space and run the same command again: finished work is kept",
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
     errno.EROFS: "Name a folder that you can write to",
 }
 # The keys under which drivers report what changes with a file's content, other than its size.
@@ -293,10 +295,9 @@ def store_errors(action: str, url: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        missing = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
         fix = f". {_FIXES[error.errno]}." if error.errno in _FIXES else ""
         message = redact(f"cannot {action} {url}: {error.strerror or error}{fix}")
-        raise (MissingFileError if missing else StoreError)(message) from None
+        raise (MissingFileError if isinstance(error, MISSING_ERRORS) else StoreError)(message) from None
 
 
 class _Disk:

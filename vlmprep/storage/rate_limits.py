@@ -5,6 +5,8 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+BUSY_STATUSES = (429, 503)  # With these, a server turns away too many requests.
+
 
 class RateLimited(Exception):
     """A server has turned a request down, and named the seconds after which to ask again."""
@@ -37,7 +39,7 @@ def limit_behind(error: BaseException) -> RateLimited | None:
 
 def limit_in(status: object, headers: Mapping[str, str]) -> RateLimited | None:
     """Return the rate limit that a response announces in `Retry-After` or, as the Hub does, in `RateLimit`."""
-    if status not in (429, 503):
+    if status not in BUSY_STATUSES:
         return None
     values = {name.lower(): value for name, value in headers.items()}
     # The Hub sends `RateLimit` with every response. `r` counts the requests that remain, and `t` the seconds.

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, Generic, Self, TypeVar
 
 from vlmprep.storage.threads import requests_at_once
+from vlmprep.storage.urls import server_of
 
 Result = TypeVar("Result")
 
@@ -136,7 +137,7 @@ class _SharedRoom(Room):
         return True
 
     def _server(self) -> str:
-        return "/".join(self.files._urls[self.position].split("/", 3)[:3])
+        return server_of(self.files._urls[self.position])
 
     def _claim(self, size: int) -> bool:
         if size < self.files._last_size:

@@ -16,13 +16,13 @@ from fsspec.spec import AbstractBufferedFile
 
 from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError
 from vlmprep.storage.drivers import connect, protocols_in
+from vlmprep.storage.location import MISSING_ERRORS
 from vlmprep.storage.rate_limits import limit_behind
 from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, limit_cause, retry, with_timeout
 from vlmprep.storage.urls import HADOOP, S3, StorageOptions, cause_of, is_web, redact
 
 _MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
 _MOST_BYTES_A_REQUEST = 2**24  # A larger file is read in ranges, so that a fault does not lose all of it.
-_MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _ACTIONS = {"makedirs": "write", "mv": "move", "cp_file": "move", "rm": "remove", "rm_file": "remove"}
 
 Probe = Callable[[], object] | None
@@ -49,7 +49,7 @@ class _Server:
         except VlmprepError:
             raise
         except Exception as error:
-            if isinstance(error, _MISSING) and not is_transient(error):
+            if isinstance(error, MISSING_ERRORS) and not is_transient(error):
                 raise
             raise self.failure(action, error) from None  # The driver's own text may hold secrets.
 
@@ -66,7 +66,7 @@ class _Server:
         """Turn a missing path that nobody has handled into our own error."""
         try:
             yield
-        except _MISSING as error:
+        except MISSING_ERRORS as error:
             raise self.failure(action, error, MissingFileError) from None
 
 
@@ -115,7 +115,8 @@ class RemoteStore:
         On S3 it can, for a file that is not large. `is_wanted` is then asked, with its size, before its bytes are read.
         """
         server, driver = self._server, self._driver
-        if protocols_in(server.url) in ([name] for name in S3) and driver.split_path(self.path)[1]:
+        protocol, *chained = protocols_in(server.url)
+        if protocol in S3 and not chained and driver.split_path(self.path)[1]:
             with suppress(FileNotFoundError):  # It may be a folder, which only `info` tells.
                 get = partial(sync, driver.loop, _get_object, driver, self.path, is_wanted)
                 return server.call("read", get, server.probe)

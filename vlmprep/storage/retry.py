@@ -24,6 +24,7 @@ _BEST_EFFORT_SECONDS = 2
 _MOST_PROBES = 60
 _RETRY_TIMEOUTS = 2 / 3  # For how many timeouts a store may fail.
 _RATE_LIMIT_TIMEOUTS = 20  # For how many it may ask us to wait. The Hub counts requests in windows of five minutes.
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_NUMBERS = (errno.EIO, errno.EBUSY, errno.EAGAIN)
 _TRANSIENT_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|ResponseStreaming|RemoteProtocol|HTTPClientError")
 _exiting = threading.Event()
@@ -190,7 +191,7 @@ def is_transient(error: BaseException) -> bool:
     if any(_TRANSIENT_NAMES.search(kind.__name__) for kind in type(error).__mro__):
         return True
     if isinstance(status := http_status(error), int):
-        return status in (408, 429, 500, 502, 503, 504)
+        return status in TRANSIENT_STATUSES
     return error.__cause__ is not None and is_transient(error.__cause__)
 
 

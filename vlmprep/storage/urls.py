@@ -55,6 +55,11 @@ def base_name(url: str) -> str:
     return _split(url)[0].rstrip("/").rpartition("/")[2]
 
 
+def server_of(url: str) -> str:
+    """Return the protocol with the host or the bucket, such as `s3://bucket`."""
+    return "/".join(url.split("/", 3)[:3])
+
+
 def _split(url: str) -> tuple[str, str]:
     """Return the path that names the file, and what follows it: a query, or the rest of a chain such as `::a.zip`."""
     if url.startswith(("http://", "https://")):

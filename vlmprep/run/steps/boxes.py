@@ -197,10 +197,10 @@ def _note_typed_boxes(
         is_turned = image.orientation != 1
         found.add(_MOVED if is_turned else _typed_box_note(values, source, image.size, style, extent))
     note = next((note for note in (_MOVED, _OFF_SCALE, _ON_SCALE, _MAY_BE_PIXELS) if note in found), None)
-    if note is _ON_SCALE:
-        notes[note] += notes.pop(_MAY_BE_PIXELS, 0)
     if note:
-        notes[_ON_SCALE if note is _MAY_BE_PIXELS and _ON_SCALE in notes else note] += 1
+        notes[note] += 1
+    if _ON_SCALE in notes:
+        notes[_ON_SCALE] += notes.pop(_MAY_BE_PIXELS, 0)
 
 
 def _typed_box_note(
@@ -215,7 +215,9 @@ def _typed_box_note(
     if not fits(extent) or (are_fractions and style.unit != "norm1"):
         return _OFF_SCALE
     if style.unit == "norm1000":
+        if not fits(source):
+            return _ON_SCALE
         # On a larger image, boxes in pixels give themselves away by passing 1000.
-        return _ON_SCALE if not fits(source) else _MAY_BE_PIXELS if min(source) < 1000 else None
+        return _MAY_BE_PIXELS if min(source) < 1000 else None
     is_same = all(abs(own - side) <= _SAME_SIZE * side for own, side in zip(extent, source, strict=True))
     return None if is_same or style.unit == "norm1" else _OFF_SCALE

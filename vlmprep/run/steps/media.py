@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError
 from vlmprep.media.fetch import media_bytes, read_local, read_remote, respelled
+from vlmprep.media.timeline import OWN_TARGETS
 from vlmprep.notes import Note
 from vlmprep.records import Media, MediaKind, Reason
 from vlmprep.run.steps import BatchStep, Context, Row
@@ -17,7 +18,7 @@ from vlmprep.storage import Location, is_url, is_web, redact
 from vlmprep.storage.location import file_state
 from vlmprep.storage.read_ahead import ReadAhead, Room
 from vlmprep.storage.stamps import Stamp, digest
-from vlmprep.storage.urls import holds_secret, is_pinned
+from vlmprep.storage.urls import holds_secret, is_pinned, server_of
 
 _SIGNED_LINK = Note(
     "signed_link",
@@ -75,8 +76,8 @@ class LoadMedia(BatchStep):
             url, data = read_media(item.path, context, files)
         else:
             data = media_bytes(item)
-        name = url or item.path
-        name = name and media_name(name)
+        path = url or item.path
+        name = path and media_name(path)
         is_left = kind == "image" and leaves_images(context.source)
         checked = self._measure(Media(data, name), context) if is_left else _check(kind, data, name, context)
         if self.link and url and checked.data is data:
@@ -124,7 +125,7 @@ def naming(error: RowError, kind: MediaKind, item: Media, position: int) -> RowE
 def find_media(url: str, context: Context) -> tuple[str, Stamp | None]:
     """Return the URL of a row's file as it is really spelled, and the stamp to log, if such a file is watched."""
     if is_url(url):
-        _check_may_fetch(url, context)
+        check_may_fetch(url, context)
     if is_web(url) or is_pinned(url):  # The web's files are not watched, and a commit's need not be.
         return url, None
     stamp = Stamp(url, Location(url, context.file.options).state())
@@ -142,7 +143,7 @@ def read_media(url: str, context: Context, files: MediaFiles | None = None) -> t
     """
     if not is_url(url):
         return _read_path(url, context)
-    _check_may_fetch(url, context)
+    check_may_fetch(url, context)
     data, stamps = files.take(url) if files and _is_read_ahead(url) else _fetch(context, url, Room())
     for stamp in stamps:
         context.inputs.add(stamp)
@@ -179,7 +180,7 @@ def _is_read_ahead(url: str) -> bool:
     return is_url(url) and (is_web(url) or "::" not in url)
 
 
-def _check_may_fetch(url: str, context: Context) -> None:
+def check_may_fetch(url: str, context: Context) -> None:
     if not _may_fetch(url, context):
         raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
 
@@ -187,9 +188,7 @@ def _check_may_fetch(url: str, context: Context) -> None:
 def _may_fetch(url: str, context: Context) -> bool:
     """Tell whether the user allows any URL, or named this one's store, as the source's or in `--media-root`."""
     named = (context.file.url, context.source.media_root or "")
-    return context.source.fetch_media or any(
-        is_url(own) and url.startswith("/".join(own.split("/")[:3]) + "/") for own in named
-    )
+    return context.source.fetch_media or any(is_url(own) and url.startswith(f"{server_of(own)}/") for own in named)
 
 
 def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> Media:
@@ -198,16 +197,14 @@ def _check(kind: MediaKind, data: bytes, name: str | None, context: Context) -> 
         from vlmprep.media.images import check_image
 
         return check_image(Media(data, name), max_pixels, context.notes, sketch=context.wants_sketches)
-    if kind == "audio":
-        from vlmprep.media.audio import check_audio
-
-        check_audio(data)
-    else:
-        from vlmprep.media.timeline import OWN_TARGETS
+    if kind == "video":
         from vlmprep.media.video import load_video
 
         retime = context.target.options.name in OWN_TARGETS
         return load_video(Media(data, name), max_pixels, context.notes, retime=retime)
+    from vlmprep.media.audio import check_audio
+
+    check_audio(data)
     return Media(data, name)
 
 

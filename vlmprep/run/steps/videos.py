@@ -21,7 +21,7 @@ from vlmprep.notes import Note, Notes
 from vlmprep.records import Media, Reason, VideoSpec
 from vlmprep.run.steps import Context, Row, Step
 from vlmprep.run.steps.encode import load_encoder
-from vlmprep.run.steps.media import MediaFiles, find_media, media_name, read_media, replace_media
+from vlmprep.run.steps.media import MediaFiles, check_may_fetch, find_media, media_name, read_media, replace_media
 from vlmprep.sources.names import media_kind, natural
 from vlmprep.storage import Location, is_url, is_web, join, redact
 from vlmprep.storage.stamps import StampLog
@@ -79,7 +79,8 @@ class RewriteVideos(Step):
 
     def _rewritten(self, item: Media, context: Context) -> Media:
         data, resize = item.data or b"", context.source.resize
-        timeline, for_trainer = timeline_of(data) or Timeline(1), context.target.options.name not in OWN_TARGETS
+        timeline = timeline_of(data) or Timeline(1)
+        for_trainer = context.target.options.name not in OWN_TARGETS
         must_be_plain = for_trainer and bool(timeline.ticks or timeline.hides_frames)
         if not (resize or must_be_plain or timeline.thinned):
             return item
@@ -93,6 +94,7 @@ class RewriteVideos(Step):
             context.notes[_FRAMES_LACKING] += 1
         picked: list[int] = []
         if isinstance(resize, int) and resize < max(own):
+            # `scaled` divides first, and so rounds some halves the other way: 720 * 392 / 1280 is 221 there, not 220.
             size = max(1, round(own[0] * resize / max(own))), max(1, round(own[1] * resize / max(own)))
         elif resize == "model" and seen:
             size = seen.size
@@ -153,7 +155,7 @@ def _frames_in(url: str, context: Context) -> list[Media] | None:
     if is_web(url) or (is_url(url) and media_kind(url) == "video"):  # Asking a store would cost a request.
         return None
     if is_url(url):
-        find_media(url, context)  # It refuses a store that the user did not name.
+        check_may_fetch(url, context)
     folder = Location(url, context.file.options)
     if not (os.path.isdir(url) if folder.is_local else folder.kind() == "directory"):
         return None
@@ -169,7 +171,8 @@ def _frames_in(url: str, context: Context) -> list[Media] | None:
 
 def _cut(item: Media, spec: VideoSpec, context: Context, notes: Notes) -> bytes | None:
     """Return the file of a clip or of frames, or None for a clip that is the whole of its file."""
-    source, start, end = context.source, spec.start or 0, math.inf if spec.end is None else spec.end
+    source = context.source
+    start, end = spec.start or 0, math.inf if spec.end is None else spec.end
     if spec.frames is not None:
         return _joined(spec.frames, spec.fps or source.sample_fps or _USUAL_FPS, start, end, context, notes)
     from vlmprep.media.clips import ClipCutter
@@ -199,12 +202,14 @@ def _joined(frames: list[Media], fps: float, start: float, end: float, context: 
     from vlmprep.media.clips import note_late_end, starts_too_late
     from vlmprep.media.video_writing import join_pictures
 
-    duration, pictures, size = len(frames) / fps, [], 0
+    duration, most = len(frames) / fps, context.source.max_media_size
+    pictures, size = [], 0
     within = [number for number in range(len(frames)) if start - ROUNDING <= number / fps < end - ROUNDING]
     with MediaFiles((frames[number] for number in within), context) as files:
         for number in within:
             pictures.append(_picture(frames[number], number, context, files))
-            if (size := size + len(pictures[-1].data or b"")) > (most := context.source.max_media_size):
+            size += len(pictures[-1].data or b"")
+            if size > most:
                 raise RowError(Reason.BAD_MEDIA, f"its frames are larger than --max-media-size {most}; raise that")
     if not pictures and start >= duration:
         raise starts_too_late(start, duration)
