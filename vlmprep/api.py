@@ -13,7 +13,7 @@ from vlmprep.dataset.manifest import Estimate, Manifest
 from vlmprep.dataset.output import Output
 from vlmprep.engine.progress import Reporter
 from vlmprep.run.mistaken_settings import mistaken_settings
-from vlmprep.run.publish import publish
+from vlmprep.run.publish import Outcome, publish
 from vlmprep.run.recipe import make_recipe
 from vlmprep.run.workers import work_folder
 from vlmprep.sources import in_memory
@@ -82,9 +82,14 @@ def estimate_prepare(config: AnyPath | None, flags: Mapping[str, object], report
         return estimate(make_recipe(settings), settings, reporter)
 
 
+def run_command(kind: type[Settings], config: AnyPath | None, flags: Mapping[str, Any], reporter: Reporter) -> Outcome:
+    """Do what the command of these settings does. The command line starts here too."""
+    with _settings(kind, config, flags, reporter) as settings:
+        return publish(make_recipe(settings), settings, reporter)
+
+
 def _run(kind: type[Settings], config: AnyPath | None, **flags: Any) -> Manifest:
-    with _settings(kind, config, flags, reporter := Reporter()) as settings:
-        return publish(make_recipe(settings), settings, reporter).manifest
+    return run_command(kind, config, flags, Reporter()).manifest
 
 
 @contextmanager

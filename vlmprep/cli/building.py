@@ -9,7 +9,6 @@ from pydantic.fields import FieldInfo
 
 from vlmprep.cli.terminal import Terminal, print_json
 from vlmprep.config.commands import ConvertSettings, PackSettings, PrepareSettings, Settings, TokenizeSettings
-from vlmprep.config.loading import load_settings
 from vlmprep.report.text import byte_size
 
 _NO_FLAG = {"sources", "dataset", "storage_options"}
@@ -66,31 +65,25 @@ Examples:
 
 def _command(kind: type[Settings], help: str) -> Callable[..., None]:
     def command(config: str | None, json: bool, dry_run: bool = False, **given: Any) -> None:
-        from vlmprep.api import estimate_prepare
-        from vlmprep.run.mistaken_settings import mistaken_settings
-        from vlmprep.run.publish import publish
-        from vlmprep.run.recipe import make_recipe
+        from vlmprep.api import estimate_prepare, run_command
 
         given = {name: value for name, value in given.items() if value != []}
         terminal = Terminal()
         if dry_run:
             return terminal.estimate(estimate_prepare(config, given, terminal), json)
-        settings = load_settings(kind, config, given)
-        for warning in mistaken_settings(settings, config):
-            terminal.warn(warning)
         try:
-            outcome = publish(make_recipe(settings), settings, terminal)
+            outcome = run_command(kind, config, given, terminal)
         except KeyboardInterrupt:
             terminal.say("Interrupted. The same command carries on from the finished tasks.")
             raise
         if outcome.up_to_date:
-            terminal.say(f"{terminal.place(settings.out)} is up to date.")
+            terminal.say(f"{terminal.place(outcome.out)} is up to date.")
             for warning in outcome.manifest.get("warnings", []):
                 terminal.warn(warning)
         else:
-            terminal.summary(outcome.manifest, settings.out)
+            terminal.summary(outcome.manifest, outcome.out)
         if json:
-            print_json({**outcome.manifest, "out": terminal.place(settings.out), "up_to_date": outcome.up_to_date})
+            print_json({**outcome.manifest, "out": terminal.place(outcome.out), "up_to_date": outcome.up_to_date})
 
     argument = _parameter("dataset", _DATASET) if kind is PackSettings else _parameter("sources", _SOURCES)
     parameters = [argument, _parameter("config", _CONFIG), *_flags(kind), _parameter("json", _JSON, False)]

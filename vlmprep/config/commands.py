@@ -1,5 +1,6 @@
 """Which settings each command takes."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
 
@@ -73,6 +74,12 @@ class SourceListSettings(Settings, RowSettings, ReadSettings):
     )
 
 
+def converts_with_model(values: Mapping[str, object], sources: Iterable[Mapping[str, object]]) -> bool:
+    """Tell whether a run's settings and those of its sources, checked or not, give `convert` a use for a model."""
+    resizes = any(source.get("resize") == "model" for source in sources)
+    return resizes or values.get("box_style") == "qwen2.5-vl" or values.get("max_prompt_length") is not None
+
+
 class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings, ConvertTargetSettings):
     command = "convert"
 
@@ -80,11 +87,10 @@ class ConvertSettings(SourceListSettings, PromptLengthSettings, RlSourceSettings
     def _check_together(self) -> Self:
         if self.max_prompt_length and not self.model:
             raise UsageError("--max-prompt-length counts a model's tokens. Name the model with -m MODEL.")
-        resizes = any(source.resize == "model" for source in self.sources)
-        if resizes and not self.model:
+        if any(source.resize == "model" for source in self.sources) and not self.model:
             raise UsageError("--resize model needs the model: name it with -m MODEL, or give a longest side in pixels.")
         given = [name for name in MEASURING_MODEL if getattr(self, name)]
-        if given and not (self.max_prompt_length or resizes or self.box_style == "qwen2.5-vl"):
+        if given and not converts_with_model(dict(self), map(dict, self.sources)):
             raise UsageError(
                 f"`convert` uses --{given[0].replace('_', '-')} only to measure prompts or to resize. Add "
                 "--max-prompt-length N or --resize model, or write tokens with `vlmprep prepare`."

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from vlmprep.config.commands import COMMANDS, SHARED, ConvertSettings, PackSettings, Settings
+from vlmprep.config.commands import COMMANDS, SHARED, ConvertSettings, PackSettings, Settings, converts_with_model
 from vlmprep.config.fields import listed
 from vlmprep.config.local_paths import given_settings
 from vlmprep.config.model import MEASURING_MODEL
@@ -38,8 +38,6 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
     given = _known(flags, kind.model_fields, f"`{kind.command}`")
     given = {name: value for name, value in given.items() if value is not None}
     values = read_config(config, takes_map="map" in kind.model_fields and "map" not in given)
-    if kind is ConvertSettings and not _converts_with_model(values | given):
-        values = {name: value for name, value in values.items() if name not in MEASURING_MODEL}  # They are `prepare`'s.
     if given.get("exclude") and (named := values.get("exclude")):  # A flag never lets a benchmark back in.
         given["exclude"] = [*listed(named), *(one for one in listed(given["exclude"]) if one not in listed(named))]
     if kind is PackSettings:
@@ -49,6 +47,9 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
         values["sources"] = [EVERY_ENTRY]
     if values.get("sources"):
         values["sources"] = [_source(entry, values, given) for entry in listed(values["sources"])]
+    if kind is ConvertSettings and not converts_with_model(values, values.get("sources") or []):
+        # The config file's model is meant for `prepare`.
+        values = {name: value for name, value in values.items() if name in given or name not in MEASURING_MODEL}
     if values.get("exclude"):
         values["exclude"] = [_benchmark(entry, values) for entry in listed(values["exclude"])]
     if isinstance(values.get("model"), str | os.PathLike) and os.path.isdir(os.path.expanduser(values["model"])):
@@ -58,14 +59,6 @@ def load_settings(kind: type[S], config: str | os.PathLike[str] | None, flags: M
         return kind.model_validate(values)
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
-
-
-def _converts_with_model(values: Mapping[str, Any]) -> bool:
-    """Tell whether these settings give `convert` a use for a model."""
-    sources = listed(values.get("sources") or [])
-    entries = [values, *(sources if isinstance(sources, list | tuple) else [])]
-    resizes = any(isinstance(entry, Mapping) and entry.get("resize") == "model" for entry in entries)
-    return resizes or values.get("box_style") == "qwen2.5-vl" or values.get("max_prompt_length") is not None
 
 
 def read_config(config: str | os.PathLike[str] | None, takes_map: bool = False) -> dict[str, Any]:
