@@ -126,6 +126,43 @@ def test_an_edit_to_an_imported_file_counts_within_one_python_process():
         assert set(texts(turn=1)) == {word}
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "WORD = open('word.txt').read()\ndef shape(row):\n    return row | {'answer': WORD}",
+        "import functools, pathlib\nword = functools.cache(lambda: pathlib.Path('word.txt').read_text())\n"
+        "def shape(row):\n    import wave\n    return row | {'answer': word()}",
+    ],
+)
+def test_an_edit_to_a_file_that_it_opens_rebuilds(code):
+    def answers():
+        done = vlmprep("convert", "a.jsonl", "b.jsonl", "-o", "out", "--map", "fn.py:shape", "--workers", 2, "--json")
+        return json.loads(done.stdout)["up_to_date"], set(texts(turn=1))
+
+    write_jsonl("b.jsonl", ROWS)
+    Path("fn.py").write_text(code)
+    Path("word.txt").write_text("one")
+    assert [answers(), answers()] == [(False, {"one"}), (True, {"one"})]
+    Path("word.txt").write_text("two")
+    assert answers() == (False, {"two"})
+
+
+def test_each_of_many_files_that_it_opens_is_watched():
+    Path("fn.py").write_text("def shape(row):\n    return row | {'answer': open(row['answer']).read()}")
+    source = write_jsonl("many.jsonl", [{"question": "Which?", "answer": f"{number}.txt"} for number in range(150)])
+    for number in range(150):
+        Path(f"{number}.txt").write_text("old")
+    convert(source, "out", map="fn.py:shape", workers=1)
+    Path("149.txt").write_text("newer")
+    convert(source, "out", map="fn.py:shape", workers=1)
+    assert texts(turn=1).count("newer") == 1
+
+
+def test_a_column_that_it_drops_is_missed_with_that_cause():
+    with pytest.raises(VlmprepError, match="--map returns only 'question', 'answer'"):
+        run(map=function("return {'question': 'Q', 'answer': 'A'}"), where="level > 1")
+
+
 def test_a_generator_may_yield_one_dict_again_and_again():
     run(map=function("for n in 'xyz':\n    row['answer'] = n\n    yield row"), limit=3)
     assert texts(turn=1) == list("xyz")

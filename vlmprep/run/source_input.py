@@ -37,8 +37,6 @@ class ChunkTask(ReadTask):
     def read(self, context: Context) -> Iterator[Row]:
         shaper = self.chunk.shaper
         context.declared_types.update(shaper.kept_types)
-        for stamp in shaper.map.imported_files() if shaper.map else ():
-            context.inputs.add(stamp)
         row_notes = Notes()  # Those of one raw row, which may turn out not to be used.
         make, last_rows, stratum = chat_maker(self.chunk, row_notes), self.last_rows, self.stratum
         is_plain = shaper.is_idle and not (shaper.kept or shaper.group_column)
@@ -67,6 +65,8 @@ class ChunkTask(ReadTask):
                 context.notes.update(row_notes if rows else ())
                 row_notes.clear()
             yield from rows
+        for stamp in shaper.map.used_files() if shaper.map else ():
+            context.inputs.add(stamp)
 
 
 def _row(number: int, split: str, chat: Chat | RowError, copies: int) -> Row:
@@ -228,7 +228,7 @@ def _check_kept(sources: list[Source], tasks: list[ChunkTask]) -> None:
     for name in dict.fromkeys(column for shaper in shapers for column in shaper.kept.values()):
         if columns and name not in inherited and not any(shaper.column(name) for shaper in shapers):
             advice = " Give --keep once for each column." if "," in name else ""
-            raise UsageError(unknown_column("--keep", name, columns) + advice)
+            raise UsageError(unknown_column("--keep", name, columns, shapers) + advice)
 
 
 def _check_val_by(sources: list[Source], tasks: list[ChunkTask], reporter: Reporter) -> None:
@@ -238,12 +238,20 @@ def _check_val_by(sources: list[Source], tasks: list[ChunkTask], reporter: Repor
         own = [(number, shaper) for (number, _), shaper in shapers.items() if shaper.group_column == name]
         having = {number for number, shaper in own if shaper.has_group_column}
         if not having and (columns := dict.fromkeys(column for _, shaper in own for column in shaper.columns)):
-            raise UsageError(f"{unknown_column('--val-by', name, columns)} It also takes `media` and `row`.")
+            unknown = unknown_column("--val-by", name, columns, (shaper for _, shaper in own))
+            raise UsageError(f"{unknown} It also takes `media` and `row`.")
         for number in sorted({number for number, _ in own} - having):
             reporter.warn(
                 f"{sources[number].name} has no column {name!r}, so its rows are grouped by media, and apart from "
                 "those that have one. Add the column with --map, or give that source `val_by: media` in the YAML."
             )
+    with_media = [sources[number] for number in sorted({task.source for task in tasks if task.chunk.layout.has_media})]
+    by_column = [source for source in with_media if source.settings.val_by not in ("media", "row")]
+    if by_column and any(source.settings.val_by == "media" for source in with_media):
+        reporter.warn(
+            f"{by_column[0].name} is grouped by a column and not by media, so an image that it shares with another "
+            "source may be on both sides of the validation split. If they share any, give it `val_by: media`."
+        )
 
 
 def _explain(source: Source, chunks: list[Chunk], reporter: Reporter) -> None:

@@ -18,11 +18,12 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlmprep.errors import UsageError
 from vlmprep.sources.layouts import Number, RawRow
 from vlmprep.sources.layouts.values import shown
+from vlmprep.sources.opened_files import OpenedFiles
 from vlmprep.storage import absolute
 from vlmprep.storage.stamps import Stamp, digest, stamp_files
 
@@ -93,15 +94,16 @@ class MapFunction:
     def version(self) -> str:
         return digest(self.code)
 
-    def imported_files(self) -> list[Stamp]:
-        """Return the user's other files that the function's own has imported, as they were then."""
-        return _load(self)[1]
+    def used_files(self) -> list[Stamp]:
+        """Return, at the end of a task, the user's other files that were imported or opened, as they were then."""
+        loaded = _load(self)
+        return [*loaded.imported, *loaded.opened.take()]
 
     def __call__(self, row: RawRow) -> list[RawRow]:
-        function = _load(self)[0]
+        function, _, opened = _load(self)
         argument = with_floats(row, _spelled_float)
         try:
-            with redirect_stdout(sys.stderr):  # Standard output is for --json.
+            with opened.watch(), redirect_stdout(sys.stderr):  # Standard output is for --json.
                 result = function(argument)
                 rows = result if isinstance(result, list | tuple | Iterator) else [result]
                 # Each is copied as it comes, since a generator may change one dict and yield it again.
@@ -130,15 +132,22 @@ class MapFunction:
         return f"at {frame.filename}, line {frame.lineno} ({(line or '').strip()}): {cause}"
 
 
+class _Loaded(NamedTuple):
+    function: Callable[[RawRow], object]
+    imported: list[Stamp]  # The user's own modules.
+    opened: OpenedFiles
+
+
 @lru_cache(8)
-def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[Stamp]]:
-    """Run the function's file, once in each process. Return the function, and the user's files that it imported."""
+def _load(found: MapFunction) -> _Loaded:
+    """Run the function's file, once in each process."""
+    opened = OpenedFiles()
     # Those that this process has imported before may have been edited since, so they are set aside.
     earlier = {name: sys.modules.pop(name) for name in _own_modules(found.folder)} if found.module else {}
     try:
-        with _importing_from(found.folder), redirect_stdout(sys.stderr):
+        with _importing_from(found.folder), opened.watch(), redirect_stdout(sys.stderr):
             if found.module is None:
-                return pickle.loads(found.code), []
+                return _Loaded(pickle.loads(found.code), [], opened)
             module = types.ModuleType(found.module)
             module.__file__, module.__package__ = found.file, found.module.rpartition(".")[0]
             sys.modules.setdefault(found.module, module)  # A dataclass looks its module up.
@@ -154,7 +163,7 @@ def _load(found: MapFunction) -> tuple[Callable[[RawRow], object], list[Stamp]]:
         raise UsageError(
             f"--map: {found.file} has no function {found.name}. " + (f"Try {close[0]}." if close else _FORM)
         )
-    return function, stamp_files(imported, {})
+    return _Loaded(function, stamp_files(imported, {}), opened)
 
 
 def _own_modules(folder: str) -> dict[str, str]:

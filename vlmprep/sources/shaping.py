@@ -97,7 +97,7 @@ class Shaper:
         for name in self._where.columns if self._where else ():
             if not self.column(name):
                 quote = f' If it is text, put it in quotes: "{name}".'
-                raise UsageError(f"{self._label}: {unknown_column('--where', name, self.columns)}{quote}")
+                raise UsageError(f"{self._label}: {unknown_column('--where', name, self.columns, [self])}{quote}")
         for name, key in self._where.keys if self._where else ():
             cells = [cell for row in rows if isinstance(cell := structured(dig(row, (name,))), dict)]
             keys = dict.fromkeys(f"{name}.{found}" for cell in cells for found in cell)
@@ -105,7 +105,7 @@ class Shaper:
                 raise UsageError(f"{self._label}: {unknown_column('--where', f'{name}.{key}', keys)}")
         if named := settings.column.get("split"):
             if not (self.column(named) or any(dig(row, named.split(".")) is not None for row in rows)):
-                raise UsageError(f"{self._label}: {unknown_column('--column split', named, self.columns)}")
+                raise UsageError(f"{self._label}: {unknown_column('--column split', named, self.columns, [self])}")
             self.split_column = self.column(named) or named
         elif self._looks_for_split:
             self._detect_split_column(rows)
@@ -192,9 +192,10 @@ def _split_of_text(text: str) -> str | None:
     return usual_split(word if split_in(word) else text.strip())
 
 
-def unknown_column(flag: str, name: str, columns: Iterable[str]) -> str:
-    """Return the message for a name that is not among the sampled columns."""
+def unknown_column(flag: str, name: str, columns: Iterable[str], shapers: Iterable[Shaper] = ()) -> str:
+    """Return the message for a name that is not among the columns that these shapers have sampled."""
     known = list(columns)
     close = get_close_matches(name, known, 1)
     guess = f"Did you mean {close[0]!r}? " if close else ""
-    return f"{flag} names {name!r}, which is not a column. {guess}Columns found: {', '.join(map(repr, known[:40]))}."
+    found = "--map returns only" if any(shaper.map for shaper in shapers) else "Columns found:"
+    return f"{flag} names {name!r}, which is not a column. {guess}{found} {', '.join(map(repr, known[:40]))}."
