@@ -112,6 +112,21 @@ def test_a_column_that_no_source_has_is_an_error(tmp_path):
         vlmprep.convert(source, tmp_path / "out", val_size=1, val_by="patients", workers=1)
 
 
+def test_rows_with_no_value_in_the_column_are_counted(tmp_path):
+    rows = [row | {"patient": number if number > 2 else None} for number, row in enumerate(questions(20))]
+    manifest = vlmprep.convert(write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / "out", val_size=4, val_by="patient")
+    assert [(manifest["note_codes"][note], count) for note, count in manifest["notes"].items()] == [("no_group", 3)]
+
+
+def test_sources_with_images_that_are_grouped_in_different_ways_get_a_warning(tmp_path, images):
+    rows = [row | {"image": image, "doc": image} for row, image in zip(questions(40), images, strict=True)]
+    source = write_jsonl(tmp_path / "a.jsonl", rows)
+    for val_by, count in (("doc", 1), ("media", 0)):
+        sources = [{"path": source, "name": "a", "val_by": val_by}, {"path": source, "name": "b"}]
+        manifest = vlmprep.convert(sources, tmp_path / val_by, val_size=8, workers=1)
+        assert sum("may be on both sides" in warning for warning in manifest["warnings"]) == count
+
+
 def test_each_source_can_have_its_own_size(tmp_path):
     own = {"none": {"val_size": 0}, "tenth": {"val_size": 0.1}, "seven": {"val_size": 7}, "a": {}, "b": {}}
     sources = [

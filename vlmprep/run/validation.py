@@ -53,9 +53,10 @@ def held_out(
                     f"that has another val_size. {_OTHER_GROUPS}"
                 )
             elif is_linked and (is_missed or largest > max(wanted, _LARGE_GROUP * total)):
+                amount = f"asks for {wanted:,} of the rows and holds out {held:,}"
                 warn(
-                    f"{flag} asks for {wanted:,} of the rows and holds out {held:,}, which may be unlike the "
-                    f"rest: {grouping}, and so stay on one side. {_OTHER_GROUPS}"
+                    f"{flag} {amount if held != wanted else f'holds out {held:,} of the rows'}, which may be unlike "
+                    f"the rest: {grouping}, and so stay on one side. {_OTHER_GROUPS}"
                 )
         decided |= sizes > 0
     return taken[groups]

@@ -9,6 +9,7 @@ from itertools import chain
 import msgspec
 import xxhash
 
+from vlmprep.notes import Note
 from vlmprep.records import Message
 from vlmprep.run.steps import Context, Row, Step
 
@@ -16,6 +17,7 @@ from vlmprep.run.steps import Context, Row, Step
 DIGEST_WORDS = 3
 
 _ARTICLES = frozenset(("a", "an", "the"))
+_NO_GROUP = Note("no_group", "rows had no value for --val-by, and may be on either side of the validation split")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Digest(Step):
             keys = zip(chain(*chat.media.values()), chain(*media), strict=True)
             links = [_link(item.origin) if item.origin else int.from_bytes(key[:8]) for item, key in keys]
             row.links = (*links, *(_link(frame.data or frame.path or "") for frame in row.listed_frames))
+            if context.source.val_by != "media" and row.split == "train":
+                context.notes[_NO_GROUP] += 1
         if chat.grounding:  # The text has only marks for the boxes.
             media.append([_digest(chat.grounding)])
         if chat.template_args:  # The same turns with other variables give other tokens.
