@@ -19,7 +19,7 @@ _BUILDING = {
     "Length and packing": "too_long max_prompt_length share_prefix pack max_images_per_pack packs_multiple_of",
     "For --target verl-rl": "data_source ability instruction ground_truth",
     "Finding and reading files": (
-        "split as_split subset revision dataset_info format encoding delimiter sheet json_key text_rows"
+        "split as_split subset revision dataset_info format encoding delimiter quoting sheet json_key text_rows"
     ),
     "Output and workers": "hdfs_dir shard_size min_shards workers ray work_dir",
     "Guards against outsized input": "max_row_size max_nesting max_media_size max_pixels",

@@ -23,9 +23,9 @@ MOST_WEIGHT = 1000
 EVERY_ENTRY = "(all of --dataset-info)"  # The path of the source that stands in where none is named.
 
 ColumnField = Literal[
-    "id", "prompt", "query", "response", "history", "messages", "system", "tools",
+    "id", "prompt", "query", "response", "reasoning", "history", "messages", "system", "tools",
     "images", "audios", "videos", "chosen", "rejected", "kto_tag", "text", "options", "split", "objects",
-    "video_start", "video_end", "sample_fps", "chat_template_kwargs", "enable_thinking",
+    "video_start", "video_end", "clip", "sample_fps", "chat_template_kwargs", "enable_thinking",
 ]  # fmt: skip
 
 FormatName = Literal["json", "jsonl", "csv", "tsv", "excel", "parquet", "arrow", "text", "webdataset"]
@@ -105,6 +105,9 @@ class ReadSettings(SettingsGroup):
     )
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = setting(
         None, "What separates the cells of a CSV file. Else detected.", metavar="CHAR"
+    )
+    quoting: Literal["auto", "cells", "none"] = added_setting(
+        "auto", "Whether quotes enclose the cells of a CSV or TSV file, or are ordinary text."
     )
     sheet: str | None = setting(None, "The sheet of a workbook that holds the rows. Else detected.", metavar="NAME")
     json_key: str | None = setting(None, "The key of a JSON object that holds the rows. Else detected.", metavar="KEY")

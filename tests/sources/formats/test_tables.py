@@ -74,6 +74,21 @@ def test_tsv_that_was_written_without_quoting_keeps_its_quotes(tmp_path):
     assert texts(write(tmp_path / "a.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in rows))) == rows
 
 
+def test_tsv_whose_quotes_may_have_joined_rows_stops_until_a_flag_says_how_to_read_them(tmp_path):
+    rows = [("a", '"I will go,'), ("b", "Plain."), ("c", 'and come home."'), ("d", '"Wholly quoted."')]
+    file = write(tmp_path / "a.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in rows))
+    with pytest.raises(DataError, match=r"line 2: a quote opens here.*--quoting none.*--quoting cells"):
+        texts(file)
+    assert texts(file, quoting="none") == rows
+    assert texts(file, quoting="cells") == [("a", "I will go,\nb\tPlain.\nc\tand come home."), ("d", "Wholly quoted.")]
+
+
+@pytest.mark.parametrize("answer", ["def f():\n\treturn 1", "One.\nTwo.", "a\tb\nc\td"])
+def test_a_quoted_cell_of_tsv_may_hold_lines_and_tabs(answer, tmp_path):
+    rows = [{"question": "q", "answer": answer}] * 2
+    assert texts(write(tmp_path / "a.tsv", delimited(rows, delimiter="\t"))) == texts_of(rows)
+
+
 def test_a_row_with_too_many_cells_or_stray_quotes_is_rejected(tmp_path):
     found = rejections(write(tmp_path / "a.csv", 'question,answer\nq,a\nOne, two,3\n"Go" he said,a\nq,a\n'))
     assert {number: error.reason for number, error in found.items()} == {3: "unreadable", 4: "unreadable"}

@@ -13,6 +13,7 @@ from vlmprep.sources.formats import NumberedRow, Piece, ReadContext, gather, tab
 from vlmprep.sources.formats.streams import Line, decode_line, lines, open_text
 
 _HEAD = 1 << 16
+_QUOTES_AS_TEXT = "If the file's quotes are ordinary text, give --quoting none."
 
 _Record = tuple[int, int, int, list[str] | RowError]  # It is like a `Line`, with cells in place of bytes.
 
@@ -77,6 +78,7 @@ def _quoted_record(
     start, stop, number, _ = first
     where = f"{context.file.label}, line {number}"
     limit = context.settings.max_row_size
+    tabs: set[int | None] = set()  # How many each line has. A line that starts with one is indented text, and no row.
 
     def texts() -> Iterator[str]:
         nonlocal stop
@@ -85,6 +87,7 @@ def _quoted_record(
             if line is None or stop - start > limit + 2:
                 raise DataError(f"{where}: a quote is never closed, or {too_large(context.settings)}")
             held += line
+            tabs.add(None if line.startswith(b"\t") else line.count(b"\t"))
             if line_number == number or b'"' in line.replace(b'""', b""):
                 yield decode_line(held, context, number)
                 held.clear()
@@ -94,10 +97,17 @@ def _quoted_record(
     except csv.Error as error:
         problem = f'the quotes do not pair up ({error}). Quote the whole cell, and write a quote inside it as "".'
         if stop > first[1]:  # The rows that it ran over cannot be told apart.
-            raise DataError(f"{where}: {problem}") from None
+            raise DataError(f"{where}: {problem} {_QUOTES_AS_TEXT}") from None
         if style.delimiter == "\t" and "end of data" not in str(error):
             return stop, decode_line(first[3] or b"", context, number).rstrip("\r\n").split("\t")
-        return stop, unreadable(problem)
+        return stop, unreadable(f"{problem} {_QUOTES_AS_TEXT}")
+    # Much TSV is written without quoting, and there one row's opening quote may meet a later row's closing quote.
+    may_be_rows = style.delimiter == "\t" and stop > first[1] and len(cells) > 1 and tabs == {len(cells) - 1}
+    if may_be_rows and context.settings.quoting == "auto":
+        raise DataError(
+            f"{where}: a quote opens here and closes on a later line, yet each of these lines could be a whole row. "
+            f"{_QUOTES_AS_TEXT} If they are one row, give --quoting cells."
+        )
     return stop, cells
 
 
@@ -109,8 +119,9 @@ def _detect_style(data: io.BufferedReader, context: ReadContext) -> tuple[_CsvSt
         given, number = given or hint[1].decode(), 2
     head = data.peek()[:_HEAD].decode(errors="replace")
     usual = "\t,;|" if context.file.format == "tsv" else ",;\t|"
-    candidates = [_CsvStyle(delimiter) for delimiter in given or usual]
-    if (not given or given == "\t") and _has_stray_quotes(head):
+    quoting = context.settings.quoting
+    candidates = [_CsvStyle(delimiter, quoted=quoting != "none") for delimiter in given or usual]
+    if quoting == "auto" and (not given or given == "\t") and _has_stray_quotes(head):
         candidates.insert(0, _CsvStyle("\t", quoted=False))
     style = max(candidates, key=lambda style: _fit(head, style, context))
     table = _parse_head(head, style)
