@@ -72,6 +72,7 @@ def test_a_clip_is_read_in_each_usual_form(row):
 def test_columns_can_be_named_or_switched_off():
     row = ASKED | {"video": "a.mp4", "start": 1, "end": 9, "at": [2, 5]}
     assert spans(row, column={"video_start": "at.0", "video_end": "at.1"}) == [(2, 5)]
+    assert spans(row, column={"clip": "at"}) == [(2, 5)]
     assert not any(spans(row, column={"video_start": ""}))
     assert "video_start <- start, video_end <- end" in layout_of(row).describe()
 
@@ -103,6 +104,7 @@ def test_several_videos_share_a_time_or_have_one_each():
         {"answer": "From 2.0 to 5.5 seconds.", "start": 2, "end": 5.5},
         {"timestamp": [2, 5.5]},
         {"segment_start": 2, "segment_end": 5.5},
+        {"from": "0:02", "to": "0:05.5"},
     ],
 )
 def test_doubtful_times_leave_the_video_whole_with_a_warning_that_either_flag_settles(more):

@@ -138,3 +138,14 @@ def test_a_kto_row_in_any_shape_ends_with_the_judged_answer(row):
 def test_a_kto_row_needs_its_label_and_its_answer(change):
     row = {"messages": PROMPT + GOOD, "label": True}
     assert row_error(row | change, sample=[row]).reason == "bad_conversation"
+
+
+@pytest.mark.parametrize(
+    "chosen, rejected, codes",
+    [("Rome.", "Rome.", ["same_sides"]), (" ", "Rome.", ["empty_chosen"]), ("Rome.", "", []), ("Rome.", "Bari.", [])],
+)
+def test_a_pair_that_teaches_nothing_or_silence_gets_a_warning(chosen, rejected, codes):
+    notes = Counter()
+    sound = {"prompt": "Where?", "chosen": "Rome.", "rejected": "Bari."}
+    convert(sound | {"chosen": chosen, "rejected": rejected}, sample=[sound], notes=notes)
+    assert [note.code for note in notes if note.advice] == codes

@@ -65,3 +65,18 @@ def test_a_prompt_of_turns_is_checked_as_a_conversation_is():
 def test_the_rejected_sides_images_are_not_offered_as_more_images():
     row = {"prompt": "Q", "chosen": "A", "rejected": "B", "images": ["a.png"], "rejected_images": ["a.png"]}
     assert layout_of(row).warnings == []
+
+
+def test_a_column_of_reasoning_is_pointed_out_and_is_read_once_it_is_named():
+    row = {"problem": "6 * 7?", "reasoning_trace": "Six sevens.", "answer": "42"}
+    column = {"reasoning": "reasoning_trace"}
+    assert convert(row).messages[-1].reasoning_content is None
+    assert "--column reasoning=reasoning_trace" in layout_of(row).hints[0]
+    assert not layout_of(row, column={"reasoning": ""}).hints
+    expected = convert({"messages": [user("6 * 7?"), assistant("42", reasoning_content="Six sevens.")]})
+    for trace in ("Six sevens.", "<think>\nSix sevens.\n</think>\n", "Six sevens.</think>"):
+        assert convert(row | {"reasoning_trace": trace}, column=column) == expected
+        assert convert({"messages": [user("6 * 7?"), assistant("42", reasoning_content=trace)]}) == expected
+    assert convert(row | {"reasoning_trace": ""}, column=column).messages[-1].reasoning_content is None
+    assert "no answer" in row_error(row | {"answer": ""}, sample=[row], column=column).message
+    assert "of its own" in row_error(row | {"answer": "<think>Hm.</think>42"}, column=column).message

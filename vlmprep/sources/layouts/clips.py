@@ -21,7 +21,9 @@ _UNITS = re.compile(
     rf"(?:({_NUMBER}) ?h)? ?(?:({_NUMBER}) ?m(?:in)?)? ?(?:({_NUMBER}) ?s(?:ec(?:ond)?s?)?)? ?(?:({_NUMBER}) ?ms)?"
 )
 _TIME_IN_TEXT = re.compile(r"(?<![\w.:])[0-9]+(?::[0-9]+)*(?:\.[0-9]+)?(?=s?\b)")
-_ALIKE = re.compile(r"(.*_)?(start|begin|end)(_.*)?|(start|end)(time|frame)|timestamps?|segment|span|time_range")
+_ALIKE = re.compile(
+    r"(.*_)?(start|begin|end|stop)(_.*)?|(start|end)(time|frame)|from|to|timestamps?|segment|span|time_range"
+)
 _DEEPEST_PART = 6  # A part lies in a content list, in a turn, in a conversation, and that may lie in a request.
 
 
@@ -179,8 +181,8 @@ def _warn_of_unread_times(columns: Columns) -> None:
     names = [name for name in free if _ALIKE.fullmatch(folded(name)) and mostly(holds_times, columns.values([(name,)]))]
     if len(names) == 1 and mostly(_is_pair, columns.values([(names[0],)])):
         start, end = f"{names[0]}.0", f"{names[0]}.1"
-    elif starts := [name for name in names if re.search("start|begin", folded(name))]:
-        start, end = starts[0], next((name for name in names if "end" in folded(name)), "NAME")
+    elif starts := [name for name in names if re.search("start|begin|^from$", folded(name))]:
+        start, end = starts[0], next((name for name in names if re.search("end|stop|^to$", folded(name))), "NAME")
     else:
         return
     columns.warnings.append(

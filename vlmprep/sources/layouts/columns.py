@@ -22,6 +22,7 @@ NAMES: dict[str, tuple[str, ...]] = {
         "output response answer completion", "multiple_choice_answer", "answers",
         "solution target targets outputs reply assistant ground_truth",
     ),
+    "reasoning": (),  # It changes what the model learns to say, so it is read only where the user names it.
     "history": ("history",),
     "system": ("system system_prompt system_message systeminstruction system_instruction",),
     "tools": ("tools", "functions"),

@@ -14,8 +14,15 @@ from vlmprep.records import Chat, Message, Part
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import RowContext, TurnSyntax
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
-from vlmprep.sources.layouts.odd_turns import check_turns, pretraining_text, refuse_trees
-from vlmprep.sources.layouts.questions import decode_turns, read_answer, read_prompt, take_prompt, take_response
+from vlmprep.sources.layouts.odd_turns import check_turns, is_empty, pretraining_text, refuse_trees
+from vlmprep.sources.layouts.questions import (
+    NO_ANSWER,
+    decode_turns,
+    read_answer,
+    read_prompt,
+    take_prompt,
+    take_response,
+)
 from vlmprep.sources.layouts.turns import as_turns, is_conversation, read_turns, role_of
 from vlmprep.sources.layouts.usual import USUAL_CONVERSATIONS
 from vlmprep.sources.layouts.values import (
@@ -40,6 +47,11 @@ _OTHER_TURNS = ("history", "chosen", "rejected", "preferred_output", "systeminst
 _PROMPT_NAMES = " ".join(NAMES["prompt"]).split()
 _REJECTED_MEDIA = re.compile(r"rejected_(image|audio|video)s?")
 _SEVERAL_REJECTED = Note("several_rejected", "rows had several rejected answers, and gave a pair for each")
+_LEAVE_PAIRS_OUT = "Mend those rows, or leave them out with --where or --map."
+_SAME_SIDES = Note("same_sides", "pairs had the same answer on both sides", f"They teach nothing. {_LEAVE_PAIRS_OUT}")
+_EMPTY_CHOSEN = Note(
+    "empty_chosen", "pairs had an empty chosen answer", f"They would teach the model to say nothing. {_LEAVE_PAIRS_OUT}"
+)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # How a turn starts in HH-RLHF's transcripts.
 
 
@@ -49,11 +61,10 @@ def match_conversation(columns: Columns) -> LayoutMatch | None:
     chats = _sampled_turns(columns)
     is_unanswered = chats and all(role_of(chat[-1], columns.syntax) in ("user", "tool") for chat in chats)
     is_prompt = not columns.given("messages") and folded(columns.name_of("messages")) in _PROMPT_NAMES
-    if columns.given("response") or is_unanswered or is_prompt:
-        take_response(columns)
+    has_answers = (columns.given("response") or is_unanswered or is_prompt) and take_response(columns)
     _leave_out_repeated_tools(chats, columns)
     name = "sharegpt" if chats and "from" in lowered(chats[0][0]) else "messages"
-    return LayoutMatch(name, _build_conversation, usual=USUAL_CONVERSATIONS)
+    return LayoutMatch(name, partial(_build_conversation, bool(has_answers)), usual=USUAL_CONVERSATIONS)
 
 
 def _take_messages(columns: Columns) -> bool:
@@ -149,7 +160,8 @@ def _find_messages(columns: Columns) -> list[ColumnPath]:
         return prompts if cells and "prompt" not in columns.named and all(map(is_request, cells)) else []
     others = [folded(name) for name in columns.free() if folded(name) not in _OTHER_TURNS]
     return (
-        columns.find("messages", [" ".join(others)], fits)
+        columns.find("messages", [" ".join(others)], is_request)  # A logged response beside it may be a turn too.
+        or columns.find("messages", [" ".join(others)], fits)
         or columns.find("messages", NAMES["messages"][:1], lambda cell: isinstance(structured(cell), list | dict))
         or columns.find("messages", ["data dialog dialogue turns"], _is_alternating)
     )
@@ -171,7 +183,8 @@ def _leave_out_repeated_tools(chats: list[list[Any]], columns: Columns) -> None:
         columns.hints.append(f"the system turns list the tools already; to add {name!r} as well, give {flag}")
 
 
-def _build_conversation(chat: Chat, cells: FieldValues, context: RowContext) -> None:
+def _build_conversation(has_answers: bool, chat: Chat, cells: FieldValues, context: RowContext) -> None:
+    """Build a chat. `has_answers` says that the last answer has a column of its own."""
     cell = cells.get("messages")
     turns = cell if type(cell) is list else listed(cell)
     if turns and len(turns) == 1 and (text := pretraining_text(turns[0], cells, context)) is not None:
@@ -182,6 +195,8 @@ def _build_conversation(chat: Chat, cells: FieldValues, context: RowContext) -> 
         raise malformed("the row's conversation is missing or empty")
     if "response" in cells:
         chat.messages += read_answer(cells["response"], chat.messages, context)
+    elif has_answers and chat.messages[-1].role != "assistant":
+        context.notes[NO_ANSWER] += 1
     check_turns(chat.messages, cells, context)
 
 
@@ -323,6 +338,10 @@ def _set_pair(
         raise malformed("the chosen and rejected sides share no prompt")
     check_turns(prompt + chosen, cells, context)
     chat.messages, chat.chosen, chat.rejected = prompt, chosen, rivals[0]
+    if chosen in rivals:
+        context.notes[_SAME_SIDES] += 1
+    elif all(is_empty(turn) and not (turn.tool_calls or turn.reasoning_content) for turn in chosen):
+        context.notes[_EMPTY_CHOSEN] += 1
     if len(rivals) > 1:
         if any(type(part) is not Part for rival in rivals for message in rival for part in message.content):
             raise unsupported("media in a rejected ending; only the shared prompt can hold media")

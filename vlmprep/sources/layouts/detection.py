@@ -1,11 +1,13 @@
 """Chooses a file's layout from its first rows, or says what would settle it."""
 
+import re
 from collections import Counter
 from collections.abc import Set
 from contextlib import suppress
 
 from vlmprep.config.sources import SourceSettings
 from vlmprep.errors import RowError, UsageError
+from vlmprep.sources.layouts.api_responses import with_api_responses
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import TurnSyntax
 from vlmprep.sources.layouts.context_columns import take_context
@@ -30,12 +32,8 @@ _LAYOUTS = (
 )  # fmt: skip
 
 _OPTIONAL_FIELDS = ("system", "tools", "history", "query", *MEDIA_FIELDS)
-_STRAY_LAYOUTS = (
-    "plain text",
-    "prompts",
-    "captions",
-    "detection",
-)  # What a broken row of another can look like.
+_STRAY_LAYOUTS = ("plain text", "prompts", "captions", "detection")  # What a broken row of another can look like.
+_REASONING = re.compile(r"(.*_)?(reasoning|thinking|thoughts?|cot)(_content|_trace)?")
 _FINISHED_LAYOUTS = ("plain text", "verl")  # Rows that are whole as they are, whatever else they record.
 _LLAMA_FACTORY_COLUMNS = {
     "alpaca": {"prompt": "instruction", "query": "input", "response": "output"},
@@ -83,7 +81,7 @@ def _detect(
     for field, template in templates.items():
         columns.take(field, template.columns)
     path_templates = take_path_templates(columns)
-    match = _choose(columns)
+    match = with_api_responses(_choose(columns), columns)
     asks = _has_questions(columns)
     if asks:
         _take_context_and_options(columns)
@@ -154,6 +152,8 @@ def _choose(columns: Columns) -> LayoutMatch:
         _take_kto_label(columns)
     for field in () if "text" in columns.chosen else TEMPLATE_FIELDS:
         columns.take(field)
+    if columns.chosen.keys().isdisjoint(("text", "rejected")):
+        _take_reasoning(columns)
     return match._replace(name=f"{match.name}, KTO") if columns.chosen.get("kto_tag") else match
 
 
@@ -166,6 +166,15 @@ def _no_layout_error(columns: Columns) -> UsageError:
         f"--column messages=NAME for conversations, or --column text=NAME for plain text.{likely}",
     )
     return with_examples(error, columns)
+
+
+def _take_reasoning(columns: Columns) -> None:
+    if "reasoning" in columns.named:
+        columns.take("reasoning")
+        return
+    for name in columns.free():
+        if _REASONING.fullmatch(folded(name)) and name not in columns.used:
+            columns.hints.append(f"to learn {name!r} as the answer's reasoning, give {column_flag('reasoning', name)}")
 
 
 def _take_kto_label(columns: Columns) -> None:

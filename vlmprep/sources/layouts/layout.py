@@ -33,12 +33,13 @@ from vlmprep.sources.layouts.path_template import PathTemplates
 from vlmprep.sources.layouts.template import ColumnTemplate
 from vlmprep.sources.layouts.template_args import TEMPLATE_FIELDS, template_args
 from vlmprep.sources.layouts.tools import tool_definitions
+from vlmprep.sources.layouts.turns import reasoning_text
 from vlmprep.sources.layouts.usual import UsualReader, UsualReaders
 from vlmprep.sources.layouts.values import RawRow, as_text, blank, malformed, shown, structured, truth, unsupported
 from vlmprep.storage import redact
 
 _CORE_FIELDS = ("messages", "prompt", "response", "text", "chosen", "rejected")
-_RARE_FIELDS = frozenset({"context", "options", "tools", "kto_tag", *TEMPLATE_FIELDS, *MEDIA_FIELDS})
+_RARE_FIELDS = frozenset({"context", "options", "reasoning", "tools", "kto_tag", *TEMPLATE_FIELDS, *MEDIA_FIELDS})
 _MAX_KEY_SETS = 1000  # How many different sets of keys a `_CellPicker` remembers.
 _UNUSED_COLUMN = Note("unused_column", "rows had the unused column")
 _LATE_SPLIT = Note(
@@ -249,6 +250,8 @@ class ColumnLayout(Layout):
             if context.unplaced or self._is_kto or not _RARE_FIELDS.isdisjoint(cells):
                 if "context" in cells or "options" in cells:
                     self._complete_question(chat, cells, context)
+                if reasoning := reasoning_text(cells.get("reasoning")):
+                    _add_reasoning(chat, reasoning)
                 _add_tools_and_media(chat, cells, self._path_kinds, context)
                 if not cells.keys().isdisjoint(TEMPLATE_FIELDS):
                     chat.template_args = template_args(*map(cells.get, TEMPLATE_FIELDS))
@@ -379,6 +382,15 @@ def _add_tools_and_media(
         place_media(chat, row_media, context, path_kinds)
     if chat.videos:
         clip_videos(chat.videos, cells)
+
+
+def _add_reasoning(chat: Chat, reasoning: str) -> None:
+    answer = chat.messages[-1]
+    if answer.role != "assistant" or not (_text_of(answer).strip() or answer.tool_calls):
+        raise malformed("the row has reasoning, but no answer")
+    if answer.reasoning_content or _text_of(answer).lstrip().startswith("<think>"):
+        raise malformed("the answer has reasoning of its own already; leave out --column reasoning")
+    answer.reasoning_content = reasoning
 
 
 def _add_label(chat: Chat, cell: Any) -> None:

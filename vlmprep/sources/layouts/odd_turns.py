@@ -48,7 +48,7 @@ def check_turns(messages: list[Message], cells: FieldValues, context: RowContext
         if message.role == "assistant":
             answers += 1
             has_run = has_run or before == "assistant"
-        elif message.role == "user" and _is_empty(message):
+        elif message.role == "user" and is_empty(message):
             is_first = message is next(turn for turn in messages if turn.role == "user")
             has_empty_question = has_empty_question or not (is_first and _has_unmarked_media(cells, context))
         before = message.role
@@ -64,7 +64,8 @@ def check_turns(messages: list[Message], cells: FieldValues, context: RowContext
         context.notes[_EMPTY_QUESTION] += 1
 
 
-def _is_empty(message: Message) -> bool:
+def is_empty(message: Message) -> bool:
+    """Return whether a turn's content has no media and nothing but white space."""
     for part in message.content:  # noqa: SIM110 - a generator would cost more than the test, on every turn.
         if part.type != "text" or (part.text and not part.text.isspace()):
             return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmprep.notes import Note
 from vlmprep.records import Chat, Message
-from vlmprep.sources.layouts.columns import MEDIA_FIELDS, ColumnPath, Columns, folded
+from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, folded
 from vlmprep.sources.layouts.context import RowContext, not_understood
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
 from vlmprep.sources.layouts.odd_turns import check_turns
@@ -20,6 +20,7 @@ from vlmprep.sources.layouts.values import as_text, blank, malformed, mostly, st
 # Takes an answer cell and the turns before it, and returns the turns that follow.
 _AnswerReader = Callable[[Any, list[Message], RowContext], list[Message]]
 
+NO_ANSWER = Note("no_answer", "rows had no answer")
 SEVERAL_ANSWERS = Note("several_answers", "rows had several answers, of which the commonest was kept")
 
 
@@ -98,6 +99,8 @@ def _check_no_answer_is_missed(columns: Columns) -> None:
     if columns.given("prompt") or any(as_turns(cell, columns.syntax) for cell in prompts):
         columns.hints.append(f"no column is read as the answer; if one is, name it with {flags}")
         return
+    if any(folded(name) in NAMES["options"][0].split() for name in columns.names):
+        flags += " (but for an option's index, give --response-template '{NAME:letters}')"
     error = columns.error(
         f"{columns.name_of('prompt')!r} is the prompt, but no column has a usual name for the answer",
         f"Name it with {flags}, or read prompts alone with --column response=",
@@ -168,7 +171,7 @@ def _build(read: _AnswerReader, chat: Chat, cells: FieldValues, context: RowCont
     if answer:
         chat.messages += answer
     else:
-        context.notes[Note("no_answer", "rows had no answer")] += 1
+        context.notes[NO_ANSWER] += 1
     if type(cells.get("prompt")) is list:
         check_turns(chat.messages, cells, context)
 

@@ -56,7 +56,7 @@ def as_turns(cell: Any, syntax: TurnSyntax) -> list[Any] | None:
     if not items or not isinstance(items[0], dict):
         return None
     first = lowered(items[0])
-    has_content = "tool_calls" in first or not first.keys().isdisjoint(syntax.content_keys)
+    has_content = not first.keys().isdisjoint((*syntax.content_keys, "tool_calls", "function_call", "refusal"))
     return items if has_content and _pop_role(first, syntax) else None
 
 
@@ -177,7 +177,7 @@ def _read_with_role(name: Any, turn: dict[str, Any], context: RowContext) -> lis
 def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> None:
     reasoning = _pop(turn, _REASONING_KEYS)
     if reasoning is not None:
-        message.reasoning_content = as_text(reasoning) + (message.reasoning_content or "")
+        message.reasoning_content = reasoning_text(reasoning) + (message.reasoning_content or "")
     if (name := turn.pop("name", None)) is not None:
         message.name = as_text(name)
     if (call_id := turn.pop("tool_call_id", None)) is not None:
@@ -192,6 +192,13 @@ def _add_extras(message: Message, turn: dict[str, Any], context: RowContext) -> 
     if slots:
         context.unplaced = True
         message.content = with_own_media(message.content, slots)
+
+
+def reasoning_text(cell: Any) -> str:
+    """Return a reasoning trace without the think tags at its ends, as the chat template adds its own."""
+    text = as_text(cell)
+    bare = text.strip().removeprefix("<think>").removesuffix("</think>")
+    return text if bare == text.strip() else bare.strip()
 
 
 def _pop(turn: dict[str, Any], keys: tuple[str, ...]) -> Any:
