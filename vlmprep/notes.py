@@ -19,4 +19,4 @@ Notes = Counter[Note]
 
 
 def counted_note(text: str, count: int) -> str:
-    return f"once: {text}" if count == 1 else f"{count:,} {text}"
+    return f"1 of the {text}" if count == 1 else f"{count:,} {text}"

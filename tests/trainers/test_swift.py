@@ -53,7 +53,7 @@ def test_images_tool_calls_reasoning_and_weights_reach_the_labels(monkeypatch, v
         assert item["labels"] == f"{call}<|im_end|>\nDone.<|im_end|>\n"
         assert "<tools>" in item["input_ids"] and "Found." in item["input_ids"] and "null" not in item["input_ids"]
     [warning] = read_manifest_json(Path("out"))["warnings"]  # It counts one row, and ms-swift does change that one.
-    assert warning.startswith("once: ") and item_with('{"rate": 0.30000000000000004}')
+    assert warning.startswith("1 of the ") and item_with('{"rate": 0.30000000000000004}')
     assert item_with("Bad")["labels"] == "<think>\n2 + 2\n</think>\n\n4<|im_end|>\n"
 
 
