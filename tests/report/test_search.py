@@ -280,5 +280,6 @@ def test_a_dataset_of_the_first_release_is_searched(stage):
 def test_the_page_of_any_target_shows_each_sample_once_with_its_picture(built, tmp_path):
     command("inspect", built, "--html", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert sorted(map(int, re.findall(r"Is número (\d+) a Zebra", page.partition("<article")[2]))) == list(range(ROWS))
+    asked = [int(re.search(r"Is número (\d+) a Zebra", card)[1]) for card in page.split("<article")[1:]]
+    assert sorted(asked) == list(range(ROWS))
     assert page.count('<img src="data:image/webp') == ROWS

@@ -44,10 +44,8 @@ def split_rows(rows: Sequence[StoredRow], packed: bool, shared: bool, takes_medi
                 "These rows share prefixes, but the Collator was made for a dataset that does not. Give it theirs."
             )
         has_tails = shared and "seq_lengths" not in row  # The collator of a shared dataset takes plain packs too.
-        if packed:
-            needed = list(_SHARED if has_tails else _PACKED)
-        else:
-            needed = list(_PAIR if pairs else _TOKENS)
+        of_pack, of_sample = _SHARED if has_tails else _PACKED, _PAIR if pairs else _TOKENS
+        needed = list(of_pack if packed else of_sample)
         if takes_media:
             needed += [*MEDIA_COLUMNS, *(f"{kind}_counts" for kind in MEDIA_KINDS if packed)]
             needed += [f"prefix_{kind}_counts" for kind in MEDIA_KINDS if has_tails]

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from vlmprep.dataset.files import write_bytes
+from vlmprep.dataset.files import damaged, write_bytes
 from vlmprep.dataset.manifest import FileEntry, Manifest
-from vlmprep.errors import DataError
 from vlmprep.storage import Location
 
 PROCESSOR = "processor"
@@ -29,7 +28,7 @@ def read_processor(folder: Location, manifest: Manifest) -> dict[str, bytes]:
             file = folder / entry["path"]
             files[path] = b"" if file.size() is None else file.read()
             if hashlib.sha256(files[path]).hexdigest() != entry["sha256"]:
-                raise DataError(f"{file} is missing or damaged. Build or copy the dataset again.")
+                raise damaged(file)
     return files
 
 
