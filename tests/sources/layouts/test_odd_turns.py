@@ -99,3 +99,10 @@ def test_a_tree_is_refused_with_a_map_file_that_reads_it(row):
 def test_one_path_of_a_tree_can_be_named():
     chat = convert({"prompt": TREE}, column=["prompt=prompt.text", "response=prompt.replies.1.text"])
     assert turns(chat.messages) == [("user", "Q"), ("assistant", "A2")]
+
+
+@pytest.mark.parametrize("answer, codes", [("", ["reasoning_alone"]), ("42", [])])
+def test_a_chat_that_ends_in_reasoning_alone_gets_a_warning(answer, codes):
+    notes = Counter()
+    convert({"messages": [user("6 * 7?"), assistant(answer, reasoning_content="Six sevens.")]}, notes=notes)
+    assert [note.code for note in notes if note.advice] == codes

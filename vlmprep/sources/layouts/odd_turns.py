@@ -25,6 +25,11 @@ _EMPTY_QUESTION = Note(
     "The model learns to answer when nothing was asked. Fill those turns, or leave the rows out, "
     "with --map FILE.py:NAME.",
 )
+_REASONING_ALONE = Note(
+    "reasoning_alone",
+    "chats ended in reasoning with no answer",
+    "The model learns to think and then say nothing. Leave those rows out with --map FILE.py:NAME.",
+)
 
 _TREE_REMEDY = """\
 For one chat on each path that ends in an answer, save this as tree.py and add --map tree.py:chats
@@ -40,7 +45,7 @@ def chats(row):
 
 
 def check_turns(messages: list[Message], cells: FieldValues, context: RowContext) -> None:
-    """Reject a chat of nothing but answers, and count one with answers in a row or an empty question."""
+    """Reject a chat of nothing but answers, and count one with answers in a row, an empty question or an empty end."""
     answers = 0
     has_run = has_empty_question = False
     before = None
@@ -62,6 +67,8 @@ def check_turns(messages: list[Message], cells: FieldValues, context: RowContext
         context.notes[_ANSWERS_IN_A_ROW] += 1
     if has_empty_question:
         context.notes[_EMPTY_QUESTION] += 1
+    if (last := messages[-1]).reasoning_content and is_empty(last) and not last.tool_calls:
+        context.notes[_REASONING_ALONE] += 1
 
 
 def is_empty(message: Message) -> bool:
