@@ -53,6 +53,10 @@ def stored(chat):
     return msgspec.to_builtins(chat, builtin_types=[bytes])
 
 
+def is_blank(turn):
+    return not turn.tool_calls and all(part.type == "text" and not part.text.strip() for part in turn.content)
+
+
 @given(chats(), st.booleans())
 def test_a_chat_written_in_trls_columns_comes_back_whole(chat, columnar):
     # A turn of nothing but calls joins the answer before it.
@@ -70,10 +74,11 @@ def test_a_chat_written_in_trls_columns_comes_back_whole(chat, columnar):
     said = chat.messages + (chat.chosen or [])
     doubts = {
         "answers_in_a_row": any(a.role == b.role == "assistant" for a, b in pairwise(said)),
-        "empty_question": any(
-            turn.role == "user" and all(part.type == "text" and not part.text.strip() for part in turn.content)
-            for turn in said
-        ),
+        "empty_question": any(turn.role == "user" and is_blank(turn) for turn in said),
+        "reasoning_alone": said and said[-1].reasoning_content and is_blank(said[-1]),
+        "same_sides": chat.chosen and chat.chosen == chat.rejected,
+        "empty_chosen": chat.chosen != chat.rejected
+        and all(is_blank(turn) and not turn.reasoning_content for turn in chat.chosen),
     }
     assert {note.code for note in notes} == {code for code, holds in doubts.items() if holds}
 
