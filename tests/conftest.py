@@ -23,6 +23,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     TOKENIZERS_PARALLELISM="false",
 )
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Else each of some hundred commands compiles the package anew.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

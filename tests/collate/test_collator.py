@@ -208,7 +208,7 @@ def test_the_real_demos_collate(demo, name, features, real_data, tmp_path, tmp_p
         assert tiny_model(folder)(**batch).loss.isfinite()
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_the_example_lowers_smolvlms_held_out_loss(tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "finetune_smolvlm.py"))
     before, after = example["finetune"](tmp_path, steps=2, rows=8, layers=6)

@@ -168,7 +168,7 @@ def test_flex_attention_gives_each_samples_own_logits(name, tmp_path, tmp_path_f
         assert gap(model, without_separation(batch), rows, alone) > 100 * TOLERANCE
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_real_smolvlm_gives_each_samples_own_logits(tmp_path):
     source, chats = write_chats(tmp_path, [["image"], [], ["image"]])
     # Small tiles keep the real vision tower quick.
@@ -190,7 +190,7 @@ def text_packs(tmp_path_factory):
     return folder / "out", rows, Collator(folder / "out")
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_real_smollm_gives_each_samples_own_logits(tmp_path):
     rows = build("prepare", write_chats(tmp_path, [[]] * 3)[0], tmp_path / "out", SMOLLM, max_length=110)
     assert sorted(len(row["ids"]) for row in rows) == [1, 2]

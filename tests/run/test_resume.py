@@ -133,7 +133,7 @@ def test_what_changes_between_a_kill_and_the_next_run_is_noticed(tmp_path, chang
     assert checksums(out) == checksums(tmp_path / "fresh")
 
 
-@pytest.mark.parametrize("command", ["convert", "copy"])
+@pytest.mark.parametrize("command", [pytest.param("convert", marks=pytest.mark.faults), "copy"])
 def test_a_kill_at_any_step_of_overwriting_leaves_the_old_dataset_or_all_of_the_new(tmp_path, command):
     sources = make_sources(tmp_path / "in", files=2)
     old = convert(sources, tmp_path / "old", val_size=5, shard_size="8KB", workers=1)
