@@ -71,11 +71,12 @@ def test_pack_reads_from_a_store(store, sources, tmp_path):
     assert read_rows(tmp_path / "far") == read_rows(tmp_path / "near")
 
 
-def test_linked_media_on_a_store_are_collated_in_forked_loaders(store, tmp_path):
+def test_linked_media_on_a_store_are_collated_in_forked_loaders(store, tmp_path, monkeypatch):
     import torch
 
     from vlmprep import Collator
 
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "600")  # So that no retry hides a read that hangs.
     make_sources(tmp_path / "in", files=1, rows=10)
     remote = upload(store, tmp_path / "in", "in") + "/000.jsonl"
     tokenize(remote, tmp_path / "linked", media="link", **SMALL)

@@ -5,6 +5,7 @@ import io
 import os
 import posixpath
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ from hdfs_native import Client, WriteOptions
 _SETTINGS = {"dfs.client.failover.max.attempts": "4", "dfs.client.failover.sleep.max.millis": "500"}
 _ARGUMENTS = ("config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
 _READ_AHEAD = 2**20
+# The client keeps idle connections to DataNodes for 3 seconds, in one pool for the whole process.
+_POOL_SECONDS = 3.2
 _ERRORS = {
     "AccessControl|Authorization|SASL|GSSAPI|Sasl": errno.EACCES,
     "QuotaExceeded": errno.EDQUOT,
@@ -25,7 +28,7 @@ _ERRORS = {
 }
 
 # Never emptied. fsspec's own cache is, after a fork, and a forked process hangs when it drops its parent's client.
-_connections: dict[object, "Hdfs"] = {}
+_connections: dict[tuple[int, str, str, str], "Hdfs"] = {}
 
 
 def connect(url: str, options: dict[str, Any]) -> tuple["Hdfs", str]:
@@ -34,6 +37,8 @@ def connect(url: str, options: dict[str, Any]) -> tuple["Hdfs", str]:
     server, _, path = rest.partition("/")
     key = (os.getpid(), protocol, server, repr(options))
     if key not in _connections:
+        if (owners := {pid for pid, *_ in list(_connections)}) and os.getpid() not in owners:
+            time.sleep(_POOL_SECONDS)  # A forked process would send requests on its parent's connections, and hang.
         _connections.setdefault(key, Hdfs(f"{protocol}://{server}", **options))
     return _connections[key], posixpath.normpath("/" + path.lstrip("/"))
 
