@@ -245,9 +245,9 @@ def _check_val_by(sources: list[Source], tasks: list[ChunkTask], reporter: Repor
                 f"{sources[number].name} has no column {name!r}, so its rows are grouped by media, and apart from "
                 "those that have one. Add the column with --map, or give that source `val_by: media` in the YAML."
             )
-    with_media = [sources[number] for number in sorted({task.source for task in tasks if task.chunk.layout.has_media})]
-    by_column = [source for source in with_media if source.settings.val_by not in ("media", "row")]
-    if by_column and any(source.settings.val_by == "media" for source in with_media):
+    with_media = [task for task in tasks if task.chunk.layout.has_media]
+    by_column = [sources[task.source] for task in with_media if task.chunk.shaper.group_column]
+    if by_column and any(sources[task.source].settings.val_by == "media" for task in with_media):
         reporter.warn(
             f"{by_column[0].name} is grouped by a column and not by media, so an image that it shares with another "
             "source may be on both sides of the validation split. If they share any, give it `val_by: media`."

@@ -14,7 +14,7 @@ from vlmprep.records import Chat, Message, Part
 from vlmprep.sources.layouts.columns import MEDIA_FIELDS, NAMES, ColumnPath, Columns, column_flag, folded
 from vlmprep.sources.layouts.context import RowContext, TurnSyntax
 from vlmprep.sources.layouts.layout import FieldValues, LayoutMatch
-from vlmprep.sources.layouts.odd_turns import check_turns, is_empty, pretraining_text, refuse_trees
+from vlmprep.sources.layouts.odd_turns import check_turns, note_useless_pair, pretraining_text, refuse_trees
 from vlmprep.sources.layouts.questions import (
     NO_ANSWER,
     decode_turns,
@@ -47,11 +47,6 @@ _OTHER_TURNS = ("history", "chosen", "rejected", "preferred_output", "systeminst
 _PROMPT_NAMES = " ".join(NAMES["prompt"]).split()
 _REJECTED_MEDIA = re.compile(r"rejected_(image|audio|video)s?")
 _SEVERAL_REJECTED = Note("several_rejected", "rows had several rejected answers, and gave a pair for each")
-_LEAVE_PAIRS_OUT = "Mend those rows, or leave them out with --where or --map."
-_SAME_SIDES = Note("same_sides", "pairs had the same answer on both sides", f"They teach nothing. {_LEAVE_PAIRS_OUT}")
-_EMPTY_CHOSEN = Note(
-    "empty_chosen", "pairs had an empty chosen answer", f"They would teach the model to say nothing. {_LEAVE_PAIRS_OUT}"
-)
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # How a turn starts in HH-RLHF's transcripts.
 
 
@@ -338,10 +333,7 @@ def _set_pair(
         raise malformed("the chosen and rejected sides share no prompt")
     check_turns(prompt + chosen, cells, context)
     chat.messages, chat.chosen, chat.rejected = prompt, chosen, rivals[0]
-    if chosen in rivals:
-        context.notes[_SAME_SIDES] += 1
-    elif all(is_empty(turn) and not (turn.tool_calls or turn.reasoning_content) for turn in chosen):
-        context.notes[_EMPTY_CHOSEN] += 1
+    note_useless_pair(chosen, rivals, context)
     if len(rivals) > 1:
         if any(type(part) is not Part for rival in rivals for message in rival for part in message.content):
             raise unsupported("media in a rejected ending; only the shared prompt can hold media")

@@ -250,7 +250,7 @@ class ColumnLayout(Layout):
             if context.unplaced or self._is_kto or not _RARE_FIELDS.isdisjoint(cells):
                 if "context" in cells or "options" in cells:
                     self._complete_question(chat, cells, context)
-                if reasoning := reasoning_text(cells.get("reasoning")):
+                if "reasoning" in cells and (reasoning := reasoning_text(cells["reasoning"])):
                     _add_reasoning(chat, reasoning)
                 _add_tools_and_media(chat, cells, self._path_kinds, context)
                 if not cells.keys().isdisjoint(TEMPLATE_FIELDS):

@@ -30,6 +30,11 @@ _REASONING_ALONE = Note(
     "chats ended in reasoning with no answer",
     "The model learns to think and then say nothing. Leave those rows out with --map FILE.py:NAME.",
 )
+_LEAVE_PAIRS_OUT = "Mend those rows, or leave them out with --where or --map."
+_SAME_SIDES = Note("same_sides", "pairs had the same answer on both sides", f"They teach nothing. {_LEAVE_PAIRS_OUT}")
+_EMPTY_CHOSEN = Note(
+    "empty_chosen", "pairs had an empty chosen answer", f"They would teach the model to say nothing. {_LEAVE_PAIRS_OUT}"
+)
 
 _TREE_REMEDY = """\
 For one chat on each path that ends in an answer, save this as tree.py and add --map tree.py:chats
@@ -53,7 +58,7 @@ def check_turns(messages: list[Message], cells: FieldValues, context: RowContext
         if message.role == "assistant":
             answers += 1
             has_run = has_run or before == "assistant"
-        elif message.role == "user" and is_empty(message):
+        elif message.role == "user" and _is_empty(message):
             is_first = message is next(turn for turn in messages if turn.role == "user")
             has_empty_question = has_empty_question or not (is_first and _has_unmarked_media(cells, context))
         before = message.role
@@ -67,11 +72,23 @@ def check_turns(messages: list[Message], cells: FieldValues, context: RowContext
         context.notes[_ANSWERS_IN_A_ROW] += 1
     if has_empty_question:
         context.notes[_EMPTY_QUESTION] += 1
-    if (last := messages[-1]).reasoning_content and is_empty(last) and not last.tool_calls:
+    if messages[-1].reasoning_content and _gives_no_answer(messages[-1]):
         context.notes[_REASONING_ALONE] += 1
 
 
-def is_empty(message: Message) -> bool:
+def note_useless_pair(chosen: list[Message], rivals: list[list[Message]], context: RowContext) -> None:
+    """Count a pair whose chosen ending is also a rejected one, or is empty."""
+    if chosen in rivals:
+        context.notes[_SAME_SIDES] += 1
+    elif all(_gives_no_answer(turn) and not turn.reasoning_content for turn in chosen):
+        context.notes[_EMPTY_CHOSEN] += 1
+
+
+def _gives_no_answer(message: Message) -> bool:
+    return _is_empty(message) and not message.tool_calls
+
+
+def _is_empty(message: Message) -> bool:
     """Return whether a turn's content has no media and nothing but white space."""
     for part in message.content:  # noqa: SIM110 - a generator would cost more than the test, on every turn.
         if part.type != "text" or (part.text and not part.text.isspace()):
