@@ -60,12 +60,13 @@ SENTENCEPIECE = {
     "phi3": (None, pre.Metaspace(prepend_scheme="always", split=False)),
     "never": (None, pre.Metaspace(prepend_scheme="never", split=False)),
     "at_spaces": (None, pre.Metaspace(prepend_scheme="always", split=True)),
+    "merged_fallbacks": (SPACES, None),
 }
 KINDS = BYTE_LEVEL | SENTENCEPIECE
 
 
 @cache
-def greedy(of_bytes):
+def greedy(of_bytes, merges_fallbacks=False):
     """A vocabulary trained on uncut text merges across every boundary, so a wrong cut changes the ids."""
     rng = random.Random(0)
     tokenizer = Tokenizer(models.BPE())
@@ -76,6 +77,8 @@ def greedy(of_bytes):
         options = {"vocab_size": 6000, "initial_alphabet": pre.ByteLevel.alphabet()}
     else:  # The characters that it lacks fall back on their bytes.
         corpus = [text.translate({32: "▁", ord("文"): None, ord("\t"): None}) for text in corpus]
+        if not merges_fallbacks:  # One such merge has the kernel keep every word whole, as on no real vocabulary.
+            corpus = [text.replace("<0x41>", "") for text in corpus]
         options = {"vocab_size": 2000, "special_tokens": ["<unk>", *(f"<0x{byte:02X}>" for byte in range(0xF4))]}
     tokenizer.train_from_iterator(corpus, trainers.BpeTrainer(show_progress=False, **options))
     description = json.loads(tokenizer.to_str()) | {"added_tokens": []}
@@ -85,7 +88,7 @@ def greedy(of_bytes):
 
 
 def build(name):
-    tokenizer = Tokenizer.from_str(greedy(name in BYTE_LEVEL))
+    tokenizer = Tokenizer.from_str(greedy(name in BYTE_LEVEL, name == "merged_fallbacks"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = KINDS[name]
     tokenizer.model.ignore_merges = name in ("llama3", "tekken", "o200k")
     for number, token in enumerate(ADDED):

@@ -79,8 +79,7 @@ static PyObject *tokenizer_new(PyTypeObject *type, PyObject *args, PyObject *key
 
 static void tokenizer_free(Tokenizer *self) {
     free(self->model.merges), free(self->model.entries), free(self->cache);
-    PyMem_Free(self->model.merge_hashes), PyMem_Free(self->model.entry_hashes);
-    PyMem_Free(self->model.spellings), PyMem_Free(self->classes);
+    PyMem_Free(self->model.hashes), PyMem_Free(self->model.spellings), PyMem_Free(self->classes);
     PyMem_Free(self->added[0].nodes), PyMem_Free(self->added[1].nodes);
     free_room(&self->model);
     Py_XDECREF(self->classify);

@@ -8,7 +8,7 @@
 #define CACHE_BITS 16
 #define LONGEST_CACHED 23
 #define MOST_CACHED_TOKENS 10
-#define CUT_AHEAD 16 /* So many words are cut before the first is looked up, and meanwhile their slots are fetched. */
+#define CUT_AHEAD 32 /* So many words are cut before the first is looked up, and meanwhile their slots are fetched. */
 
 /* The tokens of a recent word or part, in one line of the processor's cache. A newer one takes its place. */
 typedef struct {
@@ -53,12 +53,6 @@ static inline void emit(Job *job, int32_t id, Cursor start) {
     job->starts[job->count++] = (int32_t)(start - job->text);
 }
 
-/* The eight bytes at `p`, with zeros in place of all but the first `size`, which is from -24 to 24. */
-static inline uint64_t first_bytes(Cursor p, ptrdiff_t size) {
-    static const uint8_t masks[56] = {[0 ... 23] = 0xFF};
-    return eight_bytes(p) & eight_bytes(masks + 24 - size);
-}
-
 /* Words and parts are cached apart, as only a word may ignore the merges. */
 static inline void start_lookup(Tokenizer *self, Lookup *lookup, Cursor p, Cursor end, int is_word) {
     ptrdiff_t size = end - p;
@@ -71,11 +65,14 @@ static inline void start_lookup(Tokenizer *self, Lookup *lookup, Cursor p, Curso
     __builtin_prefetch(lookup->slot);
 }
 
+static inline int is_cached(const Lookup *lookup) {
+    const uint64_t *held = lookup->slot->key, *key = lookup->key;
+    return !((held[0] ^ key[0]) | (held[1] ^ key[1]) | (held[2] ^ key[2]));
+}
+
 static inline int emit_cached(Job *job, const Lookup *lookup) {
-    const Cached *slot = lookup->slot;
-    if (!slot || (slot->key[0] ^ lookup->key[0]) | (slot->key[1] ^ lookup->key[1]) | (slot->key[2] ^ lookup->key[2]))
-        return 0;
-    const uint32_t *token = slot->tokens;
+    if (!lookup->slot || !is_cached(lookup)) return 0;
+    const uint32_t *token = lookup->slot->tokens;
     for (Cursor p = lookup->p; p < lookup->end; p += *token++ & 0xFF) emit(job, *token >> 8, p);
     return 1;
 }
@@ -112,6 +109,8 @@ static int encode_cut(Tokenizer *self, Job *job, Cursor p, Cursor end, int into_
             next = into_words ? next_word(self->cutting, self->classes, p, end) : next_part(&self->model, p, end);
             start_lookup(self, last++, p, next, into_words);
         }
+        for (Lookup *lookup = lookups; lookup < last; lookup++)
+            if (lookup->slot && !is_cached(lookup)) prefetch_slots(&self->model, lookup->p, lookup->end);
         for (Lookup *lookup = lookups; lookup < last; lookup++) {
             int32_t first = job->count;
             if (emit_cached(job, lookup)) continue;

@@ -19,17 +19,21 @@ typedef struct {
 #define HASHES_IN_A_SLOT 4
 #define JOIN_BITS 21
 #define LONGEST_SCANNED 32 /* In a longer word, a heap finds the next merge sooner than a scan does. */
+#define LONGEST_PREFETCHED 5 /* Most merges in a new word make a token of no more bytes. */
 
 typedef struct {
     Merge *merges;
     Entry *entries;
     size_t count, merge_mask, entry_mask; /* The tokens, and the size of each table less one. */
-    /* Most lookups find nothing. A set of the hashes in each table says so, and fits the processor's cache. */
-    uint8_t *merge_hashes, *entry_hashes;
+    /* Most lookups find nothing. A set of the tokens' hashes says so, and fits the processor's cache. */
+    uint8_t *hashes;
+    size_t hash_mask;
     uint8_t *spellings;
     size_t longest;     /* The bytes of the longest token. */
     int of_characters;  /* Merging starts from characters, as in SentencePiece, and not from bytes. */
     int ignores_merges; /* A word that is in the vocabulary is one token, whatever merging would give. */
+    /* A fallback's spelling does not show its byte. If one merges, words stay whole, and merges are filed by pair. */
+    int merges_fallbacks;
     int32_t byte_ids[256];       /* Each byte's token, which may be a fallback such as <0xE4>; or -1. */
     Merged byte_pairs[256][256]; /* The merges of those, which half of all lookups are for. */
     uint8_t joins[256][256], joined_characters[1 << JOIN_BITS >> 3];
@@ -42,35 +46,41 @@ static inline int has_bit(const uint8_t *bits, size_t at) { return bits[at / 8] 
 
 static inline void set_bit(uint8_t *bits, size_t at) { bits[at / 8] |= 1 << at % 8; }
 
-static inline size_t scrambled(uint64_t key, size_t mask) {
-    return (key * SCRAMBLE) >> 34 & ((mask + 1) * HASHES_IN_A_SLOT - 1);
+/* The hash of a token's bytes, after which eight must be readable.
+ *
+ * A merge is filed under the token that it makes, and not under its pair, so that its slot is known before merging.
+ */
+static inline size_t hash_of(Cursor token, size_t size) {
+    uint64_t key = size;
+    for (; size > 8; token += 8, size -= 8) key = (key ^ key >> 29 ^ eight_bytes(token)) * SCRAMBLE;
+    return ((key ^ key >> 29 ^ first_bytes(token, size) * SCRAMBLE) * SCRAMBLE) >> 32;
 }
 
-static inline size_t merge_hash(const Model *model, uint32_t left, uint32_t right) {
-    return scrambled((uint64_t)left << 24 | right, model->merge_mask);
+static inline size_t pair_hash(uint32_t left, uint32_t right) {
+    return ((uint64_t)left << 24 | right) * SCRAMBLE >> 32;
+}
+
+static inline int may_be_token(const Model *model, size_t hash) {
+    return has_bit(model->hashes, hash & model->hash_mask);
 }
 
 /* The slot that holds the pair, or else the empty one where it would go. */
 static inline Merge *merge_slot(const Model *model, size_t hash, uint32_t left, uint32_t right) {
-    for (size_t at = hash / HASHES_IN_A_SLOT;; at++) {
+    for (size_t at = hash;; at++) {
         Merge *merge = &model->merges[at & model->merge_mask];
         if (!merge->merged.rank || (merge->left == left && merge->right == right)) return merge;
     }
 }
 
-static inline Merged find_merge(const Model *model, uint32_t left, uint32_t right) {
-    size_t hash = merge_hash(model, left, right);
-    return has_bit(model->merge_hashes, hash) ? merge_slot(model, hash, left, right)->merged : (Merged){0, 0};
-}
-
-static inline size_t entry_hash(const Model *model, Cursor token, size_t size) {
-    uint64_t key = size;
-    for (size_t i = 0; i < size; i++) key = key * 257 + token[i];
-    return scrambled(key, model->entry_mask);
+/* The merge of two tokens, which together are these bytes. */
+static inline Merged find_merge(const Model *model, Cursor both, size_t size, uint32_t left, uint32_t right) {
+    if (model->merges_fallbacks) return merge_slot(model, pair_hash(left, right), left, right)->merged;
+    size_t hash = hash_of(both, size);
+    return may_be_token(model, hash) ? merge_slot(model, hash, left, right)->merged : (Merged){0, 0};
 }
 
 static inline Entry *entry_slot(const Model *model, size_t hash, Cursor token, size_t size) {
-    for (size_t at = hash / HASHES_IN_A_SLOT;; at++) {
+    for (size_t at = hash;; at++) {
         Entry *entry = &model->entries[at & model->entry_mask];
         if (!entry->size || (entry->size == size && !memcmp(model->spellings + entry->offset, token, size)))
             return entry;
@@ -80,9 +90,19 @@ static inline Entry *entry_slot(const Model *model, size_t hash, Cursor token, s
 /* The vocabulary's entry for these bytes, or NULL. */
 static inline Entry *find_entry(const Model *model, Cursor token, size_t size) {
     if (size > model->longest) return NULL;
-    size_t hash = entry_hash(model, token, size);
-    Entry *entry = has_bit(model->entry_hashes, hash) ? entry_slot(model, hash, token, size) : NULL;
+    size_t hash = hash_of(token, size);
+    Entry *entry = may_be_token(model, hash) ? entry_slot(model, hash, token, size) : NULL;
     return entry && entry->size ? entry : NULL;
+}
+
+/* Start to fetch the slots that encoding a word is likely to read, which merging would else wait for one by one. */
+static inline void prefetch_slots(const Model *model, Cursor word, Cursor end) {
+    __builtin_prefetch(&model->entries[hash_of(word, end - word) & model->entry_mask]);
+    for (Cursor p = word; p + 3 <= end; p++)
+        for (size_t size = 3; size <= LONGEST_PREFETCHED; size++) {
+            size_t hash = hash_of(p, size), wanted = -(size_t)may_be_token(model, hash); /* A branch would be slower. */
+            __builtin_prefetch(&model->merges[hash & model->merge_mask & wanted]);
+        }
 }
 
 /* ---- Joins ----
@@ -171,8 +191,10 @@ static inline void pair_up(Model *model, size_t *queued, Cursor word, int32_t po
     left->rank = NO_RANK;
     if (left->next == size) return;
     const Symbol *right = &model->symbols[left->next];
-    Merged merged = right->next == position + 2 ? model->byte_pairs[word[position]][word[position + 1]]
-                                                : find_merge(model, left->id, right->id);
+    Cursor both = word + position;
+    size_t bytes = right->next - position;
+    Merged merged = bytes == 2 ? model->byte_pairs[both[0]][both[1]]
+                               : find_merge(model, both, bytes, left->id, right->id);
     left->rank = merged.rank - 1; /* That is NO_RANK where there is no merge. */
     left->merged_id = merged.id;
     if (size <= LONGEST_SCANNED || !merged.rank) return;

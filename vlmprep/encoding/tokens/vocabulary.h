@@ -92,42 +92,47 @@ static int load_vocabulary(Model *model, Json json, int has_fallback) {
     model->count = count_strings(json);
     model->entry_mask = table_size(model->count) - 1;
     model->entries = new_table((model->entry_mask + 1) * sizeof(Entry));
-    model->entry_hashes = PyMem_Calloc((model->entry_mask + 1) / 8, HASHES_IN_A_SLOT);
-    model->spellings = PyMem_Malloc(json.end - json.p);
-    if (!model->entries || !model->entry_hashes || !model->spellings) return PyErr_NoMemory(), 0;
+    model->hash_mask = (model->entry_mask + 1) * HASHES_IN_A_SLOT - 1;
+    model->hashes = PyMem_Calloc((model->hash_mask + 1) / 8, 1);
+    model->spellings = PyMem_Malloc(json.end - json.p + PADDING);
+    if (!model->entries || !model->hashes || !model->spellings) return PyErr_NoMemory(), 0;
     for (uint32_t used = 0; next_string(&json);) {
         uint8_t *token = model->spellings + used;
         uint32_t size = (uint32_t)read_token(model, &json, token);
         unsigned long id = strtoul((const char *)json.p + 1, NULL, 10);
         if (id >= MOST_IDS) return PyErr_SetString(PyExc_OverflowError, "an id is too large"), 0;
         if (!size) continue;
-        size_t hash = entry_hash(model, token, size);
-        set_bit(model->entry_hashes, hash);
+        size_t hash = hash_of(token, size);
+        set_bit(model->hashes, hash & model->hash_mask);
         *entry_slot(model, hash, token, size) = (Entry){used, size, (uint32_t)id, UNTRIED};
         model->longest = Py_MAX(model->longest, size);
         used += size;
     }
     for (int number = 0; number < 256; number++) {
-        uint8_t byte = (uint8_t)number;
-        char name[8];
+        uint8_t byte = (uint8_t)number, alone[8] = {byte};
+        char name[8] = {0};
         snprintf(name, sizeof name, "<0x%02X>", byte);
-        model->byte_ids[byte] = id_of(model, &byte, 1);
+        model->byte_ids[byte] = id_of(model, alone, 1);
         if (model->byte_ids[byte] < 0 && has_fallback && byte != ' ') /* A space would fall back on the bytes of ▁. */
             model->byte_ids[byte] = id_of(model, (Cursor)name, 6);
     }
     return 1;
 }
 
-static inline int is_fallback(Cursor token, size_t size) { return size == 6 && !memcmp(token, "<0x", 3); }
+/* Tell whether any string is spelled as a fallback, such as "<0xE4>". */
+static int holds_fallback(Json json) {
+    for (Cursor p = json.p; json.end - p >= 8; p++)
+        if (!memcmp(p, "\"<0x", 4) && p[7] == '"') return 1;
+    return 0;
+}
 
 /* Read [["left","right"],...]. */
 static int load_merges(Model *model, Json json) {
     model->merge_mask = table_size(count_strings(json) / 2) - 1;
     model->merges = new_table((model->merge_mask + 1) * sizeof(Merge));
-    model->merge_hashes = PyMem_Calloc((model->merge_mask + 1) / 8, HASHES_IN_A_SLOT);
-    uint8_t *both = model->merges && model->merge_hashes ? PyMem_Malloc(json.end - json.p) : NULL;
+    uint8_t *both = model->merges ? PyMem_Malloc(json.end - json.p + PADDING) : NULL;
     if (!both) return PyErr_NoMemory(), 0;
-    int merges_fallbacks = 0;
+    model->merges_fallbacks = model->of_characters && holds_fallback(json);
     for (uint32_t rank = 1; next_string(&json); rank++) {
         size_t first = read_token(model, &json, both);
         size_t second = next_string(&json) ? read_token(model, &json, both + first) : 0;
@@ -138,17 +143,16 @@ static int load_merges(Model *model, Json json) {
             PyErr_SetString(PyExc_ValueError, "a merge has no token");
             break;
         }
-        size_t hash = merge_hash(model, left, right);
-        set_bit(model->merge_hashes, hash);
+        size_t hash = model->merges_fallbacks ? pair_hash(left, right) : hash_of(both, first + second);
         *merge_slot(model, hash, left, right) = (Merge){left, right, {rank, id}};
         add_join(model, both, both + first, both + first + second);
-        merges_fallbacks |= is_fallback(both, first) || is_fallback(both + first, second);
     }
-    /* Such a token's spelling does not show what it joins, so no word may be cut. */
-    if (model->of_characters && merges_fallbacks) memset(model->joins, 1, sizeof model->joins);
+    if (model->merges_fallbacks) memset(model->joins, 1, sizeof model->joins);
     for (int left = 0; left < 256; left++)
-        for (int right = 0; right < 256; right++)
-            model->byte_pairs[left][right] = find_merge(model, model->byte_ids[left], model->byte_ids[right]);
+        for (int right = 0; right < 256; right++) {
+            uint8_t pair[8] = {left, right};
+            model->byte_pairs[left][right] = find_merge(model, pair, 2, model->byte_ids[left], model->byte_ids[right]);
+        }
     PyMem_Free(both);
     return !PyErr_Occurred();
 }

@@ -20,6 +20,12 @@ static inline uint64_t eight_bytes(Cursor p) {
     return bytes;
 }
 
+/* The eight bytes at `p`, with zeros in place of all but the first `size`, which is from -24 to 24. */
+static inline uint64_t first_bytes(Cursor p, ptrdiff_t size) {
+    static const uint8_t masks[56] = {[0 ... 23] = 0xFF};
+    return eight_bytes(p) & eight_bytes(masks + 24 - size);
+}
+
 static inline int char_size(Cursor p) { return *p < 0x80 ? 1 : *p < 0xE0 ? 2 : *p < 0xF0 ? 3 : 4; }
 
 static inline int is_continuation(Cursor p) { return (*p & 0xC0) == 0x80; }
