@@ -214,10 +214,11 @@ class Sample(Struct, gc=False):
     input_ids: Tokens
     labels: Tokens
     kind: Kind = "chat"
-    images: list[Media] = []
-    audios: list[Media] = []
-    videos: list[Media] = []
-    media_spans: list[MediaSpan] = []  # One for each media item, in token order.
+    # These default to tuples, as most samples have no media and each would get four new lists.
+    images: Sequence[Media] = ()
+    audios: Sequence[Media] = ()
+    videos: Sequence[Media] = ()
+    media_spans: Sequence[MediaSpan] = ()  # One for each media item, in token order.
     rejected_input_ids: Tokens = None
     rejected_labels: Tokens = None
     label: bool | None = None
@@ -225,7 +226,7 @@ class Sample(Struct, gc=False):
 
     @property
     def media(self) -> dict[MediaKind, list[Media]]:
-        return {"image": self.images, "audio": self.audios, "video": self.videos}
+        return {"image": list(self.images), "audio": list(self.audios), "video": list(self.videos)}
 
     @property
     def plain_text(self) -> bool:

@@ -56,7 +56,7 @@ def _ids(encodings: list[Any]) -> list[list[int]]:
 def kernel(reference: Tokenizer, file: Path) -> Calls:
     encode_many = load_kernel(reference).encode_many
     return (
-        lambda texts: encode_many(texts, [[(len(text) // 4, len(text))] for text in texts]),
+        lambda texts: encode_many([[text] for text in texts], [[(0, len(t) // 4, 0, len(t))] for t in texts]),
         lambda result: np.split(result[0], result[2][:-1]),
     )
 

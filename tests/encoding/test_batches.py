@@ -104,7 +104,7 @@ def test_json_is_taken_out_as_a_template_would_write_it(value, is_ascii):
 def test_usual_chats_share_one_call_of_the_kernel_and_others_keep_their_places(encoders, monkeypatch):
     given_texts, original = [], Kernel.encode_many
     monkeypatch.setattr(
-        Kernel, "encode_many", lambda self, texts, spans: given_texts.append(texts) or original(self, texts, spans)
+        Kernel, "encode_many", lambda self, texts, *rest: given_texts.append(texts) or original(self, texts, *rest)
     )
     call = assistant(tool_calls=[ToolCall("f", '{"a": 1}')])
     rows = [
@@ -121,6 +121,6 @@ def test_usual_chats_share_one_call_of_the_kernel_and_others_keep_their_places(e
 
 def test_a_wrong_batch_switches_the_kernel_off_aloud(encoders, monkeypatch):
     original = Kernel.encode_many
-    monkeypatch.setattr(Kernel, "encode_many", lambda self, texts, spans: original(self, texts, [[] for _ in spans]))
+    monkeypatch.setattr(Kernel, "encode_many", lambda self, texts, *_: original(self, texts, [[]] * len(texts)))
     fast_paths = encoders[0].calibrate([chat(user("Why?"), assistant("Thus."))])
     assert (fast_paths.skeletons, fast_paths.kernel, len(fast_paths.warnings)) == (True, False, 1)

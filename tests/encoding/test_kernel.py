@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 import unicodedata
 from functools import cache
+from itertools import pairwise, repeat
 from pathlib import Path
 
 import numpy as np
@@ -141,11 +142,23 @@ def test_one_very_long_word_is_merged_as_the_reference_does(pair, unit):
     assert pair.agree(unit * 4000 * EFFORT)
 
 
+def in_strings(text, spans, rng):
+    """Cut a text anywhere, and give each position in any of the strings that it touches."""
+    cuts = sorted([0, *rng.choices(range(len(text) + 1), k=rng.randrange(6)), len(text)])
+
+    def place(position):
+        at = rng.choice([at for at, (start, end) in enumerate(pairwise(cuts)) if start <= position <= end])
+        return at, position - cuts[at]
+
+    return [text[start:end] for start, end in pairwise(cuts)], [(*place(start), *place(end)) for start, end in spans]
+
+
 def test_many_texts_in_one_call_get_the_ids_and_labels_that_the_reference_gives_each(pair):
     rng = random.Random(2)
     texts = [*awkward_texts(rng, 100 * EFFORT, [*BITS, "▁"]), "", "a"]
     spans = [random_spans(text, rng) for text in texts]
-    ids, labels, ends = pair.kernel.encode_many(["half a pair: \ud83d", *texts], [[], *spans])
+    strings, string_spans = zip(*map(in_strings, texts, spans, repeat(rng)), strict=True)
+    ids, labels, ends = pair.kernel.encode_many([["half a pair: ", "\ud83d"], *strings], [[], *string_spans])
     assert (ends[0], ends[-1], ends[-1]) == (0, len(ids), len(labels))
     assert ids.flags.writeable and labels.flags.writeable
     for text, own, start, end in zip(texts, spans, ends, ends[1:], strict=False):
@@ -153,6 +166,11 @@ def test_many_texts_in_one_call_get_the_ids_and_labels_that_the_reference_gives_
         supervised = [any(first <= at < last for first, last in places) for at in range(len(expected))]
         assert ids[start:end].tolist() == list(expected)
         assert labels[start:end].tolist() == np.where(supervised, expected, -100).tolist()
+
+
+def test_a_text_with_more_characters_than_the_most_gets_no_tokens():
+    _, _, ends = pair_of("gpt2").kernel.encode_many([["é", "éé"], ["éé", "éé"], [], ["a"]], [[]] * 4, longest=3)
+    assert 0 < ends[0] == ends[1] == ends[2] < ends[3]
 
 
 def test_the_scratch_memory_of_a_long_word_is_given_back():
@@ -228,8 +246,11 @@ def test_a_tokenizer_with_a_step_that_the_kernel_does_not_know_gets_no_kernel(ki
 
 @pytest.mark.parametrize("span", [(0, 2), (-1, 1), (0,)])
 def test_a_span_outside_the_text_is_an_error_and_not_a_crash(span):
-    kernel = pair_of("gpt2").kernel
     with pytest.raises(IndexError):
-        kernel.encode("é", [span], [])
+        pair_of("gpt2").kernel.encode("é", [span], [])
+
+
+@pytest.mark.parametrize("span", [(0, 0, 0, 2), (0, -1, 1, 1), (0, 0, 2, 0), (-1, 0, 0, 0), (0, 0, 1)])
+def test_a_span_outside_its_strings_is_an_error_and_not_a_crash(span):
     with pytest.raises(IndexError):
-        kernel.encode_many(["a", "é"], [[], [span]])
+        pair_of("gpt2").kernel.encode_many([["a"], ["é", "abc"]], [[], [span]])

@@ -59,7 +59,7 @@ def outcome(result):
     if isinstance(result, Exception):
         return result.reason
     arrays = (result.input_ids, result.labels, result.rejected_input_ids, result.rejected_labels)
-    return [array.tolist() for array in arrays if array is not None], result.media_spans
+    return [array.tolist() for array in arrays if array is not None], list(result.media_spans)
 
 
 def encode(encoder, row, notes=None):

@@ -11,7 +11,7 @@ from vlmprep.encoding.draft import Draft
 from vlmprep.encoding.fast_paths import FastPaths, media_of
 from vlmprep.encoding.labels import align
 from vlmprep.encoding.limit import NO_LIMIT, LengthLimit
-from vlmprep.encoding.marks import ESCAPE, Span, spans_without
+from vlmprep.encoding.marks import ESCAPE, Span, StringSpan, spans_without
 from vlmprep.encoding.template.chat_template import ChatTemplate
 from vlmprep.encoding.tokens import kernel
 from vlmprep.encoding.tokens.long_text import MOST_FOR_REFERENCE, WINDOW, LongTextTokenizer
@@ -69,18 +69,15 @@ class DraftTokenizer:
     def takes_many(self, fast_paths: FastPaths) -> bool:
         return bool(fast_paths.skeletons and fast_paths.kernel and not fast_paths.reference_text and self._kernel)
 
-    def many(self, drafts: list[Draft]) -> tuple[Tokens, Tokens, list[int]]:
+    def many(self, texts: list[list[str]], spans: list[list[StringSpan]]) -> tuple[Tokens, Tokens, list[int]]:
         """Return the ids and the labels of chats with no media, masks or escapes, end to end, and where each ends.
 
         A chat gets no tokens if `chat` must take it: one that is huge, lacks its BOS, or that the kernel refuses.
         """
         assert self._kernel
-        texts, spans = [draft.text for draft in drafts], [draft.supervised for draft in drafts]
-        if self._wraps_chats or max(map(len, texts), default=0) > WINDOW:
-            for at, text in enumerate(texts):
-                if len(text) > WINDOW or self._needs_wrapping(text):
-                    texts[at], spans[at] = "", []
-        ids, labels, ends = self._kernel.encode_many(texts, spans)
+        if self._wraps_chats:
+            texts = [[] if self._needs_wrapping(strings[0]) else strings for strings in texts]
+        ids, labels, ends = self._kernel.encode_many(texts, spans, WINDOW)
         starts = np.array([0, *ends])
         labels[starts[starts < len(labels)]] = MASKED
         return ids, labels, ends

@@ -1,6 +1,7 @@
 """Makes a sample of each kind of chat, by having it rendered, tokenized and labelled."""
 
 from collections import Counter
+from collections.abc import Set
 from copy import deepcopy
 from pathlib import Path
 
@@ -64,9 +65,10 @@ class Encoder:
         A sample may still be over the `limit`, which only spares the work on chats that are far over it.
         """
         fast_paths = self._with_late_checks(fast_paths, chats)
+        samples, usual_notes = self._together(chats, fast_paths)
         results: list[Sample | RowError] = []
-        for chat, sample, noted in zip(chats, *self._together(chats, fast_paths), strict=True):
-            result = sample or self._attempt(chat, fast_paths, noted, limit)
+        for chat, sample, noted in zip(chats, samples, usual_notes, strict=True):
+            result = sample or self._attempt(chat, fast_paths, noted := set(), limit)
             results.append(result)
             if noted and isinstance(result, Sample):
                 self._count(noted, chat, notes)
@@ -102,9 +104,9 @@ class Encoder:
         """Return the tokens of a text as the tokenizer reads it, such as a media item's expansion."""
         return self._tokenizer.count(text)
 
-    def _count(self, noted: set[Note], chat: Chat, notes: Notes) -> None:
+    def _count(self, noted: Set[Note], chat: Chat, notes: Notes) -> None:
         if ESCAPED in noted:
-            noted.update(self._template.control.doubts(chat))
+            noted = {*noted, *self._template.control.doubts(chat)}
         notes.update(sorted(noted, key=lambda note: note.text))
 
     def _calibration(self, paths: FastPaths) -> Calibration:
@@ -127,28 +129,30 @@ class Encoder:
                 )
         return fast_paths
 
-    def _together(self, chats: list[Chat], fast_paths: FastPaths) -> tuple[list[Sample | None], list[set[Note]]]:
+    def _together(self, chats: list[Chat], fast_paths: FastPaths) -> tuple[list[Sample | None], list[Set[Note]]]:
         """Encode the usual chats with one call of the kernel. Return each chat's sample, or None, and its notes.
 
         A usual chat is a conversation with no media, masks, variables or typed control tokens.
         """
         samples: list[Sample | None] = [None] * len(chats)
-        noted: list[set[Note]] = [set() for _ in chats]
+        noted: list[Set[Note]] = [frozenset()] * len(chats)
         renderer, is_usual = self._template.usual, self._train_on != "all" and not self._labeller.masks_tokens
         if not (is_usual and isinstance(renderer, Renderer) and self._tokenizer.takes_many(fast_paths)):
             return samples, noted
-        draft_of, only_last = renderer.draft_skeletons.draft, self._train_on == "last"
-        places, drafts = [], []
+        fill, only_last = renderer.draft_skeletons.fill, self._train_on == "last"
+        places, texts, spans = [], [], []
         for at, chat in enumerate(chats):
             if chat.images or chat.audios or chat.videos or chat.template_args:
                 continue
             if chat.messages and chat.chosen is None and chat.text is None:
                 first = last_answer(chat.messages) if only_last or chat.label is not None else 0
-                draft = draft_of(chat.messages, chat.tools, first, noted[at])
-                if draft and draft.supervised:
+                if (filled := fill(chat.messages, chat.tools, first)) and filled[0].supervised:
+                    skeleton, strings = filled
                     places.append(at)
-                    drafts.append(draft)
-        ids, labels, ends = self._tokenizer.many(drafts)
+                    texts.append(strings)
+                    spans.append(skeleton.supervised)
+                    noted[at] = skeleton.notes
+        ids, labels, ends = self._tokenizer.many(texts, spans)
         start = 0
         for at, end in zip(places, ends, strict=True):
             if start < end:

@@ -127,7 +127,7 @@ def _outcome(result: Sample | RowError) -> Any:
     if isinstance(result, RowError):
         return result.reason
     arrays = (result.input_ids, result.labels, result.rejected_input_ids, result.rejected_labels)
-    return [array.tobytes() for array in arrays if array is not None], result.media_spans
+    return [array.tobytes() for array in arrays if array is not None], list(result.media_spans)
 
 
 def _varied(chats: list[Chat], kind: MediaKind) -> list[Chat]:

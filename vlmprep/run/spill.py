@@ -6,6 +6,7 @@ pass can fetch and trust any of them.
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Generic, TypeVar, cast
 
 import msgspec
@@ -199,7 +200,7 @@ def _sample_entries(samples: JoinedSamples) -> np.ndarray:
     return entries
 
 
-def _amounts(samples: list[Sample]) -> bytes:
+def _amounts(samples: Sequence[Sample]) -> bytes:
     """Return a row's samples, tokens and supervised tokens. Both sides of a pair count, and a chat is one sample."""
     sides = [labels for sample in samples for labels in (sample.labels, sample.rejected_labels) if labels is not None]
     supervised = sum(np.count_nonzero(labels != MASKED) for labels in sides)

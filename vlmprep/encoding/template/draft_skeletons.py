@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from vlmprep.encoding.control import ControlTokens
 from vlmprep.encoding.draft import Draft
+from vlmprep.encoding.marks import StringSpan
 from vlmprep.encoding.template.dialect import Dialect
 from vlmprep.encoding.template.shapes import Shape, SlottedChat, take_apart
 from vlmprep.encoding.template.skeletons import MOST_MESSAGES, MOST_SHAPES, Skeletons, within
@@ -23,14 +24,14 @@ from vlmprep.records import Message
 _Render = Callable[[list[Message], str | None, int | None, set[Note]], Draft | None]
 
 
-class _DraftSkeleton(Struct, gc=False):
+class DraftSkeleton(Struct, gc=False):
     """A skeleton, with what the renderer makes of it."""
 
     strings: list[str]
     order: list[int] | None  # None where each text is written once, in order.
     forbidden: list[str]
-    supervised: list[tuple[int, int, int, int]]  # A start and an end, each as a string and an offset in it.
-    notes: set[Note]
+    supervised: list[StringSpan]
+    notes: frozenset[Note]
     hides_tokens: bool  # Whether a chat may hold a control token that is in none of its cores.
 
 
@@ -44,6 +45,18 @@ class DraftSkeletons:
 
     def draft(self, messages: list[Message], tools: str | None, first: int | None, notes: set[Note]) -> Draft | None:
         """Return what `Renderer.render` would give, and add its notes, or return None for a chat that needs it."""
+        if not (filled := self.fill(messages, tools, first)):
+            return None
+        skeleton, strings = filled
+        notes.update(skeleton.notes)
+        starts = [0, *accumulate(map(len, strings))]
+        spans = [(starts[a] + into_a, starts[b] + into_b) for a, into_a, b, into_b in skeleton.supervised]
+        return Draft("".join(strings), spans)
+
+    def fill(
+        self, messages: list[Message], tools: str | None, first: int | None
+    ) -> tuple[DraftSkeleton, list[str]] | None:
+        """Return the chat's skeleton and the strings of its text, or None for a chat that needs the renderer."""
         if len(messages) > MOST_MESSAGES:
             return None
         try:
@@ -60,15 +73,9 @@ class DraftSkeletons:
                 return None
         strings = skeleton.strings.copy()
         strings[1::2] = cores if skeleton.order is None else map(cores.__getitem__, skeleton.order)
-        starts = [0, *accumulate(map(len, strings))]
-        spans = []
-        for start, into_start, end, into_end in skeleton.supervised:
-            spans.append((starts[start] + into_start, starts[end] + into_end))
-        if skeleton.notes:
-            notes.update(skeleton.notes)
-        return Draft("".join(strings), spans)
+        return skeleton, strings
 
-    def _learn(self, shape: Shape, unweighted: tuple[int, ...], first: int | None) -> _DraftSkeleton | None:
+    def _learn(self, shape: Shape, unweighted: tuple[int, ...], first: int | None) -> DraftSkeleton | None:
         chat, notes = SlottedChat(shape), set[Note]()
         for at in unweighted:
             chat.messages[at].weight = 0
@@ -83,11 +90,11 @@ class DraftSkeletons:
             return None
         strings, cores = skeleton.strings, take_apart(chat.messages, chat.tools, self._text_arguments)[1]
         has_raw_json = self._text_arguments and any(message.tool_calls for message in chat.messages)
-        return _DraftSkeleton(
+        return DraftSkeleton(
             strings,
             None if skeleton.order == list(range(len(cores))) else skeleton.order,
             skeleton.forbidden,
             [(*within(strings, start), *within(strings, end)) for start, end in draft.supervised],
-            notes,
+            frozenset(notes),
             hides_tokens=chat.has_edges or has_raw_json,
         )

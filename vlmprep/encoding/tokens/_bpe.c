@@ -92,11 +92,18 @@ static void tokenizer_free(Tokenizer *self) {
 
 static inline int are_eight_ascii(Cursor p) { return !(eight_bytes(p) & 0x80 * EACH_BYTE); }
 
-/* Copy a text into the job, which may have held another, and classify the characters that are new. */
-static int start_job(Tokenizer *self, Job *job, PyObject *text) {
-    Py_ssize_t size;
-    const char *bytes = PyUnicode_AsUTF8AndSize(text, &size);
-    if (!bytes || size >= INT32_MAX / 2) return 0;
+static inline int is_ascii(const String *string) { return string->length == string->end - string->start; }
+
+/* Join a text's strings in the job, which may have held another, and classify the characters that are new. */
+static int start_job(Tokenizer *self, Job *job, PyObject *strings, Py_ssize_t longest) {
+    Py_ssize_t count = PyList_Size(strings), length = 0, size = 0, own;
+    if (count < 0) return 0;
+    for (Py_ssize_t at = 0; at < count; at++, size += own) {
+        PyObject *string = PyList_GetItem(strings, at);
+        if ((own = PyUnicode_GetLength(string)) < 0 || (length += own) > longest) return 0;
+        if (!PyUnicode_AsUTF8AndSize(string, &own)) return 0;
+    }
+    if (size >= INT32_MAX / 2) return 0;
     if (!job->copy || (size_t)size > job->room) {
         size_t most_tokens = self->prepending ? 2 * size : size; /* One for each byte, and each prepended space. */
         PyMem_Free(job->copy), PyMem_Free(job->ids), PyMem_Free(job->starts);
@@ -106,38 +113,61 @@ static int start_job(Tokenizer *self, Job *job, PyObject *text) {
         job->room = size;
         if (!job->copy || !job->ids || !job->starts) return PyErr_NoMemory(), 0;
     }
-    job->copy[0] = 0;
-    memcpy(job->copy + 1, bytes, size);
-    memset(job->copy + 1 + size, 0, PADDING);
-    job->text = job->walker = job->copy + 1;
-    job->end = job->text + size;
-    job->walked = job->count = 0;
-    job->length = PyUnicode_GetLength(text);
-    for (Cursor p = job->text; job->length < size && p < job->end; p += are_eight_ascii(p) ? 8 : char_size(p))
-        if (!self->classified[code_point(p) / BLOCK] && !classify_block(self, code_point(p) / BLOCK)) return 0;
+    if (!job->strings || count > job->string_room) {
+        PyMem_Free(job->strings);
+        if (!(job->strings = PyMem_Malloc((count + 1) * sizeof(String)))) return PyErr_NoMemory(), 0;
+        job->string_room = count;
+    }
+    uint8_t *out = job->copy;
+    *out++ = 0;
+    job->text = out;
+    for (Py_ssize_t at = 0; at < count; at++, out += own) {
+        PyObject *string = PyList_GetItem(strings, at);
+        const char *bytes = PyUnicode_AsUTF8AndSize(string, &own);
+        memcpy(out, bytes, own);
+        job->strings[at] = (String){out, out + own, PyUnicode_GetLength(string), out, 0};
+    }
+    job->end = memset(out, 0, PADDING);
+    job->string_count = count;
+    job->count = 0;
+    for (const String *string = job->strings; string < job->strings + count; string++)
+        for (Cursor p = string->start; !is_ascii(string) && p < string->end; p += are_eight_ascii(p) ? 8 : char_size(p))
+            if (!self->classified[code_point(p) / BLOCK] && !classify_block(self, code_point(p) / BLOCK)) return 0;
     return 1;
 }
 
 static void end_job(Tokenizer *self, Job *job) {
-    PyMem_Free(job->copy), PyMem_Free(job->ids), PyMem_Free(job->starts), PyMem_Free(job->escapes);
+    PyMem_Free(job->copy), PyMem_Free(job->ids), PyMem_Free(job->starts);
+    PyMem_Free(job->strings), PyMem_Free(job->escapes);
     if (self->model.room > KEPT_ROOM) free_room(&self->model);
 }
 
-/* The byte at which a character starts; NULL with an exception for a position outside the text. */
-static Cursor byte_of(Job *job, PyObject *number) {
-    Py_ssize_t position = number ? PyNumber_AsSsize_t(number, PyExc_IndexError) : -1;
-    if (position < 0 || position > job->length) {
-        if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "a position lies outside the text");
-        return NULL;
+/* A whole number from 0 to `most`, or -1 with an exception. */
+static Py_ssize_t index_of(PyObject *number, Py_ssize_t most) {
+    Py_ssize_t index = number ? PyNumber_AsSsize_t(number, PyExc_IndexError) : -1;
+    if (index >= 0 && index <= most) return index;
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_IndexError, "a position lies outside the text");
+    return -1;
+}
+
+/* The byte at which a character of the string starts; NULL with an exception for a position outside it. */
+static Cursor byte_of(String *string, PyObject *number) {
+    Py_ssize_t position = index_of(number, string->length);
+    if (position < 0) return NULL;
+    if (is_ascii(string)) return string->start + position;
+    while (string->walked < position) {
+        int skips_eight = position - string->walked >= 8 && are_eight_ascii(string->walker);
+        string->walked += skips_eight ? 8 : 1;
+        string->walker += skips_eight ? 8 : char_size(string->walker);
     }
-    if (job->length == job->end - job->text) return job->text + position;
-    while (job->walked < position) {
-        int skips_eight = position - job->walked >= 8 && are_eight_ascii(job->walker);
-        job->walked += skips_eight ? 8 : 1;
-        job->walker += skips_eight ? 8 : char_size(job->walker);
-    }
-    for (; job->walked > position; job->walked--) job->walker = char_before(job->walker);
-    return job->walker;
+    for (; string->walked > position; string->walked--) string->walker = char_before(string->walker);
+    return string->walker;
+}
+
+/* As `byte_of`, for the string and the position in it that a tuple holds from `at` on. */
+static Cursor byte_in_strings(Job *job, PyObject *tuple, Py_ssize_t at) {
+    Py_ssize_t string = index_of(PyTuple_GetItem(tuple, at), job->string_count - 1);
+    return string < 0 ? NULL : byte_of(&job->strings[string], PyTuple_GetItem(tuple, at + 1));
 }
 
 static int find_escapes(Job *job, PyObject *escapes) {
@@ -145,14 +175,12 @@ static int find_escapes(Job *job, PyObject *escapes) {
     job->escapes = job->escapes_end = PyMem_Malloc(PyList_Size(escapes) * sizeof(Cursor));
     if (!job->escapes) return PyErr_NoMemory(), 0;
     for (Py_ssize_t at = 0; at < PyList_Size(escapes); at++)
-        if (!(*job->escapes_end++ = byte_of(job, PyList_GetItem(escapes, at)))) return 0;
+        if (!(*job->escapes_end++ = byte_of(job->strings, PyList_GetItem(escapes, at)))) return 0;
     return 1;
 }
 
 /* Find the tokens that hold any of a span of characters. */
-static int find_tokens(const Tokenizer *self, Job *job, PyObject *span, int32_t *first, int32_t *last) {
-    Cursor start = byte_of(job, PyTuple_GetItem(span, 0)), end = start ? byte_of(job, PyTuple_GetItem(span, 1)) : NULL;
-    if (!end) return 0;
+static int find_tokens(const Tokenizer *self, Job *job, Cursor start, Cursor end, int32_t *first, int32_t *last) {
     *first = token_at(job, start);
     *last = tokens_starting_before(job, end);
     /* The reference has a rule for a header that took in the white space at a span's start. */
@@ -164,8 +192,10 @@ static PyObject *token_spans(const Tokenizer *self, Job *job, PyObject *spans) {
     PyObject *found = PyList_New(PyList_Size(spans));
     for (Py_ssize_t at = 0; found && at < PyList_Size(spans); at++) {
         int32_t first, last;
-        PyObject *span = NULL;
-        if (find_tokens(self, job, PyList_GetItem(spans, at), &first, &last)) span = Py_BuildValue("ii", first, last);
+        PyObject *given = PyList_GetItem(spans, at), *span = NULL;
+        Cursor start = byte_of(job->strings, PyTuple_GetItem(given, 0));
+        Cursor end = start ? byte_of(job->strings, PyTuple_GetItem(given, 1)) : NULL;
+        if (end && find_tokens(self, job, start, end, &first, &last)) span = Py_BuildValue("ii", first, last);
         if (!span || PyList_SetItem(found, at, span)) Py_CLEAR(found);
     }
     return found;
@@ -174,13 +204,16 @@ static PyObject *token_spans(const Tokenizer *self, Job *job, PyObject *spans) {
 static PyObject *tokenizer_encode(Tokenizer *self, PyObject *args) {
     PyObject *text, *spans, *escapes, *found = NULL, *result = NULL;
     if (!PyArg_ParseTuple(args, "UO!O!", &text, &PyList_Type, &spans, &PyList_Type, &escapes)) return NULL;
+    PyObject *strings = Py_BuildValue("[O]", text);
+    if (!strings) return NULL;
     Job job = {0};
-    if (start_job(self, &job, text) && find_escapes(&job, escapes) && encode_text(self, &job))
+    if (start_job(self, &job, strings, PY_SSIZE_T_MAX) && find_escapes(&job, escapes) && encode_text(self, &job))
         found = token_spans(self, &job, spans);
     size_t size = job.count * sizeof(int32_t);
     if (found) result = Py_BuildValue("NN", PyByteArray_FromStringAndSize((char *)job.ids, size), found);
     else if (!PyErr_Occurred()) result = Py_NewRef(Py_None);
     end_job(self, &job);
+    Py_DECREF(strings);
     return result;
 }
 
@@ -195,7 +228,9 @@ static int append_job(const Tokenizer *self, Job *job, PyObject *spans, PyObject
     int32_t *own = (int32_t *)PyByteArray_AsString(labels) + count, first, last;
     for (int32_t at = 0; at < job->count; at++) own[at] = MASKED;
     for (Py_ssize_t at = 0; at < PyList_Size(spans); at++) {
-        if (!find_tokens(self, job, PyList_GetItem(spans, at), &first, &last)) return 0;
+        PyObject *span = PyList_GetItem(spans, at);
+        Cursor start = byte_in_strings(job, span, 0), end = start ? byte_in_strings(job, span, 2) : NULL;
+        if (!end || !find_tokens(self, job, start, end, &first, &last)) return 0;
         if (first < last) memcpy(own + first, job->ids + first, (last - first) * sizeof(int32_t));
     }
     return 1;
@@ -203,7 +238,8 @@ static int append_job(const Tokenizer *self, Job *job, PyObject *spans, PyObject
 
 static PyObject *tokenizer_encode_many(Tokenizer *self, PyObject *args) {
     PyObject *texts, *spans;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &texts, &PyList_Type, &spans)) return NULL;
+    Py_ssize_t longest;
+    if (!PyArg_ParseTuple(args, "O!O!n", &PyList_Type, &texts, &PyList_Type, &spans, &longest)) return NULL;
     if (PyList_Size(texts) != PyList_Size(spans))
         return PyErr_SetString(PyExc_ValueError, "each text needs a list of spans"), NULL;
     PyObject *ids = PyByteArray_FromStringAndSize(NULL, 0), *labels = PyByteArray_FromStringAndSize(NULL, 0);
@@ -211,7 +247,7 @@ static PyObject *tokenizer_encode_many(Tokenizer *self, PyObject *args) {
     Job job = {0};
     size_t count = 0;
     for (Py_ssize_t at = 0; !PyErr_Occurred() && at < PyList_Size(texts); at++) {
-        if (start_job(self, &job, PyList_GetItem(texts, at)) && encode_text(self, &job) &&
+        if (start_job(self, &job, PyList_GetItem(texts, at), longest) && encode_text(self, &job) &&
             append_job(self, &job, PyList_GetItem(spans, at), ids, labels, count))
             count += job.count;
         else if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_UnicodeEncodeError)) PyErr_Clear();
@@ -232,7 +268,8 @@ static PyObject *tokenizer_count(Tokenizer *self, PyObject *nothing) { return Py
 static PyMethodDef methods[] = {
     {"count", (PyCFunction)tokenizer_count, METH_NOARGS, "count() -> the tokens in the vocabulary that was read"},
     {"encode", (PyCFunction)tokenizer_encode, METH_VARARGS, "encode(text, spans, escapes) -> (ids, spans) | None"},
-    {"encode_many", (PyCFunction)tokenizer_encode_many, METH_VARARGS, "encode_many(texts, spans) -> ids, labels, ends"},
+    {"encode_many", (PyCFunction)tokenizer_encode_many, METH_VARARGS,
+     "encode_many(texts, spans, longest) -> (ids, labels, ends)"},
     {NULL},
 };
 static PyType_Slot slots[] = {

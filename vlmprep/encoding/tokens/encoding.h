@@ -37,13 +37,21 @@ typedef struct {
     Cached *cache;
 } Tokenizer;
 
+/* One of the strings that a text was joined from. */
+typedef struct {
+    Cursor start, end;
+    Py_ssize_t length; /* In characters. */
+    Cursor walker;     /* With `walked`, the last character position that was turned into a byte position. */
+    Py_ssize_t walked;
+} String;
+
 /* One text and its tokens. */
 typedef struct {
     uint8_t *copy;    /* A spare byte for a prepended space, the text, and PADDING. */
     size_t room;      /* The bytes of the longest text that fits `copy`, `ids` and `starts`. */
     Cursor text, end;
-    Cursor walker;    /* With `walked`, the last character position that was turned into a byte position. */
-    Py_ssize_t walked, length;
+    String *strings;
+    Py_ssize_t string_count, string_room;
     Cursor *escapes, *escapes_end;
     int32_t *ids, *starts, count;
 } Job;

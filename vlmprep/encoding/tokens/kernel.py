@@ -1,5 +1,6 @@
 """Wraps the kernel, a BPE tokenizer written in C, and decides which tokenizers it can stand in for."""
 
+import sys
 import unicodedata
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer
 from tokenizers.pre_tokenizers import Digits, Split
 
-from vlmprep.encoding.marks import Span
+from vlmprep.encoding.marks import Span, StringSpan
 from vlmprep.records import Tokens
 
 try:
@@ -103,15 +104,18 @@ class Kernel:
         encoded = self._compiled.encode(text, spans, escapes)
         return encoded and (np.frombuffer(encoded[0], np.int32), encoded[1])
 
-    def encode_many(self, texts: list[str], spans: list[list[Span]]) -> tuple[Tokens, Tokens, list[int]]:
+    def encode_many(
+        self, texts: list[list[str]], spans: list[list[StringSpan]], longest: int = sys.maxsize
+    ) -> tuple[Tokens, Tokens, list[int]]:
         """Return the ids of texts with no escapes end to end, their labels, and where each text ends in those two.
 
-        A label is the id for a token that holds any of its text's spans, and else `MASKED`. A text gets no tokens if
-        `encode` would return None for it, or if it holds half of a surrogate pair.
+        Each text is given as the strings that it would be joined from. A label is the id for a token that holds any of
+        its text's spans, and else `MASKED`. A text gets no tokens if `encode` would return None for it, if it holds
+        half of a surrogate pair, or if it has more than `longest` characters.
         """
         if self._composes:
-            texts = [text if _is_composed(text) else "" for text in texts]
-        ids, labels, ends = self._compiled.encode_many(texts, spans)
+            texts = [text if _is_composed("".join(text)) else [] for text in texts]
+        ids, labels, ends = self._compiled.encode_many(texts, spans, longest)
         return np.frombuffer(ids, np.int32), np.frombuffer(labels, np.int32), ends
 
 

@@ -4,7 +4,7 @@ A step's module is imported even by a run that is up to date, so it imports heav
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -42,7 +42,7 @@ class Row(Struct, gc=False):
     id: str
     split: str
     chat: Chat
-    samples: list[Sample] = []  # A long text has several, and so may a chat with `--train-on each`.
+    samples: Sequence[Sample] = ()  # A long text has several, and so may a chat with `--train-on each`.
     rejection: tuple[Reason, str] | None = None  # Set by the runner. No later step sees the row.
     pair: tuple[ShownRow, ShownRow] | UnsetType = UNSET  # For the report, if it is excluded.
     copies: int = 1  # How often its source's weight uses it.
@@ -58,7 +58,7 @@ class Row(Struct, gc=False):
 
     def release(self) -> None:
         """Drop the content of a row that has been spilled, since an earlier step's batch may still hold the row."""
-        self.chat, self.samples, self.listed_frames = NO_CHAT, [], ()
+        self.chat, self.samples, self.listed_frames = NO_CHAT, (), ()
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ class Accept(Step):
         for record in row.samples or (row.chat,):
             media = record.media if record.images or record.audios or record.videos else None
             if media:
-                for items in media.values():  # A linked item's bytes were needed only to check and to count it.
-                    items[:] = [Media(path=item.path) if item.linked else item for item in items]
+                for kind, items in media.items():  # A linked item's bytes were needed only to check and to count it.
+                    setattr(record, f"{kind}s", [Media(path=item.path) if item.linked else item for item in items])
             target.check(record)
             contents.kinds.add(record.kind)
             if traits := target.traits(record):

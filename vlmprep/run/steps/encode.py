@@ -42,7 +42,7 @@ class Encode(BatchStep):
         for row, result in zip(batch, results, strict=True):
             row.selectable = True
             if isinstance(result, Sample):
-                row.samples, result.kept = [result], row.chat.kept
+                row.samples, result.kept = (result,), row.chat.kept
             elif isinstance(result, RowError):
                 yield result
                 continue

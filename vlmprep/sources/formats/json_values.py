@@ -41,7 +41,7 @@ def parse(text: bytes, settings: SourceSettings) -> Any:
     except RecursionError:
         raise too_deep(settings) from None
     limit = settings.max_nesting
-    if len(text) > 2 * limit and text.count(b"{") + text.count(b"[") > limit and _is_deeper(value, limit):
+    if len(text) > 2 * limit and _openers(text) > limit and _is_deeper(value, limit):
         raise too_deep(settings)
     return value
 
@@ -109,6 +109,11 @@ def _parse_leniently(text: bytes) -> Any:
 
 def _blanked(match: re.Match[str]) -> str:
     return " " if match[0] == "," else match[0]
+
+
+def _openers(text: bytes) -> int:
+    """Count the opening brackets. `replace` finds a rare byte several times as fast as `count` does."""
+    return 2 * len(text) - len(text.replace(b"{", b"")) - len(text.replace(b"[", b""))
 
 
 def _is_deeper(value: Any, limit: int) -> bool:
