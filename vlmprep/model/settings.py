@@ -7,6 +7,7 @@ import json
 from difflib import get_close_matches
 from typing import Any
 
+import msgspec
 from huggingface_hub.dataclasses import validate_typed_dict
 
 from vlmprep.errors import UsageError
@@ -142,7 +143,8 @@ def fingerprint(processor: Any, tokenizer: Any, chat_template: str | None) -> st
     The video processor is left out, as it is not loaded where there is no torch.
     """
     facts: dict[str, Any] = {
-        "vocabulary": tokenizer.get_vocab(),
+        # msgspec sorts a vocabulary in a fraction of the time that `json` would take for it below.
+        "vocabulary": msgspec.json.decode(msgspec.json.encode(tokenizer.get_vocab(), order="sorted")),
         "probe": tokenizer.encode(_PROBE_TEXT),
         "template": chat_template,
     }

@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -19,13 +20,14 @@ from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
 from vlmprep.run.prefix_keys import Survey
 from vlmprep.run.spill import Spill, SpillWriter, spill_file
-from vlmprep.run.steps import BatchStep, BenchmarkFiles, Context, Row, Step
+from vlmprep.run.steps import NO_CHAT, BatchStep, BenchmarkFiles, Context, Row, Step
 from vlmprep.storage import Location
 from vlmprep.storage.stamps import StampLog, files_are_unchanged
 from vlmprep.targets import TargetOptions, make_target
 from vlmprep.targets.base import Contents, Target
 
-_BATCH_ROWS = 512
+_BATCH_ROWS = 1024
+_FEW_ROWS = 32  # The objects of so many text rows stay in the processor's cache from reading to encoding.
 _BATCH_BYTES = 4 * 10**6
 
 
@@ -64,7 +66,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
     with spill_file(job.work, number).create(scratch=True, read_back=False) as sink:
         writer = SpillWriter(sink, task.label, job.has_digests, job.has_amounts, job.shares_prefixes)
         unseen = task.rows
-        for batch in _finished_batches(job.steps, task, context):
+        for batch in _batches(_to_spill(job.steps, task, context)):
             writer.write(batch)
             tick(seen := min(unseen, len(batch)))
             unseen -= seen
@@ -115,17 +117,25 @@ def run_steps(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterat
             row.release()
 
 
-def _finished_batches(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[list[Row]]:
+def _to_spill(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[Row]:
+    """Yield the finished rows. One that has samples is spilled without its chat, which is freed the sooner."""
     for rows in _through_steps(steps, task, context):
-        yield from _batches(rows)
+        for row in rows:
+            if row.samples:
+                row.chat = NO_CHAT
+            yield row
 
 
 def _through_steps(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[Iterator[Row]]:
     """Yield the rows of each batch that is read. They take the steps only as they are asked for, as media are large."""
     text_steps = [step for step in steps if not step.needs_media]
-    for batch in _batches(task.read(context)):
+    wants_many = any(isinstance(step, BatchStep) and step.wants_many for step in text_steps)
+    unread = task.read(context)
+    while batch := _take(unread, [], _BATCH_ROWS if wants_many else _FEW_ROWS):
+        if has_media := _has_media(batch):  # They are fetched many at a time.
+            _take(unread, batch, _BATCH_ROWS)
         rows = iter(batch)
-        for step in steps if _has_media(batch) else text_steps:
+        for step in steps if has_media else text_steps:
             rows = _in_batches(step, rows, context) if isinstance(step, BatchStep) else _one_by_one(step, rows, context)
         yield rows
 
@@ -160,13 +170,16 @@ def _in_batches(step: BatchStep, rows: Iterator[Row], context: Context) -> Itera
 
 
 def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    size = 0
-    for row in rows:
+    while batch := _take(rows, [], _BATCH_ROWS):
+        yield batch
+
+
+def _take(rows: Iterator[Row], batch: list[Row], most: int) -> list[Row]:
+    """Add rows to a batch until it has `most` of them or enough bytes, and return it."""
+    size = sum(row.size for row in batch)
+    for row in islice(rows, most - len(batch) if size < _BATCH_BYTES else 0):
         batch.append(row)
         size += row.size
-        if size >= _BATCH_BYTES or len(batch) == _BATCH_ROWS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+        if size >= _BATCH_BYTES:
+            break
+    return batch

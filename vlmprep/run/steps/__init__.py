@@ -99,6 +99,9 @@ class Step:
 class BatchStep(Step):
     """A step that gains from seeing many rows at once. It overrides `run` in place of `apply`."""
 
+    # Whether a call costs so much that batches of text should be large. Else they are small, which is quicker.
+    wants_many: ClassVar[bool] = True
+
     def run(self, batch: list[Row], context: Context) -> Iterator[RowError | None]:
         """Work on a batch of live rows, and yield for each in turn the error that rejects it, or None."""
         raise NotImplementedError

@@ -25,6 +25,8 @@ _loaded: dict[int, tuple[str, "Encoder"]] = {}
 class Encode(BatchStep):
     """Renders the model's template, tokenizes the text, and labels what the assistant says."""
 
+    wants_many = False
+
     settings: ModelSettings
     fit: Fit  # The limits that the next step will apply.
 
