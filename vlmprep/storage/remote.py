@@ -11,14 +11,13 @@ from operator import methodcaller
 from typing import Any
 
 import fsspec
-from fsspec.asyn import sync
 from fsspec.spec import AbstractBufferedFile
 
 from vlmprep.errors import MissingFileError, StoreError, UsageError, VlmprepError
 from vlmprep.storage.drivers import connect, protocols_in
 from vlmprep.storage.location import MISSING_ERRORS
 from vlmprep.storage.rate_limits import limit_behind
-from vlmprep.storage.retry import BrokenWrite, best_effort, is_transient, limit_cause, retry, with_timeout
+from vlmprep.storage.retry import BrokenWrite, LoopCall, best_effort, is_transient, limit_cause, retry, with_timeout
 from vlmprep.storage.urls import HADOOP, S3, StorageOptions, cause_of, is_web, redact
 
 _MOST_BYTES_A_CALL = 2**21  # So that a slow transfer is not taken for a stuck one.
@@ -39,7 +38,7 @@ class _Server:
         self.probe: Probe = None  # A quick question that shows whether the server lives.
         self.transfer_probe: Probe = None  # The same, if the server that holds the names holds the data too.
 
-    def call(self, action: str, function: Callable[[], Any], probe: Probe) -> Any:
+    def call(self, action: str, function: Callable[[], Any] | LoopCall[Any], probe: Probe) -> Any:
         return self.retry(action, partial(with_timeout, function, probe))
 
     def retry(self, action: str, function: Callable[[], Any]) -> Any:
@@ -79,15 +78,21 @@ class RemoteStore:
         # On the caller's thread, as fsspec gives each thread a connection of its own where drivers cannot share one.
         with server.errors("open"):
             self._driver, self.path = server.retry("open", partial(_connect, server))
+        protocols = protocols_in(url)
+        self._is_s3 = len(protocols) == 1 and protocols[0] in S3
         server.probe = partial(self._driver.info, self.path)
-        server.transfer_probe = None if protocols_in(url)[-1] in HADOOP else server.probe
+        server.transfer_probe = None if protocols[-1] in HADOOP else server.probe
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         method, action, server = getattr(self._driver, name), _ACTIONS.get(name, "read"), self._server
         return lambda *args, **kwargs: server.call(action, partial(method, *args, **kwargs), server.probe)
 
     def info(self, path: str) -> dict[str, Any]:
-        return self._server.call("read", partial(self._afresh, self._driver.info, path), self._server.probe)
+        server, driver = self._server, self._driver
+        if self._is_s3:  # "Up to date" asks this of every media file.
+            ask = LoopCall(driver.loop, partial(self._afresh, driver._info, path))
+            return server.call("read", ask, server.probe)
+        return server.call("read", partial(self._afresh, driver.info, path), server.probe)
 
     def ls(self, path: str, detail: bool) -> list[Any]:
         listing = partial(self._driver.ls, detail=detail)
@@ -115,10 +120,9 @@ class RemoteStore:
         On S3 it can, for a file that is not large. `is_wanted` is then asked, with its size, before its bytes are read.
         """
         server, driver = self._server, self._driver
-        protocol, *chained = protocols_in(server.url)
-        if protocol in S3 and not chained and driver.split_path(self.path)[1]:
+        if self._is_s3 and driver.split_path(self.path)[1]:
             with suppress(FileNotFoundError):  # It may be a folder, which only `info` tells.
-                get = partial(sync, driver.loop, _get_object, driver, self.path, is_wanted)
+                get = LoopCall(driver.loop, partial(_get_object, driver, self.path, is_wanted))
                 return server.call("read", get, server.probe)
         with suppress(FileNotFoundError, NotADirectoryError):
             return self.info(self.path), None

@@ -9,12 +9,16 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from vlmprep.errors import StoreError, UsageError, VlmprepError
 from vlmprep.storage.rate_limits import RateLimited, http_status, limit_behind
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
 
@@ -56,6 +60,14 @@ class BrokenWrite(StoreError):
     """A write met a transient fault. The file has to be written again from its start."""
 
 
+@dataclass(frozen=True)
+class LoopCall(Generic[T]):
+    """A call that runs on a driver's event loop. A thread of its own would add much to a small request's cost."""
+
+    loop: "AbstractEventLoop"
+    start: Callable[[], Awaitable[T]]
+
+
 def timeout() -> float:
     """Return the seconds by which all waits for a store are scaled."""
     text = os.environ.get(TIMEOUT_VARIABLE) or "30"
@@ -76,7 +88,7 @@ def best_effort() -> Iterator[None]:
         _thread.best_effort = before
 
 
-def with_timeout(call: Callable[[], T], probe: Callable[[], object] | None = None) -> T:
+def with_timeout(call: Callable[[], T] | LoopCall[T], probe: Callable[[], object] | None = None) -> T:
     """Run `call`, and raise `StoreTimeout` if it hangs.
 
     A call may be slow, as a long listing is, for as long as the store goes on answering `probe`.
@@ -196,9 +208,9 @@ def is_transient(error: BaseException) -> bool:
 
 
 class _BackgroundCall:
-    """A call on a thread that can be left behind: no driver lets us cancel one that hangs."""
+    """A call on a thread or a loop, where it can be left behind: no driver lets us cancel one that hangs."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
+    def __init__(self, call: Callable[[], Any] | LoopCall[Any]) -> None:
         if sys.is_finalizing():  # A thread that is started now never runs, and `start` would wait for it for ever.
             raise StoreError("Python is shutting down")
         if _exiting.is_set() and threading.current_thread().daemon:
@@ -209,7 +221,10 @@ class _BackgroundCall:
         self.error: BaseException | None = None
         self._result: Any = None
         _running.add(self)
-        threading.Thread(target=self._run, args=(call,), daemon=True).start()
+        if isinstance(call, LoopCall):
+            call.loop.call_soon_threadsafe(self._start_task, call)
+        else:
+            threading.Thread(target=self._run, args=(call,), daemon=True).start()
 
     def ends_by(self, deadline: float) -> bool:
         while not self.ended.wait(deadline - time.monotonic()):
@@ -231,8 +246,20 @@ class _BackgroundCall:
 
     def _run(self, call: Callable[[], Any]) -> None:
         _thread.call = self
-        try:
+        with self._ending():
             self._result = call()
+
+    def _start_task(self, call: LoopCall[Any]) -> None:
+        self._task = call.loop.create_task(self._await(call))  # The loop holds it only weakly.
+
+    async def _await(self, call: LoopCall[Any]) -> None:
+        with self._ending():
+            self._result = await call.start()
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             self.error = error
         _running.discard(self)
