@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
 
 from vlmprep.engine.progress import Advance
@@ -155,9 +156,9 @@ def _start_worker(driver: int, ticks: Any, setup: Callable[[], None]) -> None:
     from loky import process_executor
 
     _listener.set(ticks.put)
-    # Else loky takes a loaded model for a leak and restarts the worker, or collects garbage every second.
+    # Else loky takes a loaded model for a leak and restarts the worker, or searches all of it for garbage.
     process_executor._USE_PSUTIL = False
-    process_executor._MEMORY_LEAK_CHECK_DELAY = float("inf")
+    process_executor.gc = SimpleNamespace(collect=lambda: None)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
     setup()
