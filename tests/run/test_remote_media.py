@@ -74,6 +74,14 @@ def test_web_files_come_many_at_a_time_with_one_request_each(convert):
     assert requests.gather and requests.of_pictures() == {("GET", name): 1 for name in PICTURES}
 
 
+def test_files_that_lie_far_apart_among_text_rows_come_many_at_a_time(convert):
+    names = [*[[]] * 100, *(name for own in list(PICTURES)[:12] for name in ([own], *[[]] * 9))]
+    with web_server(PICTURES) as server:
+        server.meddle = requests = Requests(gather=10, spare="0.png")
+        images, _ = convert(server.url, names)
+    assert requests.gather and images == [[PICTURES[name] for name in own] for own in names]
+
+
 @pytest.mark.slow
 def test_s3_files_come_with_one_request_each_and_are_watched_many_at_a_time(convert, monkeypatch):
     with on_s3(monkeypatch, PICTURES) as (store, proxy):

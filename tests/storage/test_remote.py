@@ -1,5 +1,6 @@
 """Faults are put into an in-memory store here; `make test-faults` has them in real servers."""
 
+import asyncio
 import gc
 import io
 import socket
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+from fsspec.asyn import get_loop
 from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
@@ -162,6 +164,21 @@ def test_a_retry_of_a_call_that_hung_gets_only_what_is_left_of_the_timeout(monke
     with pytest.raises(TimeoutError):
         retries.retry(lambda: retries.with_timeout(int, next(probes)), retries.is_transient)
     assert (clock.now, list(probes)) == (30, [])
+
+
+def test_a_call_on_a_loop_gives_its_result_or_its_error_and_is_left_behind_if_it_hangs(monkeypatch):
+    def outcome(start):
+        return retries.with_timeout(retries.LoopCall(get_loop(), start))
+
+    assert outcome(lambda: asyncio.sleep(0, "answer")) == "answer"
+    with pytest.raises(ZeroDivisionError):
+        outcome(lambda: asyncio.to_thread(divmod, 1, 0))
+    monkeypatch.setenv("VLMPREP_STORE_TIMEOUT", "0.1")
+    monkeypatch.setattr(retries, "_thread", retries._ThreadState())
+    answered = asyncio.Event()
+    with pytest.raises(retries.StoreTimeout):
+        outcome(answered.wait)
+    get_loop().call_soon_threadsafe(answered.set)
 
 
 def test_a_driver_whose_rmdir_is_recursive_keeps_the_output(sources, tmp_path):

@@ -72,7 +72,8 @@ class DraftTokenizer:
     def many(self, texts: list[list[str]], spans: list[list[StringSpan]]) -> tuple[Tokens, Tokens, list[int]]:
         """Return the ids and the labels of chats with no media, masks or escapes, end to end, and where each ends.
 
-        A chat gets no tokens if `chat` must take it: one that is huge, lacks its BOS, or that the kernel refuses.
+        Each is given as a filled skeleton's strings and spans. It gets no tokens if `chat` must take it: one that is
+        huge, lacks its BOS, or that the kernel refuses.
         """
         assert self._kernel
         if self._wraps_chats:

@@ -65,10 +65,12 @@ class Encoder:
         A sample may still be over the `limit`, which only spares the work on chats that are far over it.
         """
         fast_paths = self._with_late_checks(fast_paths, chats)
-        samples, usual_notes = self._together(chats, fast_paths)
         results: list[Sample | RowError] = []
-        for chat, sample, noted in zip(chats, samples, usual_notes, strict=True):
-            result = sample or self._attempt(chat, fast_paths, noted := set(), limit)
+        result: Sample | RowError | None
+        for chat, result, noted in zip(chats, *self._together(chats, fast_paths), strict=True):
+            if result is None:
+                noted = set()
+                result = self._attempt(chat, fast_paths, noted, limit)
             results.append(result)
             if noted and isinstance(result, Sample):
                 self._count(noted, chat, notes)

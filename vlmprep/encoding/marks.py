@@ -25,9 +25,9 @@ MASK = KEY + "4"
 THINK_TAGS = ("<think>", "</think>")
 _THINK_TAG = re.compile("(</?think>)")
 
-Span = tuple[int, int]
+Span = tuple[int, int]  # A start and an end, in characters or in tokens.
 # A span of a text that is yet to be joined: its start and its end, each as a string's index and an offset in that.
-StringSpan = tuple[int, int, int, int]  # A start and an end, in characters or in tokens.
+StringSpan = tuple[int, int, int, int]
 
 
 def spans_without(spans: list[Span], holes: list[Span]) -> list[Span]:

@@ -42,7 +42,7 @@ def take_apart(
         if len(content) == 1 and not (message.tool_calls or message.reasoning_content):
             part = content[0]
             text = part.text if part.type == "text" else None
-            # To look for one character takes a tenth of the time.
+            # Most texts have no >, and one character is looked for in a tenth of a word's time.
             is_bare = text and (">" not in text or "think>" not in text) and text.strip() == text
             if is_bare and message.name is None and message.tool_call_id is None and not part.masked:
                 shape.append(message.role)
