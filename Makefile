@@ -14,8 +14,9 @@ demo: $(VENV)/.installed
 	$(BIN)/vlmprep inspect out/demo
 	$(BIN)/vlmprep inspect out/demo --html out/demo.html
 
+# On two cores, a third process works while another waits for a server.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not (slow or trainers or faults or package or sanitizers)'

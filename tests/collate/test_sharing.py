@@ -125,7 +125,7 @@ def test_a_familys_shared_packs_give_each_samples_own_logits_and_gradient(name, 
     assert_shared_rightly(model, case.collator(source_ids=True)(rows), rows, case.alone(model, rows))
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_real_smolvlm_gives_each_samples_own_logits_and_gradient(tmp_path):
     # Small tiles keep the real vision tower quick.
     settings = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 128}, "image_seq_len": 4}

@@ -57,7 +57,9 @@ def spilled(work, tasks):
 
 
 def plain(records):
-    return msgspec.to_builtins(records, enc_hook=lambda tokens: (str(tokens.dtype), tokens.tolist()))
+    """As JSON values, so that an empty tuple and an empty list are the same."""
+    encoded = msgspec.json.encode(records, enc_hook=lambda tokens: (str(tokens.dtype), tokens.tolist()))
+    return msgspec.json.decode(encoded)
 
 
 @settings(max_examples=40)
