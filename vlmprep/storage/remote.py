@@ -79,7 +79,7 @@ class RemoteStore:
         with server.errors("open"):
             self._driver, self.path = server.retry("open", partial(_connect, server))
         protocols = protocols_in(url)
-        self._is_s3 = len(protocols) == 1 and protocols[0] in S3
+        self._driver_is_s3 = len(protocols) == 1 and protocols[0] in S3
         server.probe = partial(self._driver.info, self.path)
         server.transfer_probe = None if protocols[-1] in HADOOP else server.probe
 
@@ -89,7 +89,7 @@ class RemoteStore:
 
     def info(self, path: str) -> dict[str, Any]:
         server, driver = self._server, self._driver
-        if self._is_s3:  # "Up to date" asks this of every media file.
+        if self._driver_is_s3:  # "Up to date" asks this of every media file.
             ask = LoopCall(driver.loop, partial(self._afresh, driver._info, path))
             return server.call("read", ask, server.probe)
         return server.call("read", partial(self._afresh, driver.info, path), server.probe)
@@ -120,7 +120,7 @@ class RemoteStore:
         On S3 it can, for a file that is not large. `is_wanted` is then asked, with its size, before its bytes are read.
         """
         server, driver = self._server, self._driver
-        if self._is_s3 and driver.split_path(self.path)[1]:
+        if self._driver_is_s3 and driver.split_path(self.path)[1]:
             with suppress(FileNotFoundError):  # It may be a folder, which only `info` tells.
                 get = LoopCall(driver.loop, partial(_get_object, driver, self.path, is_wanted))
                 return server.call("read", get, server.probe)
