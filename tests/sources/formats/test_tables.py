@@ -3,7 +3,7 @@ import datetime
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support.formats import delimited, workbook
@@ -37,9 +37,16 @@ def test_a_table_is_found_as_spreadsheets_save_it(text, tmp_path):
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
+@example(cells=[("\t\n", "")], delimiter="\t", quoting=csv.QUOTE_MINIMAL)
 def test_any_text_comes_back_from_csv(tmp_path, cells, delimiter, quoting):
     rows = [{"question": f"{question}?", "answer": f"{answer}!"} for question, answer in cells]
-    assert texts(write(tmp_path / "a.csv", delimited(rows, delimiter=delimiter, quoting=quoting))) == texts_of(rows)
+    path = write(tmp_path / "a.csv", delimited(rows, delimiter=delimiter, quoting=quoting))
+    try:
+        found = texts(path)
+    except DataError as error:  # Each line of a quoted cell has the tabs of a whole row.
+        assert delimiter == "\t" and "--quoting cells" in str(error)
+        found = texts(path, quoting="cells")
+    assert found == texts_of(rows)
 
 
 @pytest.mark.parametrize("end", ["\r", "\r\r\n"])
