@@ -31,6 +31,18 @@ def hinted(caplog, flag):
     return shlex.split(caplog.text.partition(f"add {flag} ")[2].partition("\n")[0])[0]
 
 
+@pytest.mark.parametrize("broken", ['{"id": 3, "question": "Cut', '{"id": 3, "question": "\\ud83d"}', "[3]"])
+@pytest.mark.parametrize(("has_ids", "listed"), [(True, ""), (False, "2")])
+def test_an_unreadable_row_is_not_listed_under_another_rows_id(broken, has_ids, listed):
+    rows = [row | {"id": number} if has_ids else row for number, row in enumerate(questions(4), 1)]
+    lines = list(map(json.dumps, rows))
+    Path("a.jsonl").write_text("\n".join([*lines[:2], broken, lines[3]]))
+    vlmprep.convert(["a.jsonl"], "out", max_rejected=1)
+    [line] = read_rejected("out")
+    assert (line["row"], line["id"], line["reason"]) == (3, listed, "unreadable")
+    assert line["id"] not in [row["id"] for row in read_rows("out")]
+
+
 def test_a_split_from_a_name_is_announced_and_can_be_overridden(caplog):
     source = {"path": write_jsonl("blood_test.jsonl", questions(4)), "weight": 2}
     assert list(vlmprep.convert([source], "named")["splits"]) == ["test"]

@@ -112,7 +112,8 @@ def chat_maker(chunk: Chunk, notes: Notes) -> Callable[[RawRow | RowError, int],
                 raise row
             made = convert(row, position, source, media_base, notes)
         except RowError as error:
-            return [RowError(error.reason, error.message, str(position) if error.id is None else error.id)]
+            stand_in = "" if chunk.layout.has_ids else str(position)  # A position could be another row's own id.
+            return [RowError(error.reason, error.message, stand_in if error.id is None else error.id)]
         chats = made if isinstance(made, list) else [made]
         if shaper.kept:
             for chat in chats:

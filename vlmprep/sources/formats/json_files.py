@@ -183,7 +183,10 @@ def _keyed_row(member: bytes, context: ReadContext) -> RawRow | RowError:
     except RowError as error:
         return error
     row = parse_row(member[offset:], context.settings)
-    return with_id(row, key) if isinstance(row, dict) else row
+    if isinstance(row, RowError):
+        row.id = key
+        return row
+    return with_id(row, key)
 
 
 def _transposed(data: io.BufferedReader, context: ReadContext) -> list[RawRow]:

@@ -73,6 +73,7 @@ class Layout(ABC):
     hints: list[str]  # Advice for the user, one line each.
     warnings: list[str]  # Doubts that the rows are read rightly, each with the flag that settles it.
     has_media: bool
+    has_ids: bool  # Whether rows have ids of their own.
     has_default_prompt = False
 
     @abstractmethod
@@ -81,7 +82,7 @@ class Layout(ABC):
 
     @abstractmethod
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
-        """Return the row's chat or chats, or raise a `RowError` with its id. Remarks go to `notes`."""
+        """Return the row's chat or chats, or raise a `RowError` with its id if known. Remarks go to `notes`."""
 
     def usual_chat(self, row: RawRow, position: int, source: str) -> Chat | None:
         """Return what `convert` would, but sooner, or None for a row that is not of the usual kind."""
@@ -212,6 +213,7 @@ class ColumnLayout(Layout):
         self.hints = columns.hints
         self.warnings = columns.warnings
         self.has_media = any(columns.chosen.get(field) for field in MEDIA_FIELDS)
+        self.has_ids = bool(columns.chosen.get("id"))
 
     def describe(self) -> str:
         chosen = self._picker.chosen
@@ -233,11 +235,11 @@ class ColumnLayout(Layout):
         return not all(blank(dig(row, path)) for path in self._core)
 
     def convert(self, row: RawRow, position: int, source: str, media_base: str, notes: Notes) -> Chat | list[Chat]:
+        if not isinstance(row, dict):
+            raise RowError(Reason.UNREADABLE, f"the row is {shown(row)}, not an object with named fields")
         chat = Chat(str(position), source)
         context = RowContext(self._syntax, media_base, notes)
         try:
-            if not isinstance(row, dict):
-                raise RowError(Reason.UNREADABLE, f"the row is {shown(row)}, not an object with named fields")
             cells = self._picker.pick(row, context)
             if "id" in cells:
                 chat.id = as_text(cells["id"]) or chat.id
@@ -322,6 +324,7 @@ class MixedLayout(Layout):
         self.hints = list(dict.fromkeys(hint for layout in layouts for hint in layout.hints))
         self.warnings = list(dict.fromkeys(warning for layout in layouts for warning in layout.warnings))
         self.has_media = any(layout.has_media for layout in layouts)
+        self.has_ids = any(layout.has_ids for layout in layouts)
 
     def describe(self) -> str:
         return "; in other rows ".join(layout.describe() for layout in self._layouts)

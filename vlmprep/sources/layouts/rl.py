@@ -64,6 +64,7 @@ class _VerlLayout(Layout):
         self.hints = other.hints if other else []
         self.warnings = chats.warnings + (other.warnings if other else [])
         self.has_media = chats.has_media or bool(other and other.has_media)
+        self.has_ids = chats.has_ids or bool(other and other.has_ids)
 
     def describe(self) -> str:
         return "verl: each row passes through whole" + (
@@ -115,7 +116,7 @@ class _AllAnswers(Layout):
     def __init__(self, layout: Layout, column: str) -> None:
         self._layout, self._column = layout, column
         self.unused, self.hints, self.warnings = layout.unused, layout.hints, layout.warnings
-        self.has_media = layout.has_media
+        self.has_media, self.has_ids = layout.has_media, layout.has_ids
 
     def describe(self) -> str:
         return self._layout.describe()

@@ -28,7 +28,7 @@ class StoredLayout(Layout):
         self.unused = []
         self.hints = []
         self.warnings = []
-        self.has_media = True
+        self.has_media = self.has_ids = True
 
     def with_system(self, system: str | None) -> "StoredLayout":
         return StoredLayout(system)
@@ -41,7 +41,7 @@ class StoredLayout(Layout):
             chat = _as_chat(row)
         except (msgspec.ValidationError, ValueError) as error:
             own = row.get("id") if isinstance(row, dict) else None
-            identifier = own if isinstance(own, str) else str(position)
+            identifier = own if isinstance(own, str) else None
             raise RowError(Reason.UNREADABLE, f"not a chat as vlmprep stores it: {error}", identifier) from None
         places = [part.type for message in chat.messages for part in message.content if part.type != "text"]
         if places or chat.images or chat.audios or chat.videos:
