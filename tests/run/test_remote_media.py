@@ -10,7 +10,7 @@ import vlmprep
 from tests.support.cli import read_rejected, read_rows, write_jsonl
 from tests.support.rows import picture
 from tests.support.servers import S3Store, new_store, s3_proxy, shared_s3, wait_until, web_server
-from vlmprep.errors import StoreError, UsageError
+from vlmprep.errors import DataError, StoreError, UsageError
 from vlmprep.media import fetch
 from vlmprep.run.steps.media import LoadMedia
 from vlmprep.storage import read_ahead, remote, retry
@@ -28,7 +28,7 @@ def convert(tmp_path):
             for name in names
         ]
         source, out = write_jsonl(tmp_path / "a.jsonl", rows), tmp_path / out
-        vlmprep.convert([source], out, media_root=root, max_rejected=1, workers=1, **settings)
+        vlmprep.convert([source], out, media_root=root, workers=1, **{"max_rejected": 1} | settings)
         return [[image["bytes"] for image in row["images"]] for row in read_rows(out)], read_rejected(out)
 
     return convert
@@ -137,6 +137,71 @@ def test_a_file_that_breaks_off_on_s3_is_read_again(convert):
         server.meddle = lambda *_: (200, {"Content-Length": len(data), "ETag": "1"}, bodies.pop())
         options = {"s3": {"endpoint_url": server.url, "key": "made-up", "secret": "made-up"}}
         assert convert("s3://bucket", ["1.png"], storage_options=options) == ([[data]], [])
+
+
+FAILURES = {
+    "HTTP Error 500": (500, {}, b""),
+    "HTTP Error 404": (404, {}, b""),
+    "the server sent a web page": (200, {"Content-Type": "text/html; charset=utf-8"}, b"\n<!DOCTYPE html>Down"),
+    "the server sent an empty file": (200, {}, b""),
+}
+THREE = ["0.png", "1.png", "2.png"]
+
+
+@contextmanager
+def failing(monkeypatch, answer):
+    """Yields a server that gives this answer for 1.png, until its `meddle` is replaced."""
+    monkeypatch.setattr(fetch, "_ATTEMPTS", 1)
+    with web_server(PICTURES) as server:
+        server.meddle = lambda method, path: answer if path.startswith("/1.png") else None
+        yield server
+
+
+@pytest.mark.parametrize("cause", FAILURES)
+def test_overwrite_gets_a_file_whose_download_had_failed(cause, convert, monkeypatch):
+    with failing(monkeypatch, FAILURES[cause]) as server:
+        images, [line] = convert(server.url, THREE)
+        assert cause in line["message"] and "--overwrite" in line["message"]
+        server.meddle = requests = Requests()
+        assert convert(server.url, THREE) == (images, [line])
+        assert requests.seen == []
+        assert convert(server.url, THREE, overwrite=True) == ([[PICTURES[name]] for name in THREE], [])
+
+
+def test_overwrite_asks_only_for_the_failed_file_while_that_still_fails(convert):
+    with web_server(PICTURES) as server:
+        first = convert(server.url, [*THREE, "none.png"])
+        server.meddle = requests = Requests()
+        assert convert(server.url, [*THREE, "none.png"], overwrite=True) == first
+    assert requests.seen == [("GET", "none.png")]
+
+
+@pytest.mark.parametrize("query", ["", "?signature=hunter2"])
+def test_a_run_that_failed_downloads_ended_gets_every_row_once_the_server_is_back(query, convert, monkeypatch):
+    names = ["0.png", f"1.png{query}", "2.png"]
+    with failing(monkeypatch, FAILURES["HTTP Error 500"]) as server:
+        with pytest.raises(DataError, match="HTTP Error 500"):
+            convert(server.url, names, max_rejected=0)
+        server.meddle = lambda method, path: (200, {}, PICTURES[path[1:].partition("?")[0]])
+        assert convert(server.url, names, max_rejected=0) == ([[PICTURES[name]] for name in THREE], [])
+
+
+def test_an_image_that_its_server_calls_html_is_read(convert, monkeypatch):
+    with failing(monkeypatch, (200, {"Content-Type": "text/html"}, PICTURES["1.png"])) as server:
+        assert convert(server.url, ["1.png"]) == ([[PICTURES["1.png"]]], [])
+
+
+def test_a_name_with_marks_of_a_url_is_reached_by_escaping_them(convert):
+    with web_server({"a%23b%3F%25.png": PICTURES["1.png"]}) as server:
+        assert convert(server.url, ["a%23b%3F%25.png"]) == ([[PICTURES["1.png"]]], [])
+
+
+@pytest.mark.slow
+def test_a_key_that_reads_as_a_chain_of_urls_costs_only_its_row(convert, monkeypatch):
+    with on_s3(monkeypatch, {"1.png": PICTURES["1.png"]}) as (store, _):
+        images, [line] = convert(store.url, ["img/a::b.png", "1.png"])
+    assert images == [[PICTURES["1.png"]]]
+    assert "`::`" in line["message"]
 
 
 def test_no_row_is_lost_to_a_server_that_bans_many_requests_at_once(convert, monkeypatch):

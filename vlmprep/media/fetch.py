@@ -17,7 +17,7 @@ from vlmprep.storage.location import store_errors
 from vlmprep.storage.rate_limits import BUSY_STATUSES, RateLimited, limit_behind
 from vlmprep.storage.read_ahead import Room
 from vlmprep.storage.retry import TRANSIENT_STATUSES, wait_out
-from vlmprep.storage.stamps import Stamp
+from vlmprep.storage.stamps import NOT_DOWNLOADED, Stamp
 from vlmprep.storage.urls import is_pinned
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _ATTEMPTS = 3
 _SILENCE_SECONDS = 15
 _DOWNLOAD_SECONDS = 300
+_MOST_TRIED_BYTES = 8 * 10**6
 
 _listing_hub = threading.Lock()  # Opening a file of the Hub lists its folder, which one thread does for all.
 
@@ -73,13 +74,28 @@ def read_remote(
 ) -> bytes:
     """Return the bytes at a URL. `log` is given the file's stamp, even if the file is missing or is refused.
 
-    There is none for the web's files, which are not watched, nor for a Hub commit's, which need not be.
+    A file of the web has one only if its download failed. A Hub commit's files have none, as they cannot change.
     """
     if is_web(url):
-        return _download(url, max_size, room)
+        try:
+            return _download(url, max_size, room)
+        except RowError as error:
+            if not log or error.reason != Reason.MISSING_MEDIA:
+                raise
+            log(Stamp(url, NOT_DOWNLOADED))
+            raise RowError(error.reason, f"{error}, then run again with --overwrite") from None
     if is_pinned(url):
         return _read_pinned(Location(url, options), max_size, room)
     return _read_store(Location(url, options), max_size, room, log)
+
+
+def download_still_fails(url: str) -> bool:
+    """Try a failed download again. A large file is not read to its end, and counts as one that now comes."""
+    try:
+        _download(url, _MOST_TRIED_BYTES, Room())
+    except RowError as error:
+        return error.reason == Reason.MISSING_MEDIA
+    return False
 
 
 def respelled(path: str) -> str | None:
@@ -161,7 +177,9 @@ def _download(url: str, max_size: int, room: Room) -> bytes:
                 isinstance(error, HTTPError) and error.code not in TRANSIENT_STATUSES
             )
             if is_final or failures == _ATTEMPTS:
-                raise RowError(Reason.MISSING_MEDIA, redact(f"the download failed ({error}); check the link")) from None
+                fix = "check the link" if is_final else "check the link and its server"
+                cause = str(error).partition("\n")[0]
+                raise RowError(Reason.MISSING_MEDIA, redact(f"the download failed ({cause}); {fix}")) from None
             time.sleep(failures**2 / 2)
 
 
@@ -192,6 +210,11 @@ def _download_once(url: str, max_size: int, room: Room) -> bytes:
                 raise TimeoutError(f"not finished after {_DOWNLOAD_SECONDS} s")
     if len(data) < announced:
         raise ConnectionError(f"got {len(data)} of {announced} bytes")
+    if not data:
+        raise ValueError("the server sent an empty file")
+    # Some servers call every file HTML.
+    if response.headers.get_content_type() == "text/html" and data[:1024].lstrip().startswith(b"<"):
+        raise ValueError("the server sent a web page")
     return bytes(data)
 
 

@@ -15,6 +15,7 @@ from vlmprep.encoding.fast_paths import FastPaths
 from vlmprep.engine.executors import tick
 from vlmprep.engine.resuming import mark_done, read_done
 from vlmprep.errors import RowError
+from vlmprep.media.fetch import download_still_fails
 from vlmprep.notes import Notes
 from vlmprep.records import ModelInfo
 from vlmprep.run.inputs import ReadTask
@@ -91,7 +92,7 @@ def spill_task(job: Job, numbered: tuple[int, ReadTask]) -> Spill:
 
 
 def earlier_spill(job: Job, numbered: tuple[int, ReadTask]) -> Spill | None:
-    """Return what an earlier run left of this task, if it is undamaged and no media file has changed."""
+    """Return what an earlier run left of this task, if it is undamaged and no media file has changed or appeared."""
     (number, _), work = numbered, job.work
     spill = read_done(spill_file(work, number, "done"), Spill)
     if spill is None or spill_file(work, number).size() != spill.size:
@@ -103,7 +104,8 @@ def earlier_spill(job: Job, numbered: tuple[int, ReadTask]) -> Spill | None:
         checksum.update(block)
     if checksum.hexdigest() != spill.checksum:
         return None
-    return spill if not spill.has_inputs or files_are_unchanged(spill_file(work, number, "inputs")) else None
+    inputs = spill_file(work, number, "inputs")
+    return spill if not spill.has_inputs or files_are_unchanged(inputs, still_fails=download_still_fails) else None
 
 
 def run_steps(steps: Sequence[Step], task: ReadTask, context: Context) -> Iterator[Row]:

@@ -11,6 +11,7 @@ from vlmprep.dataset.files import mismatch
 from vlmprep.dataset.manifest import CARD, Counts, Manifest, fixed_files, manifest_bytes
 from vlmprep.dataset.output import Output
 from vlmprep.errors import UsageError
+from vlmprep.media.fetch import download_still_fails
 from vlmprep.run.recipe import Recipe
 from vlmprep.storage import Location, absolute, redact
 from vlmprep.storage.stamps import digest, files_are_unchanged
@@ -33,10 +34,12 @@ def current_manifest(recipe: Recipe, settings: RunSettings, output: Output) -> M
             f"{output.folder} holds a dataset made with {difference}. "
             "Pass --overwrite to replace it, or give -o another folder."
         )
+    # Some links come and go, and a finished dataset should not change with them unless the user asks.
+    still_fails = download_still_fails if settings.overwrite else None
     is_current = (
         refusal(manifest["counts"], settings.max_rejected) is None
         and (output.folder / CARD).size()
-        and files_are_unchanged(output.folder / INPUTS, inputs_key(recipe, manifest), recipe.input.watched)
+        and files_are_unchanged(output.folder / INPUTS, inputs_key(recipe, manifest), recipe.input.watched, still_fails)
         and _is_undamaged(output.folder, manifest, thorough=settings.overwrite)
     )
     return manifest if is_current else None

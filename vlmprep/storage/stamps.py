@@ -7,7 +7,7 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 import msgspec
@@ -16,6 +16,8 @@ import xxhash
 from vlmprep.storage.location import Location
 from vlmprep.storage.threads import each
 from vlmprep.storage.urls import StorageOptions, is_url, redact
+
+NOT_DOWNLOADED = "not downloaded"  # The state of a media file of the web that did not come.
 
 _HASH_BUDGET = 2**30
 _STAMPS_AT_ONCE = 1024
@@ -89,11 +91,23 @@ class StampLog:
         self._lines.clear()
 
 
-def files_are_unchanged(log: Location, key: str | None = None, known: Iterable[str] = ()) -> bool:
+def files_are_unchanged(
+    log: Location,
+    key: str | None = None,
+    known: Iterable[str] = (),
+    still_fails: Callable[[str], bool] | None = None,
+) -> bool:
     """Tell whether the log has this key and none of its files has changed.
 
-    A log holds no secrets, so a URL that had one is checked only if it is among those `known`.
+    A log holds no secrets, so a URL that had one is checked only if it is among those `known`. Failed downloads
+    are passed over, unless `still_fails` is given to try them again.
     """
+
+    def is_unchanged(stamp: Stamp) -> bool:
+        if still_fails and stamp.state == NOT_DOWNLOADED:
+            return still_fails(stamp.url)
+        return stamp.is_unchanged(log.options)
+
     if log.size() is None:
         return False
     urls = {redact(url): url for url in known}
@@ -103,12 +117,13 @@ def files_are_unchanged(log: Location, key: str | None = None, known: Iterable[s
             if key is not None and lines.readline().strip() != key.encode():
                 return False
             while stamps := list(map(decode, islice(lines, _STAMPS_AT_ONCE))):
+                stamps = [stamp for stamp in stamps if still_fails or stamp.state != NOT_DOWNLOADED]
                 if any("***" in stamp.url and stamp.url not in urls for stamp in stamps):
                     return False
                 for stamp in stamps:
                     stamp.url = urls.get(stamp.url, stamp.url)
                 remote = any(is_url(stamp.url) for stamp in stamps)
-                if not all(each(lambda stamp: stamp.is_unchanged(log.options), stamps, remote=remote)):
+                if not all(each(is_unchanged, stamps, remote=remote)):
                     return False
         except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
             return False
