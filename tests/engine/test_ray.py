@@ -26,6 +26,14 @@ from tests.support.servers import S3_KEYS, background, kill_tree, new_ray, unava
 from vlmprep import VlmprepError, convert, prepare
 
 TASKS = 50
+# Without this the first pass takes under a second, and may end before a test has seen a node at work.
+SLOWLY = """
+import time
+
+def slowly(row):
+    time.sleep(0.001)
+    return row
+"""
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +41,11 @@ def prepared(tmp_path_factory):
     """A command that lacks its `-o`, and the checksums that one local worker gives."""
     root = tmp_path_factory.mktemp("ray")
     sources = make_sources(root / "in", files=TASKS, rows=250)
-    prepare(
-        sources, root / "out", model=SMOLVLM, processor_arg=["do_image_splitting=false"], shard_size="2MB", workers=1
-    )
-    flags = ("-m", SMOLVLM, "--processor-arg", "do_image_splitting=false", "--shard-size", "2MB")
+    (root / "slow.py").write_text(SLOWLY)
+    slowly = f"{root}/slow.py:slowly"
+    settings = {"model": SMOLVLM, "processor_arg": ["do_image_splitting=false"], "shard_size": "2MB", "map": slowly}
+    prepare(sources, root / "out", workers=1, **settings)
+    flags = ("-m", SMOLVLM, "--processor-arg", "do_image_splitting=false", "--shard-size", "2MB", "--map", slowly)
     return ("prepare", sources, *flags), checksums(root / "out")
 
 
