@@ -45,6 +45,7 @@ def test_any_text_comes_back_from_csv(tmp_path, cells, delimiter, quoting):
         found = texts(path)
     except DataError as error:  # Each line of a quoted cell has the tabs of a whole row.
         assert delimiter == "\t" and "--quoting cells" in str(error)
+        assert any("\t" in text and {"\n", "\r"} & set(text) for text in map("".join, cells))
         found = texts(path, quoting="cells")
     assert found == texts_of(rows)
 

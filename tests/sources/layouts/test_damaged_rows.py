@@ -113,7 +113,8 @@ def test_a_damaged_row_gives_a_sound_chat_a_rejection_or_a_usage_error(seed):
                 chat = layout.convert(junk, 0, "s", "/data", notes)
             except RowError as error:
                 outcomes["rejected"] += 1
-                f"{error.id}{error.message}".encode()
+                assert isinstance(error.id, str) == isinstance(junk, dict)  # Only an object can have an id.
+                ((error.id or "") + error.message).encode()
             else:
                 outcomes["chat"] += 1
                 for each in chat if isinstance(chat, list) else [chat]:
