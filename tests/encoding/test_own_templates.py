@@ -91,6 +91,15 @@ def test_a_row_whose_wording_steers_the_template_is_rejected_rather_than_guessed
     assert learned(encode(encoder, chat(user("Hi /loud now"), TWO_TURNS[1]))) == ["Paris.<|im_end|>"]
 
 
+def test_a_system_prompt_that_steers_only_the_generation_prompt_decides_where_answers_start(with_template):
+    turns = CHATML.replace("{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}")
+    prompt = "<|im_start|>assistant\n{{ '<think></think>' if 'quick' in messages[0].content }}"
+    encoder = with_template(turns + "{% if add_generation_prompt %}" + prompt + "{% endif %}")
+    quick, slow = (chat(turn("system", text), user("2+2?"), assistant("4")) for text in ("Be quick.", "Be slow."))
+    assert learned(encode(encoder, quick)) == ["4<|im_end|>"]
+    assert learned(encode(encoder, slow)) == ["<think></think>4<|im_end|>"]
+
+
 def test_an_image_that_the_template_ignores_is_rejected(with_template):
     encoder = with_template(CHATML.replace("m.content", "m.content | map(attribute='text') | join"), SMOLVLM)
     error = encode(encoder, chat(user(IMAGE, "Where?"), TWO_TURNS[1], images=[image_media()]))

@@ -43,6 +43,7 @@ STOPS = {
     "phi3": ["<|end|>"],
     "phi4_mini": ["<|end|>"],
     "smolvlm": ["<end_of_utterance>"],
+    "tinyllama": [EOS],
 }
 HEADERS = re.compile(r"(?i)assistant(?!>)|<\|turn>|<start_of_turn>|CHATBOT|<\|im_start|INST\]|<\|start|<｜User")
 
@@ -55,14 +56,15 @@ DIFFERENCES = {
         "phi": rf"\n?{re.escape(EOS)}",
         "laguna": r"<assistant>\n?(</?think>)?",
         "muse_spark": r"<\|start\|>assistant",
-        ("lfm2_2_5_v3", "nemotron", "qwen3_6_v2", "qwen3_8_v2"): r"<think>\n?",
+        "smollm3": r"<\|im_start\|>assistant\n",
+        ("lfm2_2_5_v3", "lfm3", "nemotron", "qwen3_6_v2", "qwen3_8_v2"): r"<think>\n?",
         "gemma4_v10": r"<\|channel>thought\n",
     },
     1: {
         "mistral_v2": " ",
         "deepseekv4": "</think>",
         ("qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_thinking"): r"\n",
-        ("laguna", "qwen3_5_nothink"): r"(<think>\n)?Recall maps\n</think>\n*",
+        ("laguna", "minicpmv4_7", "qwen3_5_nothink"): r"(<think>\n)?Recall maps\n</think>\n*",
     },
 }
 
@@ -82,6 +84,12 @@ CALLING = [
     turn("tool", "Page 12", name="look_up", tool_call_id="call00001"),
     assistant("Lisbon"),
 ]
+CALLING_TWICE = [
+    *CALLING[:3],
+    assistant(tool_calls=[ToolCall("look_up", '{"country": "Iberia"}', "call00002")]),
+    turn("tool", "Page 13", name="look_up", tool_call_id="call00002"),
+    INLINE[3],
+]
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +108,7 @@ class Case:
     def __init__(self, folder, path):
         self.name, self.source = path.stem, path.read_text()
         self.tokenizer, self.encoder = reference_processor(folder), encoder_for(folder, chat_template=path)
+        self.takes_system = self.name.removesuffix("_training") not in ("gemma", "mistral_v3")
         self.stops = tuple(STOPS[max(filter(self.name.startswith, STOPS), key=len)])
 
     def run(self, messages, tools=None):
@@ -138,14 +147,11 @@ def case(request, folder):
     return Case(folder, request.param)
 
 
-def test_at_least_the_templates_that_the_docs_count_are_tested():
-    """A newer trl may add templates, and they are tested too. Finding fewer means that they have moved."""
+def test_the_templates_that_the_docs_count_are_those_that_are_tested():
     docs = (Path(__file__).parents[2] / "docs" / "labels.md").read_text()
     total, release = re.search(r"(\d+) chat templates of trl ([\d.]+\d)", docs).groups()
     tagged = re.search(r"(\d+) have generation tags", docs)[1]
-    assert len(TEMPLATES) >= int(total) and len(TAGGED) >= int(tagged)
-    if version("trl") == release:
-        assert (len(TEMPLATES), len(TAGGED)) == (int(total), int(tagged))
+    assert (version("trl"), len(TEMPLATES), len(TAGGED)) == (release, int(total), int(tagged))
 
 
 def test_a_plain_chat_supervises_each_answer_with_its_stop_token_and_nothing_else(case):
@@ -190,6 +196,29 @@ def test_a_tool_call_is_supervised_and_its_definition_and_result_are_not(case):
     assert all(text.endswith(case.stops) and not HEADERS.search(text) for text in turns)
     for other in ("Portugal", "An atlas.", "Page 12"):
         assert other in text and other not in "".join(turns)
+
+
+def test_a_call_that_follows_a_result_is_supervised_like_the_first(case):
+    _, text, turns, _ = case.run(CALLING_TWICE, TOOLS)
+    assert len(turns) == 3
+    assert "Lusitania" in turns[0] and "Iberia" in turns[1] and "Lisbon" in turns[2]
+    assert text.count("Page") == 2 and "Page" not in "".join(turns)
+
+
+def test_supervision_starts_where_the_references_generation_prompt_ends(case):
+    """This holds for each turn that the template writes after the very prompt that it would send for that turn."""
+    chats = [(PLAIN, None)]
+    if not case.name.startswith("diffusion_gemma"):  # It writes a header after a result, but prompts with none.
+        chats.append((CALLING_TWICE, TOOLS))
+    if case.takes_system:
+        chats += [([turn("system", text), *PLAIN], None) for text in ("Be brief. /no_think", "/no_think")]
+    for messages, tools in chats:
+        sample, _, _, notes = case.run(messages, tools)
+        for at, message in enumerate(messages):
+            if message.role == "assistant" and "tools_as_text" not in notes:
+                prompt = case.expected_ids(messages[:at], tools=tools, add_generation_prompt=True)
+                if sample.input_ids[: len(prompt)].tolist() == prompt:
+                    assert sample.labels[len(prompt) - 1] == -100 != sample.labels[len(prompt)], (messages, at)
 
 
 def test_text_beside_a_call_is_supervised_wherever_the_template_puts_it(case):
@@ -279,8 +308,7 @@ def random_chat(rng, takes_system):
 def test_awkward_chats_supervise_all_of_the_assistants_text_and_no_one_elses(case):
     """`encode` also holds the learned skeletons to the rendered text."""
     rng = random.Random(case.name)
-    takes_system = case.name.removesuffix("_training") not in ("gemma", "mistral_v3")
-    results = [encode(case.encoder, random_chat(rng, takes_system)) for _ in range(3)]
+    results = [encode(case.encoder, random_chat(rng, case.takes_system)) for _ in range(3)]
     samples = [result for result in results if not isinstance(result, Exception)]
     assert samples
     for sample in samples:

@@ -210,6 +210,18 @@ def learn_boundaries(dialect: Dialect) -> Boundaries:
     return Boundaries(after_user, after_tool, [stop for stop in dict.fromkeys(stops) if stop])
 
 
+def under_system(dialect: Dialect, boundaries: Boundaries, system: Message) -> Boundaries:
+    """Return the boundaries in a chat with this system prompt, which may change the prefill, as `/no_think` does."""
+    usual, after_tool = boundaries.after_user, boundaries.after_tool
+    prompt = _between(dialect.attempt([system, ASK], prompt=True), "Askq")
+    if not prompt.startswith(usual.lead):
+        return boundaries
+    prefill = _ATOM.findall(prompt[len(usual.lead) :])
+    if (after_tool.header, after_tool.prefill) == (usual.header, usual.prefill):
+        after_tool = replace(after_tool, prefill=prefill)
+    return Boundaries(replace(usual, prefill=prefill), after_tool, boundaries.stops)
+
+
 def _between(text: str, start: str, end: str | None = None) -> str:
     rest = text.rpartition(start)[2] if start in text else ""
     return rest.partition(end)[0] if end else rest
@@ -238,6 +250,9 @@ def _opening(dialect: Dialect, before: list[Message], word: str, tools: str | No
             f"The chat template cannot be labelled safely: it prompts for an answer with {prompt!r}, but writes "
             f"{written!r} before a finished one. Give a consistent template with --chat-template."
         )
+    last = dialect.dicts(before)[-1]
+    for varying in filter(None, (last.get("name"), last.get("tool_call_id"))):  # Mistral ends a result with its id.
+        lead = lead.rpartition(varying)[2]
     return Opening(lead, header, prefill)
 
 

@@ -12,7 +12,7 @@ from itertools import accumulate
 from msgspec import Struct
 
 from vlmprep.encoding.marks import KEY
-from vlmprep.encoding.template.dialect import Boundaries, Dialect
+from vlmprep.encoding.template.dialect import ASK, Boundaries, Dialect
 from vlmprep.encoding.template.shapes import Shape, SlottedChat, take_apart
 from vlmprep.encoding.template.tracing import SLOT_PATTERN, Tracer, object_slot, slot
 from vlmprep.encoding.template.turns import Losses, Rendering, render_turns
@@ -63,19 +63,17 @@ class Skeletons:
 
     def _learn(self, shape: Shape) -> Skeleton | None:
         chat = SlottedChat(shape)
-        traced = self._tracer.trace(
-            messages=self._dialect.dicts(chat.messages),
-            tools=chat.tools and json.loads(chat.tools),
-            add_generation_prompt=False,
-            **({"documents": None} | self._dialect.variables),
-        )
-        if traced is None:
+        if not (traced := self._trace(chat.messages, chat.tools, prompt=False)):
             return None
+        text, forbidden = traced
+        if chat.messages[0].role == "system":  # Its wording may move the start of the answers: see `under_system`.
+            if not (prompted := self._trace([chat.messages[0], ASK], None, prompt=True)):
+                return None
+            forbidden |= prompted[1]
         try:
             rendering = render_turns(self._dialect, self._boundaries, chat.messages, chat.tools)
         except RowError:
             return None
-        text, forbidden = traced
         strings = _SLOT.split(text)
         order = [int(number) for number in strings[1::2]]
         strings[1::2] = [(object_slot if number in chat.objects else slot)(number) for number in order]
@@ -83,6 +81,14 @@ class Skeletons:
             return None
         turns = [(index, *within(strings, start), *within(strings, end)) for index, start, end in rendering.turns]
         return Skeleton(strings, order, turns, rendering.losses, sorted(forbidden))
+
+    def _trace(self, messages: list[Message], tools: str | None, *, prompt: bool) -> tuple[str, set[str]] | None:
+        return self._tracer.trace(
+            messages=self._dialect.dicts(messages),
+            tools=tools and json.loads(tools),
+            add_generation_prompt=prompt,
+            **({"documents": None} | self._dialect.variables),
+        )
 
 
 def within(strings: list[str], position: int) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from functools import partial
 from msgspec import Struct
 
 from vlmprep.encoding.marks import CLOSE, KEY, OPEN, rewrite, split_cores
-from vlmprep.encoding.template.dialect import Boundaries, Dialect
+from vlmprep.encoding.template.dialect import Boundaries, Dialect, under_system
 from vlmprep.errors import RowError
 from vlmprep.notes import Note
 from vlmprep.records import Message, Reason, ToolCall
@@ -60,6 +60,9 @@ def render_turns(dialect: Dialect, boundaries: Boundaries, messages: list[Messag
     marked = [rewrite(message, partial(_mark, cores, index, message.role)) for index, message in enumerate(messages)]
     pieces = _MARK.split(dialect.render(marked, tools))
     del marked  # Each copy counts where a row is huge.
+    if messages[0].role == "system":
+        boundaries = under_system(dialect, boundaries, messages[0])
+        _pass_over_system(pieces, text, cores)
     placed, missing = _read_marks(pieces, text, cores)
     for _, what in missing:
         if what not in _DROPPED and what != "reasoning":
@@ -88,6 +91,19 @@ def _mark(cores: list[tuple[int, str]], index: int, role: str, text: str, is_rea
         pieces[at] = f"{OPEN}{len(cores):07}{pieces[at]}{CLOSE}{len(cores):07}"
         cores.append((index, "reasoning" if thinks else role))
     return "".join(pieces)
+
+
+def _pass_over_system(pieces: list[str], text: str, cores: list[tuple[int, str]]) -> None:
+    """Put the unmarked text into `pieces` for all that precedes the question after the system prompt.
+
+    No answer is there, so it does no harm if marks change that part. They do on SmolLM3, which takes `/no_think` out
+    of a system prompt, trims the rest, and writes its own if nothing is left.
+    """
+    first = next((at for at in range(2, len(pieces), 3) if cores[int(pieces[at])][0] > 0), None)
+    if first is not None and cores[int(pieces[first])] == (1, "user"):
+        rest = "".join(pieces[first + 1 :: 3])
+        if text.endswith(rest):
+            pieces[:first:3] = [text[: len(text) - len(rest)], *[""] * (first // 3)]
 
 
 def _read_marks(
