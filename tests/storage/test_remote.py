@@ -285,7 +285,10 @@ def test_a_missing_driver_names_its_extra(monkeypatch, url, module, extra):
         assert caught.value.exit_status == 1
 
 
-@pytest.mark.parametrize(("url", "words"), [("hfds://x/a", "Protocol not known"), ("s3://KEY:a/b@x/a", "no keys")])
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [("hfds://x/a", "Protocol not known"), ("s3://KEY:a/b@x/a", "no keys"), ("s3://x/out::v2", "chain of URLs")],
+)
 def test_a_wrong_url_is_wrong_usage(url, words):
     with pytest.raises(UsageError, match=words) as caught:
         Location(url).kind()

@@ -10,7 +10,7 @@ from vlmprep.errors import UsageError, require
 from vlmprep.storage.rate_limits import limit_in
 from vlmprep.storage.retry import allow_wait, is_transient
 from vlmprep.storage.threads import requests_at_once
-from vlmprep.storage.urls import HADOOP, S3, StorageOptions, is_pinned, redact
+from vlmprep.storage.urls import HADOOP, S3, StorageOptions, is_false_chain, is_pinned, redact
 from vlmprep.version import VERSION
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ def connect(url: str, options: StorageOptions) -> tuple[Any, str]:
             f"{redact(url)}: S3 takes no keys in a URL. "
             "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or storage_options in the YAML."
         )
+    if is_false_chain(url):
+        raise UsageError(f"{redact(url)}: fsspec reads `::` as a chain of URLs. Use a name without it.")
     arguments = {protocol: _arguments(protocol, options) for protocol in protocols}
     if protocols[0] in HADOOP:
         from vlmprep.storage import hdfs

@@ -60,6 +60,11 @@ def server_of(url: str) -> str:
     return "/".join(url.split("/", 3)[:3])
 
 
+def is_false_chain(url: str) -> bool:
+    """Tell whether a path on S3 or HDFS holds `::`, which fsspec would take for the link to another URL."""
+    return url.partition("://")[0] in (*S3, *HADOOP) and "::" in url.removeprefix(server_of(url))
+
+
 def _split(url: str) -> tuple[str, str]:
     """Return the path that names the file, and what follows it: a query, or the rest of a chain such as `::a.zip`."""
     if url.startswith(("http://", "https://")):

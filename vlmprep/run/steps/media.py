@@ -18,7 +18,7 @@ from vlmprep.storage import Location, is_url, is_web, redact
 from vlmprep.storage.location import file_state
 from vlmprep.storage.read_ahead import ReadAhead, Room
 from vlmprep.storage.stamps import Stamp, digest
-from vlmprep.storage.urls import HADOOP, S3, holds_secret, is_pinned, server_of
+from vlmprep.storage.urls import holds_secret, is_false_chain, is_pinned, server_of
 
 _SIGNED_LINK = Note(
     "signed_link",
@@ -183,7 +183,7 @@ def _is_read_ahead(url: str) -> bool:
 def check_may_fetch(url: str, context: Context) -> None:
     if not _may_fetch(url, context):
         raise RowError(Reason.MISSING_MEDIA, "a URL in a row is fetched only with --fetch-media")
-    if url.partition("://")[0] in (*S3, *HADOOP) and "::" in url.removeprefix(server_of(url)):
+    if is_false_chain(url):
         raise RowError(Reason.MISSING_MEDIA, "fsspec reads `::` as a chain of URLs; rename the file")
 
 
